@@ -1,0 +1,60 @@
+PYTHON ?= python3
+SEED ?= 1
+BIN := .venv/bin
+
+.PHONY: demo test test-models test-gpu conformance-long cases faults fuzz lint bench clean
+
+demo: .venv/.installed
+	$(BIN)/anyshard demo
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2 -q
+
+test-models: .venv/.installed-dev
+	$(BIN)/pytest -q -m download
+
+# With the machine's own Python, whose CuPy and PyTorch match its driver. See docs/gpu.md.
+test-gpu: export PYTHONPATH := refimpl:conformance:$(PYTHONPATH)
+test-gpu:
+	$(PYTHON) refimpl/tests/gpu/preflight.py
+	ANYSHARD_REQUIRE_GPU=1 $(PYTHON) -m pytest -q -m gpu refimpl/tests/gpu
+	$(PYTHON) refimpl/benchmarks/gpu.py
+
+conformance-long: .venv/.installed-dev
+	$(BIN)/anyshard-conformance run --impl "$(BIN)/python -m anyshard_conformance.reference" \
+		--examples 100000 --seed $(SEED)
+
+cases: .venv/.installed-dev
+	$(BIN)/python -m anyshard_conformance.generate
+
+faults: .venv/.installed-dev
+	ANYSHARD_FAULTS=long $(BIN)/pytest -n 2 -q refimpl/tests/faults
+
+fuzz: .venv/.installed-dev
+	cd refimpl/tests && ../../$(BIN)/python -m fuzz.runner --seconds 180
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.installed-dev
+	$(BIN)/python refimpl/benchmarks/save_load.py
+	$(BIN)/python refimpl/benchmarks/resharding.py
+	$(BIN)/python refimpl/benchmarks/pytorch_job.py
+	$(BIN)/python refimpl/benchmarks/convert.py
+	$(BIN)/python refimpl/benchmarks/rust_formats.py
+	$(BIN)/python refimpl/benchmarks/scale.py
+	$(BIN)/python refimpl/benchmarks/damage.py
+
+clean:
+	rm -rf .venv build dist
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed requirements-dev.txt
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
