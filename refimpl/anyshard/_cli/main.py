@@ -1,0 +1,56 @@
+"""The command group, and the one place where an Error becomes a message and an exit status."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import click
+
+from anyshard import __version__
+from anyshard._cli import checking, converting, demo, inspecting, materializing, resharding
+from anyshard._cli.terminal import COULD_NOT_RUN, exit_status, say
+from anyshard._documents.manifest import VERSION
+from anyshard._errors import Error
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", UserWarning)
+            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", err=True)
+            try:
+                return super().invoke(ctx)
+            except Error as error:
+                say(f"error: {error} [{error.code}]", err=True)
+                ctx.exit(exit_status(error))
+            except KeyboardInterrupt:
+                say("interrupted", err=True)
+                ctx.exit(COULD_NOT_RUN)
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    commands=[
+        demo.demo,
+        inspecting.inspect,
+        checking.validate,
+        checking.verify,
+        checking.diff,
+        resharding.reshard,
+        materializing.materialize,
+        converting.import_,
+        converting.export,
+        resharding.gc,
+    ],
+)
+@click.version_option(__version__, message=f"anyshard %(version)s, format {VERSION}")
+def main() -> None:
+    """Training checkpoints that load on any number of ranks.
+
+    Exit status: 0 fine, 1 invalid or different, 2 wrong usage or could not run.
+    """

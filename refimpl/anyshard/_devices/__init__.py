@@ -1,0 +1,1 @@
+"""Where the caller's arrays live. One plan of byte copies runs on any device."""

@@ -1,0 +1,148 @@
+// One launch runs any number of strided byte copies. copy_table.py writes the table that it reads.
+//
+// A copy is a number of rows, a row is a number of units, and a block moves one tile of units.
+// Threads share nothing and never wait for each other, so a host compiler can run them in turn.
+
+#ifndef CHECK_ACCESS  // The host build checks bounds and alignment here.
+#define CHECK_ACCESS(address, size)
+#endif
+
+typedef unsigned long long u64;  // Addresses wrap around, which is how a negative stride works.
+
+constexpr int THREADS = 256;
+constexpr int UNITS_PER_THREAD = 4;  // A thread starts all its loads before its first store.
+constexpr int AT_ONCE = 2;           // when realigning, which takes more registers
+
+struct alignas(16) Wide {
+    u64 low, high;
+};
+
+struct Dimension {
+    u64 extent, source_stride, target_stride;
+};
+
+struct Copy {
+    u64 first_tile;
+    u64 source, target;
+    u64 width;       // bytes in a row
+    u64 word;        // bytes in a unit, which divide every address; or 0, to realign
+    u64 row_units;   // units in a row
+    u64 units;       // in all rows
+    u64 dimensions;  // where its Dimensions start, innermost first, in words after the last Copy
+};
+
+struct Place {
+    u64 source, target;  // of the row
+    u64 unit;            // within the row
+};
+
+template <class Word>
+__device__ __forceinline__ Word& at(u64 address) {
+    CHECK_ACCESS(address, sizeof(Word));
+    return *reinterpret_cast<Word*>(address);
+}
+
+// Division is slow, so none is done for a plain copy or for the outermost dimension.
+__device__ __forceinline__ Place locate(const Copy& copy, const Dimension* dimension, u64 unit) {
+    u64 rest = unit < copy.row_units ? 0 : unit / copy.row_units;
+    Place place = {copy.source, copy.target, unit - rest * copy.row_units};
+#pragma unroll 1
+    for (; rest; ++dimension) {
+        const u64 outer = rest < dimension->extent ? 0 : rest / dimension->extent;
+        const u64 index = rest - outer * dimension->extent;
+        place.source += index * dimension->source_stride;
+        place.target += index * dimension->target_stride;
+        rest = outer;
+    }
+    return place;
+}
+
+template <class Word>
+__device__ __forceinline__ void copy_words(const Copy& copy, const Dimension* inner, u64 first) {
+    Word words[UNITS_PER_THREAD];
+    u64 targets[UNITS_PER_THREAD] = {};
+#pragma unroll
+    for (int i = 0; i < UNITS_PER_THREAD; ++i) {
+        const u64 unit = first + i * THREADS;
+        if (unit >= copy.units) continue;
+        const Place place = locate(copy, inner, unit);
+        words[i] = at<Word>(place.source + place.unit * sizeof(Word));
+        targets[i] = place.target + place.unit * sizeof(Word);
+    }
+#pragma unroll
+    for (int i = 0; i < UNITS_PER_THREAD; ++i) {
+        if (targets[i]) at<Word>(targets[i]) = words[i];
+    }
+}
+
+// Bytes `skip` to `skip + 16` of two words end to end.
+__device__ __forceinline__ Wide spliced(Wide first, Wide second, unsigned skip) {
+    const u64 low = skip < 8 ? first.low : first.high;
+    const u64 middle = skip < 8 ? first.high : second.low;
+    const u64 high = skip < 8 ? second.low : second.high;
+    const unsigned bits = skip % 8 * 8;
+    if (!bits) return {low, middle};
+    return {low >> bits | middle << (64 - bits), middle >> bits | high << (64 - bits)};
+}
+
+// For long rows at odd addresses, as a flat range has. A unit is an aligned 16 bytes of the target,
+// spliced from two aligned loads. Where those would reach past the row, bytes move one by one.
+__device__ __forceinline__ void copy_realigned(const Copy& copy, const Dimension* inner, u64 first) {
+    Wide lower[AT_ONCE], upper[AT_ONCE];
+    unsigned skips[AT_ONCE];
+    u64 targets[AT_ONCE] = {};
+    const long long width = copy.width;
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+        const u64 unit = first + i * THREADS;
+        if (unit >= copy.units) continue;
+        const Place place = locate(copy, inner, unit);
+        const long long start = place.unit * 16 - place.target % 16;
+        const unsigned skip = (place.source + start) % 16;
+        const long long load = start - skip;
+        if (load >= 0 && load + (skip ? 32 : 16) <= width) {
+            lower[i] = at<Wide>(place.source + load);
+            upper[i] = at<Wide>(place.source + load + (skip ? 16 : 0));
+            skips[i] = skip;
+            targets[i] = place.target + start;
+        } else {
+            const long long stop = start + 16 < width ? start + 16 : width;
+#pragma unroll 1
+            for (long long byte = start < 0 ? 0 : start; byte < stop; ++byte) {
+                at<unsigned char>(place.target + byte) = at<unsigned char>(place.source + byte);
+            }
+        }
+    }
+#pragma unroll
+    for (int i = 0; i < AT_ONCE; ++i) {
+        if (targets[i]) at<Wide>(targets[i]) = spliced(lower[i], upper[i], skips[i]);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+batched_copy(const Copy* __restrict__ copies, u64 count) {
+    unsigned number = 0;  // of the last copy that starts at or before this block's tile
+    for (unsigned stop = count; stop - number > 1;) {
+        const unsigned middle = (number + stop) / 2;
+        if (copies[middle].first_tile <= blockIdx.x) {
+            number = middle;
+        } else {
+            stop = middle;
+        }
+    }
+    const Copy copy = copies[number];
+    const Dimension* inner = reinterpret_cast<const Dimension*>(
+        reinterpret_cast<const u64*>(copies + count) + copy.dimensions);
+    const u64 first = (blockIdx.x - copy.first_tile) * (THREADS * UNITS_PER_THREAD) + threadIdx.x;
+    switch (copy.word) {
+        case 16: return copy_words<Wide>(copy, inner, first);
+        case 8: return copy_words<u64>(copy, inner, first);
+        case 4: return copy_words<unsigned>(copy, inner, first);
+        case 2: return copy_words<unsigned short>(copy, inner, first);
+        case 1: return copy_words<unsigned char>(copy, inner, first);
+    }
+#pragma unroll 1
+    for (int i = 0; i < UNITS_PER_THREAD; i += AT_ONCE) {
+        copy_realigned(copy, inner, first + i * THREADS);
+    }
+}

@@ -1,0 +1,144 @@
+"""A Catalog as JSON: the members that a declaration and a manifest share."""
+
+from __future__ import annotations
+
+from anyshard import _dtypes, _limits
+from anyshard._documents.catalog import (
+    Catalog,
+    Explicit,
+    Optimizer,
+    ParameterGroup,
+    TensorInfo,
+    check_catalog,
+)
+from anyshard._documents.envelope import (
+    Object,
+    count,
+    entry,
+    invalid,
+    list_of,
+    member,
+    optional,
+)
+from anyshard._documents.layouts import LayoutTables, parse_layouts
+from anyshard._documents.values import check_text, decode_named, encode_named, parse_dtype
+from anyshard._errors import blame
+from anyshard._layout.integers import as_shape
+from anyshard._layout.layout import Layout
+
+_OPTIONAL = {"parameter": str, "optimizer": str, "slot": str, "reduction": str, "trainable": bool}
+
+
+def encode_catalog(catalog: Catalog) -> Object:
+    layouts = LayoutTables()
+    tensors = [_encode_tensor(info, layouts) for info in catalog.tensors.values()]
+    return {
+        "world_size": catalog.world_size,
+        "value_ranks": catalog.value_ranks,
+        **layouts.tables,
+        "tensors": tensors,
+        "optimizers": [_encode_optimizer(*item) for item in catalog.optimizers.items()],
+        "values": encode_named(catalog.values),
+    }
+
+
+def parse_catalog(body: Object) -> Catalog:
+    layouts = parse_layouts(body)
+    tensors = {}
+    for name, each in _by_name(list_of(body, "tensors", dict, required=True), "tensor").items():
+        with blame(tensor=name):
+            tensors[name] = _parse_tensor(name, each, layouts)
+    optimizers = _by_name(list_of(body, "optimizers", dict), "optimizer")
+    catalog = Catalog(
+        count(body.get("world_size"), "'world_size'", 1, _limits.RANKS),
+        tensors,
+        {name: _parse_optimizer(each) for name, each in optimizers.items()},
+        decode_named(body, "values"),
+        count(body.get("value_ranks", 0), "'value_ranks'", 0, _limits.RANKS),
+    )
+    check_catalog(catalog)
+    return catalog
+
+
+def _by_name(entries: list[Object], what: str) -> dict[str, Object]:
+    named: dict[str, Object] = {}
+    for each in entries:
+        if named.setdefault(member(each, "name", str), each) is not each:  # MOD-1
+            raise invalid(f"the {what} name {each['name']!r} is used twice")
+    return named
+
+
+def _encode_tensor(info: TensorInfo, layouts: LayoutTables) -> Object:
+    body: Object = {
+        "name": info.name,
+        "shape": info.shape,
+        "dtype": _dtypes.name_of(info.dtype),
+        "role": info.role,
+    }
+    if info.layout is not None:
+        body["layout"] = layouts.number(info.layout)
+    if info.replica:
+        body["replica"] = info.replica
+    for name in _OPTIONAL:
+        if (value := getattr(info, name)) is not None:
+            body[name] = value
+    if info.aliases:
+        body["aliases"] = info.aliases
+    if info.attributes:
+        with blame(tensor=info.name):
+            body["attributes"] = encode_named(info.attributes)
+    return body
+
+
+def _parse_tensor(name: str, body: Object, layouts: list[Layout | Explicit]) -> TensorInfo:
+    extras: Object = {}
+    for key in body.keys() & _OPTIONAL.keys():
+        extras[key] = member(body, key, _OPTIONAL[key])
+    if "replica" in body:
+        extras["replica"] = count(body["replica"], "'replica'")
+    if "aliases" in body:
+        extras["aliases"] = tuple(list_of(body, "aliases", str))
+    if "attributes" in body:
+        extras["attributes"] = decode_named(body, "attributes")
+    return TensorInfo(
+        name,
+        as_shape(member(body, "shape", list)),
+        parse_dtype(body),
+        entry(layouts, body["layout"], "layout") if "layout" in body else None,
+        member(body, "role", str),
+        **extras,
+    )
+
+
+def _encode_optimizer(name: str, optimizer: Optimizer) -> Object:
+    groups = [
+        {
+            "name": group_name,
+            "parameters": group.parameters,
+            "hyperparameters": encode_named(group.hyperparameters),
+        }
+        for group_name, group in optimizer.groups.items()
+    ]
+    return {
+        "name": name,
+        "algorithm": check_text(optimizer.algorithm, "the algorithm"),
+        "groups": groups,
+        "state": {key: encode_named(values) for key, values in optimizer.state.items()},
+        "attributes": encode_named(optimizer.attributes),
+    }
+
+
+def _parse_optimizer(body: Object) -> Optimizer:
+    groups = {
+        name: ParameterGroup(
+            list_of(group, "parameters", str, required=True), decode_named(group, "hyperparameters")
+        )
+        for name, group in _by_name(list_of(body, "groups", dict), "group").items()
+    }
+    state: Object = optional(body, "state", dict) or {}
+    return Optimizer(
+        check_text(optional(body, "algorithm", str) or "", "the algorithm"),
+        groups,
+        {parameter: decode_named(state, parameter) for parameter in state},
+        decode_named(body, "attributes"),
+    )

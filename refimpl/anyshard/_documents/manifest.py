@@ -1,0 +1,173 @@
+"""The root, the manifest, the declaration and the tombstone (spec/storage.md)."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from anyshard._documents import envelope, keys
+from anyshard._documents.catalog import Catalog
+from anyshard._documents.contents import encode_catalog, parse_catalog
+from anyshard._documents.conventions import check_conventions
+from anyshard._documents.envelope import Object, digest, invalid, list_of, matching, optional
+from anyshard._documents.values import check_text
+from anyshard._errors import Code, Error
+
+VERSION = "1.0"
+COMPRESSION, BASE = "compression", "base"
+FEATURES = frozenset({COMPRESSION, BASE})
+TOMBSTONE = envelope.wrap("tombstone", {})
+
+_VERSION = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
+_LOCATOR = re.compile(r"[^/\\\x00][^\\\x00]*")
+
+
+@dataclass(frozen=True)
+class Root:
+    save_id: str
+    manifest_sha256: str
+    features: frozenset[str]
+    version: str = VERSION
+
+    def encode(self) -> bytes:
+        body = {"save": self.save_id, "manifest_sha256": self.manifest_sha256}
+        return envelope.wrap("root", _encode_format(self.features) | body)
+
+    @classmethod
+    def parse(cls, data: bytes) -> Root:
+        group = envelope.parse_json(data)
+        if _kind_of(group) != "root":  # CORE-1
+            hint = "; open the folder above it" if _kind_of(group) == "manifest" else ""
+            raise Error(Code.NOT_A_CHECKPOINT, f"not the root of an anyshard checkpoint{hint}")
+        body = envelope.body_of(group, "root")
+        features = _parse_format(body)
+        return cls(
+            matching(body.get("save"), keys.SAVE_ID, "'save'"),
+            digest(body.get("manifest_sha256"), "'manifest_sha256'"),
+            features,
+            body["version"],
+        )
+
+
+@dataclass(frozen=True)
+class Base:
+    """The checkpoint that supplies the tensors which a delta lists but does not store."""
+
+    manifest_sha256: str
+    locator: str | None
+
+
+@dataclass(frozen=True)
+class Manifest:
+    save_id: str
+    catalog: Catalog
+    parts: tuple[str, ...]  # each part's SHA-256, by rank
+    replaces: str | None  # the SHA-256 of the only root that this save may replace
+    base: Base | None = None
+
+    def __post_init__(self) -> None:
+        check_conventions(self.catalog)
+
+    def encode(self) -> bytes:
+        body: Object = {"save": self.save_id}
+        if self.replaces is not None:
+            body["replaces"] = self.replaces
+        if self.base is not None:
+            body["base"] = {key: value for key, value in vars(self.base).items() if value}
+        return envelope.wrap(
+            "manifest", body | encode_catalog(self.catalog) | {"parts": self.parts}
+        )
+
+    @classmethod
+    def parse(cls, data: bytes, root: Root) -> Manifest:
+        body = envelope.unwrap(data, "manifest")
+        manifest = cls(
+            matching(body.get("save"), keys.SAVE_ID, "'save'"),
+            parse_catalog(body),
+            tuple(digest(each, "a part's digest") for each in list_of(body, "parts", str)),
+            _parse_replaces(body),
+            _parse_base(optional(body, "base", dict)),
+        )
+        if manifest.save_id != root.save_id:  # DOC-3
+            raise invalid(f"it is the manifest of save {manifest.save_id}, not {root.save_id}")
+        if len(manifest.parts) != manifest.catalog.world_size:  # DOC-3
+            raise invalid(f"{len(manifest.parts)} parts for {manifest.catalog.world_size} ranks")
+        if manifest.base is None:
+            _check_all_stored(manifest.catalog)
+        elif BASE not in root.features:  # DOC-4
+            raise invalid(f"it has a base, but the root does not list the feature {BASE!r}")
+        return manifest
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What one or more ranks know of a save. Only `commit` reads it."""
+
+    catalog: Catalog
+    features: frozenset[str]
+
+    def encode(self) -> bytes:
+        body = _encode_format(self.features) | encode_catalog(self.catalog)
+        return envelope.wrap("declaration", body)
+
+    @classmethod
+    def parse(cls, data: bytes) -> Declaration:
+        body = envelope.unwrap(data, "declaration")
+        features = _parse_format(body)
+        catalog = parse_catalog(body)
+        _check_all_stored(catalog)
+        return cls(catalog, features)
+
+
+def is_tombstone(data: bytes) -> bool:
+    return _kind_of(envelope.parse_json(data)) == "tombstone"
+
+
+def replaced_by(manifest: bytes) -> str | None:
+    """The `replaces` member alone, for a manifest that no root vouches for."""
+    return _parse_replaces(envelope.unwrap(manifest, "manifest"))
+
+
+def _kind_of(group: object) -> object:
+    for name in ("attributes", "anyshard", "document"):
+        group = group.get(name) if isinstance(group, dict) else None
+    return group
+
+
+def _encode_format(features: frozenset[str]) -> Object:
+    return {"version": VERSION, "features": sorted(features)}
+
+
+def _parse_format(body: Object) -> frozenset[str]:
+    version = matching(body.get("version"), _VERSION, "'version'")
+    if version.split(".")[0] != VERSION.split(".")[0]:  # VER-1
+        raise Error(
+            Code.UNSUPPORTED_VERSION,
+            f"it is in format version {version}, and this anyshard implements {VERSION}",
+        )
+    features = frozenset(list_of(body, "features", str, required=True))
+    if unknown := features - FEATURES:  # VER-2
+        raise Error(
+            Code.UNSUPPORTED_FEATURE,
+            f"it requires the feature {min(unknown)!r}, which this anyshard does not implement",
+        )
+    return features
+
+
+def _parse_replaces(body: Object) -> str | None:
+    return digest(body["replaces"], "'replaces'") if "replaces" in body else None
+
+
+def _parse_base(body: Object | None) -> Base | None:
+    if body is None:
+        return None
+    locator = optional(body, "locator", str)
+    if locator is not None:
+        check_text(matching(locator, _LOCATOR, "the base's locator"), "the base's locator")
+    return Base(digest(body.get("manifest_sha256"), "the base's 'manifest_sha256'"), locator)
+
+
+def _check_all_stored(catalog: Catalog) -> None:
+    for info in catalog.tensors.values():
+        if info.layout is None:  # MOD-8
+            raise Error(Code.INVALID_DOCUMENT, "it has no layout and no base", tensor=info.name)

@@ -1,0 +1,113 @@
+"""Settings that every writing operation shares, and progress reports."""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypedDict
+
+from anyshard import _limits
+from anyshard._documents.arrays import check_compressor
+from anyshard._errors import Code, Error
+from anyshard._layout.integers import integer
+from anyshard._threads import thread_count
+
+KIB, MIB = 2**10, 2**20
+# Large enough to spread the cost of a call, small enough to be in cache for its CRC.
+BATCH_BYTES = 4 * MIB
+DEFAULT_MAX_MEMORY = 256 * MIB
+
+Progress = Callable[[int, int], None]
+
+_SIZE = re.compile(
+    r"([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE
+)
+
+
+class WriteOptions(TypedDict, total=False):
+    """Keyword arguments of `save`, `save_part`, `reshard` and `import_checkpoint`.
+
+    compression: None, "zstd" or "blosc".
+    chunk_bytes: the most in one checksummed chunk, the unit of reading. 256 KiB by default.
+    object_bytes: the most in one file. By default up to 256 MiB, less to keep all threads busy.
+    threads: by default the number of cores, up to 8.
+    fsync: False trades safety against a power cut for speed.
+    progress: called with the bytes done and the total, from any thread.
+    """
+
+    compression: str | None
+    chunk_bytes: int
+    object_bytes: int | None
+    threads: int | None
+    fsync: bool
+    progress: Progress | None
+
+
+@dataclass(frozen=True)
+class WriteSettings:
+    compression: str | None
+    chunk_bytes: int
+    object_bytes: int | None
+    threads: int
+    fsync: bool
+    batch_bytes: int = BATCH_BYTES
+
+    @classmethod
+    def of(cls, options: WriteOptions) -> WriteSettings:
+        if unknown := options.keys() - WriteOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        check_compressor(options.get("compression"))
+        chunk_bytes = parse_size(options.get("chunk_bytes", 256 * KIB), "chunk_bytes")
+        _limits.check("chunk_bytes", chunk_bytes, _limits.CHUNK_BYTES)
+        object_bytes = options.get("object_bytes")
+        return cls(
+            options.get("compression"),
+            chunk_bytes,
+            None if object_bytes is None else parse_size(object_bytes, "object_bytes"),
+            thread_count(options.get("threads")),
+            options.get("fsync", True),
+        )
+
+
+def parse_size(size: int | str, what: str) -> int:
+    """Bytes from an integer, or from text: `MB` is a million, and `MiB` or a bare `M` is 2^20."""
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(size.strip())
+        if not match:
+            raise Error(
+                Code.INVALID_ARGUMENT, f"{what} {size!r} is not a size such as 256MiB or 0.5G"
+            )
+        number, prefix, binary = match.groups()
+        base = 1000 if size.strip()[-1] in "bB" and not binary else 1024
+        size = int(float(number) * base ** (" kmgt".index(prefix.lower()) if prefix else 0))
+    return integer(size, what, least=1, code=Code.INVALID_ARGUMENT)
+
+
+def within_budget(max_memory: int | str, threads: int, chunk_bytes: int = 0) -> tuple[int, int]:
+    """The number of threads, and the size of a batch, for streaming within `max_memory`.
+
+    A thread holds a batch, a window of its source, and a compressed copy of each.
+    """
+    budget, least = parse_size(max_memory, "--max-memory"), max(chunk_bytes, 256 * KIB)
+    if budget < 4 * least:
+        raise Error(Code.INVALID_ARGUMENT, f"--max-memory must be at least {4 * least // KIB}KiB")
+    threads = min(threads, budget // (4 * least))
+    return threads, max(least, min(BATCH_BYTES, budget // (4 * threads)))
+
+
+class Meter:
+    """Counts bytes from several threads, and reports to a Progress callback."""
+
+    def __init__(self, progress: Progress | None = None, total: int = 0) -> None:
+        self._progress = progress
+        self._total = total
+        self._done = 0
+        self._lock = threading.Lock()
+
+    def advance(self, nbytes: int) -> None:
+        if self._progress is not None:
+            with self._lock:
+                self._done += nbytes
+                self._progress(self._done, self._total)

@@ -1,0 +1,243 @@
+"""One committed save: find the stored pieces behind any region, and plan their reads."""
+
+from __future__ import annotations
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyshard import _limits
+from anyshard._collector import uncollected
+from anyshard._devices.device import Memory, Move
+from anyshard._devices.host import memory_of
+from anyshard._documents import keys
+from anyshard._documents.catalog import Explicit, TensorInfo
+from anyshard._documents.envelope import parsing
+from anyshard._documents.index import StoredPiece
+from anyshard._documents.manifest import COMPRESSION, Manifest
+from anyshard._documents.part import Part
+from anyshard._engine.fetch import Fetch, ReadPlan
+from anyshard._engine.lookup import read_pinned, require_root
+from anyshard._engine.options import BATCH_BYTES
+from anyshard._engine.part_reader import PartReader
+from anyshard._engine.source import Read
+from anyshard._errors import Code, Error, blame
+from anyshard._layout.copies import Copy, Placement, packed, plan_copies
+from anyshard._layout.coverage import check_cover
+from anyshard._layout.holders import pieces_near
+from anyshard._layout.region import Region
+from anyshard._storage.locations import Location, follow_locator, open_store
+from anyshard._storage.objects import ArrayReader
+from anyshard._storage.store import Store
+from anyshard._threads import map_threads
+
+_MOST_NAMES_TO_SUGGEST_FROM = 5000
+_TAKEN_ON_TRUST = 2**26
+
+_Copies = list[tuple[int, Region, tuple[Copy, ...]]]
+_Geometry = dict[object, _Copies]  # for one plan, in which many tensors differ only in their names
+
+
+class Target(NamedTuple):
+    """Where a region of a saved tensor is wanted."""
+
+    name: str
+    placement: Placement
+    memory: Memory
+
+
+class _Overlap(NamedTuple):
+    save: SaveReader
+    rank: int
+    info: TensorInfo
+    region: Region
+    copies: tuple[Copy, ...]
+    memory: Memory
+
+
+class UnknownTensor(Error, KeyError):
+    """Also a KeyError, so that `in` and `get` work on a checkpoint's tensors."""
+
+
+class SaveReader:
+    """Reads the root and the manifest at once, and a part only when it is needed (READ-6).
+
+    Everything hangs from the root that was read, so a later commit cannot mix in (CORE-7).
+    """
+
+    @uncollected()
+    def __init__(self, store: Store, *, base: Location | None = None) -> None:
+        self.store = store
+        self.root = require_root(store)
+        key = keys.manifest(self.root.save_id)
+        with parsing(store.locate(key)):
+            self.manifest = Manifest.parse(
+                read_pinned(store, key, self.root.manifest_sha256), self.root
+            )
+        self.catalog = self.manifest.catalog
+        self._base_location = base
+        self._base: SaveReader | None = None
+        self._parts: dict[int, PartReader] = {}
+        self._explicit: dict[str, dict[Region, tuple[int, StoredPiece]]] = {}
+
+    def tensor(self, name: str) -> TensorInfo:
+        if (info := self.catalog.find(name)) is not None:
+            return info
+        names = list(self.catalog.tensors)[:_MOST_NAMES_TO_SUGGEST_FROM]
+        close = difflib.get_close_matches(name, names, n=1) if isinstance(name, str) else []
+        cause = "not in this checkpoint" + (f"; did you mean {close[0]!r}?" if close else "")
+        raise UnknownTensor(Code.UNKNOWN_TENSOR, cause, tensor=name, file=self.store.location)
+
+    def base(self) -> SaveReader | None:
+        if self._base is None and self.manifest.base is not None:
+            self._base = self._open_base(
+                self.manifest.base.manifest_sha256, self.manifest.base.locator
+            )
+        return self._base
+
+    def part(self, rank: int) -> PartReader:
+        if rank not in self._parts:
+            key = keys.part(self.root.save_id, rank)
+            with parsing(self.store.locate(key)):
+                data = read_pinned(self.store, key, self.manifest.parts[rank])
+                part = Part.parse(data, self.root.save_id, rank)
+                part.check_rank_values(self.catalog.world_size, self.catalog.value_ranks)
+            reader = PartReader(self.store, part, may_compress=COMPRESSION in self.root.features)
+            self._parts.setdefault(rank, reader)
+        return self._parts[rank]
+
+    @uncollected()
+    def plan(self, targets: Iterable[Target]) -> ReadPlan:
+        """Read and check every document that the targets need. No array changes yet."""
+        known: _Geometry = {}
+        overlaps = [overlap for target in targets for overlap in self._overlaps(target, known)]
+        overlaps.sort(key=attrgetter("rank"))  # A rank has few distinct regions; all ranks, many.
+        if self.store.lookups > 1:
+            needed = {(each.save, each.rank): each for each in overlaps}
+            map_threads(_stored, list(needed.values()), self.store.lookups)
+        plan: defaultdict[ArrayReader, list[Move]] = defaultdict(list)
+        for overlap in overlaps:
+            array, piece = _stored(overlap)
+            start = piece.offset * overlap.info.dtype.itemsize
+            plan[array] += [
+                Move(copy.shifted(start, 0), overlap.memory, overlap.info.name)
+                for copy in overlap.copies
+            ]
+        return plan
+
+    def check_claims(self) -> None:
+        """Refuse a manifest that claims far more data than the indexes have chunks for.
+
+        Work on a whole checkpoint is shared out before any is read, at a cost that follows the
+        claim. An honest checkpoint passes after a few of its parts.
+        """
+        infos = self.catalog.tensors.values()
+        unbacked = sum(info.nbytes for info in infos if info.layout is not None) - _TAKEN_ON_TRUST
+        for rank in range(self.catalog.world_size):
+            if unbacked > 0:
+                unbacked -= sum(map(len, self.part(rank).index().crcs)) * _limits.CHUNK_BYTES
+        if unbacked > 0:
+            cause = "the manifest lists far more tensor data than the parts hold"
+            raise Error(Code.GAP, cause, file=self.store.locate(keys.manifest(self.root.save_id)))
+        if (base := self.base()) is not None:
+            base.check_claims()
+
+    def stored_piece(self, info: TensorInfo, rank: int, region: Region) -> StoredPiece:
+        """Where the piece that the manifest expects of `rank` is stored."""
+        if isinstance(info.layout, Explicit):
+            return self._explicit_pieces(info)[region][1]
+        part = self.part(rank)
+        pieces = part.pieces(info)
+        if len(pieces) != 1 or pieces[0].region != region:  # IDX-3
+            found = " and ".join(str(piece.region) for piece in pieces[:3]) or "nothing"
+            cause = f"its layout has rank {rank} store {region}, but the index lists {found}"
+            raise Error(Code.INVALID_DOCUMENT if pieces else Code.GAP, cause, file=part.index_file)
+        return pieces[0]
+
+    def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
+        memory, targets, offset = memory_of(np.asarray(buffer)), [], 0
+        for info, region in reads:
+            targets.append(Target(info.name, packed(region, info.dtype.itemsize, offset), memory))
+            offset += region.size * info.dtype.itemsize
+        Fetch(window_bytes=min(len(buffer), BATCH_BYTES)).run(self.plan(targets))
+
+    def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
+        pieces = self._explicit_pieces(self.catalog.tensors[info.name])
+        return [(rank, region) for region, (rank, _) in pieces.items()]
+
+    def rank_values(self, rank: int) -> Mapping[str, Any]:
+        return self.part(rank % self.catalog.world_size).part.rank_values.get(rank, {})
+
+    def _overlaps(self, target: Target, known: _Geometry) -> Iterator[_Overlap]:
+        info = self.catalog.tensors[target.name]
+        if info.layout is None:
+            base = self.base()
+            assert base is not None  # The parser has seen to that.
+            yield from base._overlaps(target, known)
+            return
+        placement, itemsize = target.placement, info.dtype.itemsize
+        if isinstance(info.layout, Explicit):
+            found = _copies_from(self.explicit_pieces(info), placement, itemsize)
+        else:
+            kind = info.shape, info.layout, info.replica
+            if (key := (kind, placement, itemsize)) not in known:
+                known[key] = _copies_from(pieces_near(*kind, placement.region), placement, itemsize)
+            found = known[key]
+        for rank, region, copies in found:
+            yield _Overlap(self, rank, info, region, copies, target.memory)
+
+    def _explicit_pieces(self, info: TensorInfo) -> dict[Region, tuple[int, StoredPiece]]:
+        if info.name not in self._explicit:
+            assert isinstance(info.layout, Explicit)
+            with blame(tensor=info.name, file=self.store.locate(self.root.save_id)):
+                ranks = info.layout.ranks
+                found = [(rank, piece) for rank in ranks for piece in self.part(rank).pieces(info)]
+                check_cover(info.shape, [(rank, piece.region) for rank, piece in found])  # CORE-5
+            self._explicit[info.name] = {piece.region: (rank, piece) for rank, piece in found}
+        return self._explicit[info.name]
+
+    def _open_base(self, manifest_sha256: str, locator: str | None) -> SaveReader:  # READ-4
+        def refused(cause: str, tensor: str | None = None) -> Error:
+            return Error(Code.BASE_MISMATCH, cause, tensor=tensor, file=self.store.location)
+
+        location = self._base_location or (locator and follow_locator(self.store, locator))
+        if not location:
+            raise refused("it is a delta, and needs base= (--base) to say where its base is")
+        store = open_store(location)
+        try:
+            base = SaveReader(store)
+        except Error as error:
+            if error.code not in (Code.NOT_FOUND, Code.NOT_A_CHECKPOINT):
+                raise
+            raise refused(
+                f"its base is not at {store.location}; give it as base= (--base)"
+            ) from None
+        if base.root.manifest_sha256 != manifest_sha256:
+            raise refused(f"{store.location} is not the base that it was saved against")
+        if base.manifest.base is not None:
+            raise refused(f"its base, {store.location}, is a delta too")
+        for info in self.catalog.tensors.values():
+            theirs = base.catalog.tensors.get(info.name)
+            if info.layout is None and (
+                not theirs or (theirs.shape, theirs.dtype) != (info.shape, info.dtype)
+            ):
+                raise refused("the base does not have it with this shape and dtype", info.name)
+        return base
+
+
+def _copies_from(pieces: Iterable[tuple[int, Region]], target: Placement, itemsize: int) -> _Copies:
+    return [
+        (rank, region, copies)
+        for rank, region in pieces
+        if (copies := plan_copies(packed(region, itemsize), target, itemsize))
+    ]
+
+
+def _stored(overlap: _Overlap) -> tuple[ArrayReader, StoredPiece]:
+    with blame(tensor=overlap.info.name):
+        piece = overlap.save.stored_piece(overlap.info, overlap.rank, overlap.region)
+        return overlap.save.part(overlap.rank).array_of(piece), piece

@@ -1,0 +1,96 @@
+"""The one exception, and the closed list of codes in spec/errors.md."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from enum import StrEnum
+from itertools import islice
+from typing import Any
+
+
+class Code(StrEnum):
+    NOT_FOUND = "not_found"
+    NOT_A_CHECKPOINT = "not_a_checkpoint"
+    UNSUPPORTED_VERSION = "unsupported_version"
+    UNSUPPORTED_FEATURE = "unsupported_feature"
+    INVALID_DOCUMENT = "invalid_document"
+    INVALID_LAYOUT = "invalid_layout"
+    LIMIT_EXCEEDED = "limit_exceeded"
+    MISSING_OBJECT = "missing_object"
+    CORRUPT = "corrupt"
+    GAP = "gap"
+    OVERLAP = "overlap"
+    BASE_MISMATCH = "base_mismatch"
+    MISSING_RANK = "missing_rank"
+    DISAGREEMENT = "disagreement"
+    NONZERO_PADDING = "nonzero_padding"
+    EXISTS = "exists"
+    CONFLICT = "conflict"
+    UNKNOWN_TENSOR = "unknown_tensor"
+    MISMATCH = "mismatch"
+    RESIZE_REFUSED = "resize_refused"
+    INVALID_ARGUMENT = "invalid_argument"
+    INVALID_SOURCE = "invalid_source"
+    UNSUPPORTED_SOURCE = "unsupported_source"
+    STORAGE = "storage"
+    DEVICE = "device"
+
+
+class Error(Exception):
+    """Any failure of anyshard.
+
+    Attributes:
+        code: the kind of failure, a string from the spec's list.
+        cause: what is wrong, in words.
+        tensor: the tensor concerned, if there is one.
+        file: the file concerned, if there is one.
+        touched: the targets that a failed load may have changed.
+        problems: every fault that `validate` or `verify` found, each an Error.
+    """
+
+    def __init__(
+        self, code: Code, cause: str, *, tensor: str | None = None, file: str | None = None
+    ) -> None:
+        super().__init__(code, cause)
+        self.code = code
+        self.cause = cause
+        self.tensor = tensor
+        self.file = file
+        self.touched: tuple[str, ...] = ()
+        self.problems: tuple[Error, ...] = ()
+
+    def __str__(self) -> str:
+        text = self.cause
+        if self.tensor is not None:
+            text = f"tensor {self.tensor!r}: {text}"
+        if self.file is not None:
+            text = f"{self.file}: {text}"
+        if self.touched:
+            text += f". The load may have changed {some(map(repr, self.touched))}"
+        return text
+
+
+class blame:  # noqa: N801  (reads as a statement: `with blame(tensor=name):`)
+    """Give an Error from the block the tensor and file that the code inside could not know."""
+
+    __slots__ = ("file", "tensor")
+
+    def __init__(self, *, tensor: str | None = None, file: str | None = None) -> None:
+        self.tensor = tensor
+        self.file = file
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, Error):
+            error.tensor = self.tensor if error.tensor is None else error.tensor
+            error.file = self.file if error.file is None else error.file
+
+
+def some(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
+    """Join the first few items for a message, and count the others."""
+    remaining = iter(items)
+    shown = separator.join(map(str, islice(remaining, most)))
+    others = sum(1 for _ in remaining)
+    return f"{shown} and {others} more" if others else shown

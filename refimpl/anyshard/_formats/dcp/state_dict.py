@@ -1,0 +1,148 @@
+"""A catalog as the flat state dict that `get_state_dict` and `dcp.save` would make of it."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anyshard._documents.catalog import Optimizer
+from anyshard._dtypes import Array
+from anyshard._errors import Code, Error
+from anyshard._formats.export_job import ExportJob
+from anyshard._formats.inventory import Path, children, dotted
+from anyshard._formats.problems import report
+from anyshard._formats.selection import WEIGHT_ROLES
+
+# What the package anyshard.torch puts in a checkpoint. Importing it would import PyTorch.
+_TAG = "anyshard.torch"
+_KEY_ATTRIBUTE, _OTHER_STATE = f"{_TAG}.key", f"{_TAG}.state"
+
+Items = Iterator[tuple[Path, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class SmallTensor:
+    """A value that PyTorch keeps as a tensor, such as a step count."""
+
+    array: Array
+
+
+def flat_state(job: ExportJob) -> dict[str, tuple[Path, Any]]:
+    """By key, the path and the item: a TensorInfo, a SmallTensor, or a value."""
+    catalog = job.source.catalog
+    names = {*catalog.optimizers, *(info.optimizer for info in job.tensors if info.optimizer)}
+    roots = {name: _path_of(name if len(names) > 1 else job.optimizer_key) for name in names}
+    flat: dict[str, tuple[Path, Any]] = {}
+
+    def add(items: Items) -> None:
+        for path, item in items:
+            if dotted(path) not in flat:
+                flat[dotted(path)] = path, item
+            elif item is None:  # It marks where a tensor was taken out of a value.
+                flat[dotted(path)] = path, flat[dotted(path)][1]
+            else:
+                cause = "two items get this key in DCP; change one with --rename or --model-key"
+                raise Error(Code.INVALID_ARGUMENT, cause, tensor=dotted(path))
+
+    add(_tensors(job, roots))
+    holders = {key.rpartition(".")[0] for key in flat}
+    for name, optimizer in catalog.optimizers.items():
+        add(_leaves(roots[name], _optimizer_state(job, optimizer), holders))
+    add(_leaves((), _untagged(catalog.values), holders))
+    if catalog.value_ranks:
+        report(f"DCP has no per-rank values, so those of {catalog.value_ranks} ranks are left out")
+    return flat
+
+
+def _tensors(job: ExportJob, roots: Mapping[str, Path]) -> Items:
+    for info in job.tensors:
+        if info.optimizer is not None and info.parameter is not None:
+            parameter = _in_its_module(job, info.parameter)
+            yield (*roots[info.optimizer], "state", parameter, info.slot), info
+            continue
+        is_model = info.role in WEIGHT_ROLES and _KEY_ATTRIBUTE not in info.attributes
+        root = _path_of(job.model_key) if is_model else ()
+        yield from (((*root, name), info) for name in (info.name, *info.aliases))
+
+
+def _in_its_module(job: ExportJob, parameter: str) -> str:
+    """A second model's names start with its key, and its optimizer knows them without."""
+    info = job.source.catalog.find(parameter)
+    key = info.attributes.get(_KEY_ATTRIBUTE) if info else None
+    return parameter.removeprefix(f"{key}.") if key else parameter
+
+
+def _path_of(key: str) -> Path:
+    return tuple(key.split(".")) if key else ()
+
+
+def _optimizer_state(job: ExportJob, optimizer: Optimizer) -> dict[str, Any]:
+    state = {_in_its_module(job, name): _untagged(held) for name, held in optimizer.state.items()}
+    for held in state.values():
+        if isinstance(held.get("step"), int | float):
+            held["step"] = SmallTensor(np.array(held["step"], np.float32))
+    groups = [
+        _untagged(group.hyperparameters)
+        | {"params": [_in_its_module(job, name) for name in group.parameters]}
+        for group in optimizer.groups.values()
+    ]
+    attributes = _untagged(optimizer.attributes)
+    other = attributes.get(_OTHER_STATE)
+    return {
+        **{key: value for key, value in attributes.items() if not key.startswith(_TAG)},
+        "state": state | (other if isinstance(other, dict) else {}),
+        "param_groups": groups,
+    }
+
+
+def _untagged(value: Any) -> Any:
+    """A copy, with anyshard.torch's tensors and containers as themselves."""
+    match value:
+        case {"anyshard.torch": "tensor", "value": np.ndarray() as array}:
+            return SmallTensor(array)
+        case {"anyshard.torch": "stored tensor"}:
+            return None
+        case {"anyshard.torch": "Counter" | "OrderedDict" | "dict", "value": dict(items)}:
+            return {key: _untagged(item) for key, item in items.items()}
+        case {"anyshard.torch": "deque", "value": [list(items), None | int() as most]}:
+            return deque(_untagged(items), most)
+        case Mapping():
+            return {key: _untagged(item) for key, item in value.items()}
+        case list() | tuple():
+            return type(value)(map(_untagged, value))
+    return value
+
+
+def _leaves(path: Path, value: Any, holders: set[str]) -> Items:
+    """DCP takes every dict apart, and each list that holds a dict or a tensor."""
+    if isinstance(value, dict):
+        for key, child in value.items():
+            yield from _leaves((*path, str(key)), child, holders)
+    elif isinstance(value, list) and (dotted(path) in holders or _holds_more(value)):
+        for index, child in enumerate(value):
+            yield from _leaves((*path, index), child, holders)
+    else:
+        yield path, value if isinstance(value, SmallTensor) else _with_arrays(value)
+
+
+def _holds_more(items: list[Any]) -> bool:
+    return any(
+        isinstance(item, dict | SmallTensor) or (isinstance(item, list) and _holds_more(item))
+        for item in items
+    )
+
+
+def _with_arrays(value: Any) -> Any:
+    """Inside an item that is pickled whole, such as a tuple, a tensor is a NumPy array."""
+    if isinstance(value, SmallTensor):
+        return value.array
+    if isinstance(value, deque):
+        return deque(map(_with_arrays, value), value.maxlen)
+    made = {key: _with_arrays(child) for key, child in children(value)}
+    if isinstance(value, list | tuple):
+        return type(value)(made.values())
+    return made if isinstance(value, dict) else value

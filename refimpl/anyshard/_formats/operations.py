@@ -1,0 +1,168 @@
+"""Import, export, diff and the Zarr view: the operations that take other tools' formats."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Unpack
+
+from anyshard._engine.compare import Difference, compare
+from anyshard._engine.convert import Conversion
+from anyshard._engine.options import (
+    DEFAULT_MAX_MEMORY,
+    Progress,
+    WriteOptions,
+    WriteSettings,
+    parse_size,
+    within_budget,
+)
+from anyshard._errors import Code, Error
+from anyshard._formats.export_job import ExportJob
+from anyshard._formats.huggingface import configs_for
+from anyshard._formats.registry import EXPORTERS, open_any, open_foreign
+from anyshard._formats.selection import WEIGHT_ROLES, Patterns, Selection
+from anyshard._storage.locations import Location, local_path, open_store
+from anyshard._threads import thread_count
+
+if TYPE_CHECKING:
+    from zarr.abc.store import Store
+
+
+def import_checkpoint(
+    source: Location,
+    destination: Location,
+    *,
+    format: str | None = None,  # noqa: A002
+    select: Patterns = (),
+    exclude: Patterns = (),
+    rename: Mapping[str, str] | None = None,
+    cast: Any = None,
+    max_memory: int | str = DEFAULT_MAX_MEMORY,
+    overwrite: bool = False,
+    **options: Unpack[WriteOptions],
+) -> str:
+    """Convert another tool's checkpoint, whose format is detected, and return the save id.
+
+    Args:
+        source: a file, a step's folder, or a run's folder, which stands for its latest step.
+        select, exclude: patterns of names to keep, and to leave out. Optimizer state goes with
+            its parameter.
+        rename: new names by pattern, applied in turn, as in `{"module.*": "*"}`.
+        cast: a float dtype for the parameters and buffers that are floats.
+    """
+    settings, selection = WriteSettings.of(options), Selection.of(select, exclude, rename, cast)
+    foreign = selection.apply(open_foreign(source, format))
+    store = open_store(destination, fsync=settings.fsync)
+    conversion = Conversion(foreign, foreign.catalog, settings, max_memory)
+    return conversion.write(store, overwrite=overwrite, progress=options.get("progress"))
+
+
+def export(
+    source: Location,
+    destination: Location,
+    *,
+    to: str,
+    everything: bool = False,
+    select: Patterns = (),
+    exclude: Patterns = (),
+    rename: Mapping[str, str] | None = None,
+    cast: Any = None,
+    max_file_size: int | str = "5GB",
+    config: Location | None = None,
+    model_key: str | None = None,
+    optimizer_key: str | None = None,
+    raw: bool = False,
+    base: Location | None = None,
+    max_memory: int | str = DEFAULT_MAX_MEMORY,
+    overwrite: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> list[str]:
+    """Write a checkpoint in another tool's format, and return the names of the tensors written.
+
+    Args:
+        to: "safetensors" for one file, "huggingface" for a folder, "dcp", "zarr",
+            "boostr", "boostr-consolidated", "ruda" or "ruda-gz".
+        everything: in safetensors, write optimizer state and the rest too, not only weights.
+        select, exclude, rename, cast: as for `import_checkpoint`.
+        max_file_size: where a Hugging Face or DCP folder starts another file.
+        config: a config.json to put in a Hugging Face folder, or a folder that has one.
+        model_key, optimizer_key: in DCP, the top-level keys; "model" and "optim" by default.
+        raw: in Zarr, write bfloat16 and float8 as unsigned integers of their bits, not as float32.
+    """
+    if to not in EXPORTERS:
+        raise Error(Code.INVALID_ARGUMENT, f"format {to!r} is not one of {', '.join(EXPORTERS)}")
+    for flag, format_name, is_given in (
+        ("--config", "huggingface", config is not None),
+        ("--model-key", "dcp", model_key is not None),
+        ("--optimizer-key", "dcp", optimizer_key is not None),
+        ("--raw", "zarr", raw),
+    ):
+        if is_given and to != format_name:
+            raise Error(Code.INVALID_ARGUMENT, f"{flag} goes with --to {format_name}, not {to}")
+    selection = Selection.of(select, exclude, rename, cast)
+    exporter, opened = EXPORTERS[to], selection.apply(open_any(source, base))
+    _check_apart(source, destination)
+    tensors = [
+        info
+        for info in opened.catalog.tensors.values()
+        if everything or not exporter.weights_only or info.role in WEIGHT_ROLES
+    ]
+    if opened.catalog.tensors and not tensors:
+        cause = "it has no parameters or buffers; pass everything=True (--everything) for the rest"
+        raise Error(Code.INVALID_ARGUMENT, cause, file=str(source))
+    exporter.load()(
+        ExportJob(
+            opened,
+            tensors,
+            local_path(destination),
+            overwrite,
+            *within_budget(max_memory, thread_count(threads)),
+            parse_size(max_file_size, "--max-file-size"),
+            progress,
+            configs_for(opened.catalog.values, config, selection.cast),
+            "model" if model_key is None else model_key,
+            "optim" if optimizer_key is None else optimizer_key,
+            raw,
+        )
+    )
+    return [info.name for info in tensors]
+
+
+def zarr_view(path: Location, *, base: Location | None = None, raw: bool = False) -> Store:
+    """A read-only Zarr store with each tensor of a checkpoint as an array. Nothing is converted.
+
+    Args:
+        base: where a delta's base is, if it has moved.
+        raw: give bfloat16 and float8 as unsigned integers of their bits. By default they are
+            float32, which holds each of their numbers exactly.
+    """
+    from anyshard._formats.zarr_arrays.view import CheckpointView  # zarr is slow to import.
+
+    return CheckpointView(path, base, raw)
+
+
+def diff(
+    first: Location,
+    second: Location,
+    *,
+    tensors_only: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+) -> list[Difference]:
+    """How two checkpoints differ in logical content. Layouts and world sizes do not count.
+
+    Either may be in a format that can be imported. With `tensors_only`, only the tensors' names,
+    shapes, dtypes and elements are compared.
+    """
+    sources = open_any(first), open_any(second)
+    return compare(
+        *sources, tensors_only=tensors_only, threads=thread_count(threads), progress=progress
+    )
+
+
+def _check_apart(source: Location, destination: Location) -> None:
+    """An export that replaced its source would lose what the other format cannot hold."""
+    ours, theirs = os.path.expanduser(source), os.path.expanduser(destination)
+    if os.path.isdir(ours) and os.path.isdir(theirs) and os.path.samefile(ours, theirs):
+        raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=theirs)

@@ -1,0 +1,1 @@
+"""Orbax, read through TensorStore."""

@@ -1,0 +1,87 @@
+"""Import an Orbax pytree, a step with several items, or a CheckpointManager's newest step."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from anyshard._documents.values import encode
+from anyshard._formats.file_source import as_source
+from anyshard._formats.markers import chosen_step, newest_step, read_text
+from anyshard._formats.orbax.arrays import OrbaxSource
+from anyshard._formats.orbax.pytrees import METADATA, Leaves, lay_out, read_leaves
+from anyshard._formats.orbax.train_state import read_state
+from anyshard._formats.problems import malformed, report
+
+_STEP_METADATA, _UNFINISHED = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
+_ITEMS_VALUE = "orbax_items"
+_JSON_FILES = ("metadata", "metrics")
+
+
+def recognises(path: str) -> bool:
+    return os.path.isdir(path) and (_is_step(path) or bool(newest_step(path, _is_step)))
+
+
+def open_source(path: str) -> OrbaxSource:
+    folder = path if _is_step(path) else chosen_step(path, _is_step)
+    if _UNFINISHED in os.path.basename(folder):
+        raise malformed("Orbax did not finish this save", file=folder)
+    with as_source(folder):
+        leaves = read_leaves(folder) if _is_pytree(folder) else _read_items(folder)
+        inventory = read_state(leaves.content)
+        catalog = inventory.source(lay_out(inventory, leaves.shardings)).catalog
+    return OrbaxSource(catalog, inventory.stored)
+
+
+def _is_pytree(folder: str) -> bool:
+    return os.path.isfile(os.path.join(folder, METADATA))
+
+
+def _is_step(folder: str) -> bool:
+    signs = (METADATA, _STEP_METADATA, "manifest.ocdbt", os.path.join("default", METADATA))
+    return any(os.path.isfile(os.path.join(folder, sign)) for sign in signs)
+
+
+def _read_items(folder: str) -> Leaves:
+    """Several pytrees go under their items' names. A lone one needs no name."""
+    items = {name: os.path.join(folder, name) for name in sorted(os.listdir(folder))}
+    items = {name: path for name, path in items.items() if os.path.isdir(path)}
+    pytrees = [name for name, path in items.items() if _is_pytree(path)]
+    if not pytrees:
+        raise malformed(f"it has no {METADATA}, in itself or in an item", file=folder)
+    for name in _listed_items(folder):
+        if name not in items:
+            raise malformed(f"its item {name!r:.80} is missing", file=folder)
+    leaves = Leaves({}, {})
+    for name, path in items.items():
+        documents = [os.path.join(path, file) for file in _JSON_FILES]
+        if name in pytrees:
+            own, prefix = read_leaves(path), (name,) if pytrees[1:] else ()
+            leaves.content.update({(*prefix, *keys): held for keys, held in own.content.items()})
+            leaves.shardings.update(own.shardings)
+        elif _is_step(path):
+            raise malformed(f"it has no {METADATA}", file=path)
+        elif document := next(filter(os.path.isfile, documents), None):
+            leaves.content[_ITEMS_VALUE, name] = _read_json(document)
+        else:
+            report(f"the item {path} is neither a pytree nor JSON; not imported")
+    return leaves
+
+
+def _listed_items(folder: str) -> list[str]:
+    path = os.path.join(folder, _STEP_METADATA)
+    document = _read_json(path) if os.path.exists(path) else None
+    handlers = document.get("item_handlers") if isinstance(document, dict) else None
+    return list(handlers) if isinstance(handlers, dict) else []
+
+
+def _read_json(path: str) -> Any:
+    """As Python writes it, with NaN and Infinity."""
+    try:
+        document = json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise malformed(f"not valid JSON: {error}", file=path) from None
+    with as_source(path):
+        encode(document)  # Refuses one that is too deep to be a value.
+    return document

@@ -1,0 +1,68 @@
+"""Import one torch.save file, or the pytorch_model*.bin files of a Hugging Face folder."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from anyshard._formats.file_source import FileSource, as_source
+from anyshard._formats.huggingface import check_listed, config_values, read_weight_map
+from anyshard._formats.markers import report_unread
+from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.pytorch.inert import Instance, expect
+from anyshard._formats.pytorch.plain import simplified
+from anyshard._formats.pytorch.saved import is_saved, read_saved
+from anyshard._formats.pytorch.state_dicts import read_state
+
+_INDEX_SUFFIX = ".bin.index.json"
+_ENTRY_POINTS = ("pytorch_model.bin.index.json", "pytorch_model.bin", "adapter_model.bin")
+
+
+def recognises(path: str) -> bool:
+    if os.path.isdir(path):
+        return _entry_point(path) is not None
+    return path.endswith((".pt", ".pth", ".ckpt", _INDEX_SUFFIX)) or is_saved(path)
+
+
+def open_source(path: str) -> FileSource:
+    values = {}
+    if os.path.isdir(path):
+        values = config_values(path)
+        path = _entry_point(path) or os.path.join(path, _ENTRY_POINTS[1])
+        read = read_weight_map(path).values() if path.endswith(".json") else [path]
+        report_unread(os.path.dirname(path), read)
+    with as_source(path):
+        inventory = read_state(_read_index(path) if path.endswith(".json") else _read_tree(path))
+        inventory.add_rest(values)
+        return inventory.source(1)
+
+
+def _entry_point(folder: str) -> str | None:
+    paths = (os.path.join(folder, name) for name in _ENTRY_POINTS)
+    return next(filter(os.path.lexists, paths), None)
+
+
+def _read_tree(path: str) -> Any:
+    saved = read_saved(path)
+    content = saved.content
+    if isinstance(content, Instance) and "_modules" in _attributes(content):
+        cause = f"it holds a whole {content.kind}, which takes code to rebuild"
+        raise unsupported(f"{cause}; save its state_dict()", file=path)
+    return simplified(content, saved)
+
+
+def _attributes(instance: Instance) -> dict[Any, Any]:
+    return instance.state if isinstance(instance.state, dict) else {}
+
+
+def _read_index(path: str) -> dict[Any, Any]:
+    places = read_weight_map(path)
+    merged: dict[Any, Any] = {}
+    for file in sorted(set(places.values())):
+        shard = os.path.join(os.path.dirname(path), file)
+        with as_source(shard):
+            for name, held in expect(_read_tree(shard), dict, "its content").items():
+                if merged.setdefault(name, held) is not held:
+                    raise malformed("it is in another file too", tensor=str(name))
+    check_listed(places, merged)
+    return merged

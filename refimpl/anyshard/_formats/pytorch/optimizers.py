@@ -1,0 +1,164 @@
+"""Find the state dicts of torch.optim optimizers in a tree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from anyshard._documents.catalog import Optimizer, ParameterGroup
+from anyshard._documents.values import same
+from anyshard._formats.inventory import (
+    Inventory,
+    Path,
+    as_step,
+    as_values,
+    children,
+    dotted,
+    take_tensors,
+    tensors_in,
+)
+from anyshard._layout.integers import Shape
+
+_MEMBERS = ("params", "param_names")
+
+
+@dataclass
+class OptimizerState:
+    """Parameters go by their keys as text: names, or the numbers that `state_dict()` gives."""
+
+    path: Path
+    groups: list[dict[Any, Any]]
+    state: dict[str, dict[Any, Any]]
+
+    @property
+    def members(self) -> list[list[str]]:
+        return [list(map(str, group["params"])) for group in self.groups]
+
+    def given_names(self) -> dict[str, str] | None:
+        """Each key's name, unless the parameters are only numbered."""
+        names = {key: key for key in self.state}
+        for group, keys in zip(self.groups, self.members, strict=True):
+            listed = group.get("param_names")
+            if isinstance(listed, list) and len(listed) == len(keys) and _are_keys(listed):
+                names |= zip(keys, map(str, listed), strict=True)
+            elif all(isinstance(key, str) for key in group["params"]):
+                names |= zip(keys, keys, strict=True)
+            else:
+                return None
+        return names
+
+    def names_by_order(self, parameters: Mapping[str, Shape]) -> dict[str, str] | None:
+        """Names for numbered parameters, if only one choice has each group in the model's order."""
+        names: dict[str, str] = {}
+        model = list(parameters.items())
+        for keys in self.members:
+            shapes = [self._shape(key) for key in keys]
+            earliest = _matched(shapes, model)
+            if len(earliest) < len(keys) or earliest != _matched(shapes[::-1], model[::-1])[::-1]:
+                return None
+            names |= zip(keys, earliest, strict=True)
+        is_whole = len(set(names.values())) == len(names) and self.state.keys() <= names.keys()
+        return names if is_whole else None
+
+    def add_to(self, inventory: Inventory, name: str, names: Mapping[str, str]) -> None:
+        scalars: dict[str, dict[str, Any]] = {}
+        for key, entries in self.state.items():
+            parameter = names.get(key, key)
+            step = {"step": as_step(entries.pop("step"))} if "step" in entries else {}
+            for path, stored in take_tensors(entries):
+                inventory.add_slot(parameter, dotted(path), stored, optimizer=name)
+            if kept := step | {dotted((slot,)): value for slot, value in entries.items()}:
+                scalars[parameter] = kept
+        # A tied parameter is listed under each of its names, and those may have become one.
+        members = [list(dict.fromkeys(names.get(k, k) for k in keys)) for keys in self.members]
+        inventory.optimizers[name] = optimizer_of(self.groups, members, scalars)
+
+    def _shape(self, key: str) -> Shape | None:
+        """The parameter's shape, where all of its slots agree on one."""
+        entries = {slot: held for slot, held in self.state.get(key, {}).items() if slot != "step"}
+        shapes = {stored.shape for _, stored in tensors_in(entries)}
+        shapes = shapes - {()} or shapes
+        return shapes.pop() if len(shapes) == 1 else None
+
+
+def optimizer_of(
+    groups: Sequence[Mapping[Any, Any]],
+    members: Sequence[Sequence[str]],
+    state: Mapping[str, Mapping[str, Any]],
+) -> Optimizer:
+    """From `param_groups`. Fused optimizers keep the step there, and not with each parameter."""
+    made = {}
+    steps: dict[str, dict[str, Any]] = {}
+    for number, (group, names) in enumerate(zip(groups, members, strict=True)):
+        settings = {dotted((key,)): as_values(v) for key, v in group.items() if key not in _MEMBERS}
+        made[str(number)] = ParameterGroup(names, settings)
+        if "step" in settings:
+            steps |= {name: {"step": as_step(group["step"])} for name in names}
+    merged = {name: {**steps.get(name, {}), **state.get(name, {})} for name in (*state, *steps)}
+    return Optimizer("", made, merged)
+
+
+def take_optimizers(tree: Any, path: Path = ()) -> Iterator[OptimizerState]:
+    if isinstance(tree, dict):
+        _unflatten(tree)
+        groups, state = tree.get("param_groups"), tree.get("state", {})
+        if (
+            isinstance(groups, list)
+            and isinstance(state, dict)
+            and all(isinstance(group, dict) and _are_keys(group.get("params")) for group in groups)
+            and all(isinstance(entries, dict) for entries in state.values())
+            and len(set(map(str, state))) == len(state)
+        ):
+            del tree["param_groups"]
+            tree.pop("state", None)
+            yield OptimizerState(path, groups, {str(key): held for key, held in state.items()})
+    for key, child in children(tree):
+        found = list(take_optimizers(child, (*path, key)))
+        is_emptied = all(isinstance(held, dict) and not held for _, held in children(child))
+        if found and isinstance(tree, dict) and is_emptied:
+            del tree[key]
+        yield from found
+
+
+def _are_keys(keys: Any) -> bool:
+    return isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
+
+
+def _matched(shapes: Sequence[Shape | None], model: Sequence[tuple[str, Shape]]) -> list[str]:
+    """The earliest parameters that have these shapes in this order, as far as there are any."""
+    names: list[str] = []
+    for name, shape in model:
+        if len(names) < len(shapes) and shapes[len(names)] in (None, shape):
+            names.append(name)
+    return names
+
+
+def _unflatten(tree: dict[Any, Any]) -> None:
+    """Undo `flatten_optimizer_state_dict`, which repeats a group's settings for each parameter."""
+    flat = [key for key in tree if isinstance(key, str) and key.count(".") > 1]
+    if "state" in tree or "param_groups" in tree:
+        return
+    settings: dict[str, dict[str, Any]] = {}
+    for key in flat:
+        if key.startswith("param_groups."):
+            parameter, _, setting = key.removeprefix("param_groups.").rpartition(".")
+            settings.setdefault(parameter, {})[setting] = as_values(tree.pop(key))
+    if not settings:
+        return
+    state: dict[str, dict[str, Any]] = {}
+    for key in flat:
+        if key.startswith("state."):
+            name = parameter = key.removeprefix("state.")
+            while parameter and (parameter := parameter.rpartition(".")[0]) not in settings:
+                pass
+            if parameter:
+                state.setdefault(parameter, {})[name[len(parameter) + 1 :]] = tree.pop(key)
+    groups: list[tuple[dict[str, Any], list[str]]] = []
+    for parameter, own in settings.items():
+        members = next((names for theirs, names in groups if same(own, theirs)), None)
+        if members is None:
+            groups.append((own, members := []))
+        members.append(parameter)
+    tree["state"] = state
+    tree["param_groups"] = [own | {"params": names} for own, names in groups]

@@ -1,0 +1,80 @@
+"""Write pickles that name PyTorch's classes, without PyTorch."""
+
+from __future__ import annotations
+
+import pickle
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+from anyshard import _dtypes
+from anyshard._formats.pytorch.allow_list import STORAGE_DTYPES, Storage
+from anyshard._formats.pytorch.inert import Call, Global, Instance
+from anyshard._layout.integers import Shape, c_strides
+
+PROTOCOL = 2  # what torch.load reads with weights_only
+
+_STORAGES = {dtype: Global("torch", name) for name, dtype in STORAGE_DTYPES.items()}
+_UNTYPED = Global("torch.storage", "UntypedStorage")
+_HOOKS = Call(Global("collections", "OrderedDict"), ())
+
+
+def pickled(value: Any) -> bytes:
+    return b"".join([pickle.PROTO, bytes([PROTOCOL]), *_opcodes(value), pickle.STOP])
+
+
+def torch_dtype(dtype: _dtypes.DType) -> Global:
+    return Global("torch", dtype.name)
+
+
+def torch_size(extents: Shape) -> Call:
+    return Call(Global("torch", "Size"), (extents,))
+
+
+def tensor_call(shape: Shape, dtype: _dtypes.DType, nbytes: int) -> Call:
+    """A contiguous tensor that is all of storage "0"."""
+    args = (Storage("0", dtype, nbytes), 0, shape, c_strides(shape), False, _HOOKS)
+    if dtype.name in _STORAGES:
+        return Call(Global("torch._utils", "_rebuild_tensor_v2"), args)
+    return Call(Global("torch._utils", "_rebuild_tensor_v3"), (*args, torch_dtype(dtype)))
+
+
+def _opcodes(value: Any) -> Iterator[bytes]:
+    match value:
+        case None:
+            yield pickle.NONE
+        case bool():
+            yield pickle.NEWTRUE if value else pickle.NEWFALSE
+        case int() if value < 2**31:
+            yield pickle.BININT + struct.pack("<i", value)
+        case int():
+            yield pickle.LONG1 + struct.pack("<Bq", 8, value)
+        case str():
+            yield pickle.BINUNICODE + struct.pack("<I", len(text := value.encode())) + text
+        case Global(module, name):
+            yield pickle.GLOBAL + f"{module}\n{name}\n".encode()
+        case Call(function, args):
+            yield from _joined(b"", (function, args), pickle.REDUCE)
+        case Instance(kind=kind, state=state):
+            yield from _joined(b"", (kind, ()), pickle.NEWOBJ)
+            yield from _joined(b"", (state,), pickle.BUILD)
+        case Storage(key, dtype, nbytes):
+            kind = _STORAGES.get(dtype.name, _UNTYPED)
+            length = nbytes if kind is _UNTYPED else nbytes // dtype.itemsize
+            yield from _joined(b"", (("storage", kind, key, "cpu", length),), pickle.BINPERSID)
+        case tuple():
+            yield from _joined(pickle.MARK, value, pickle.TUPLE)
+        case list():
+            yield from _joined(pickle.EMPTY_LIST + pickle.MARK, value, pickle.APPENDS)
+        case dict():
+            flat = [part for pair in value.items() for part in pair]
+            yield from _joined(pickle.EMPTY_DICT + pickle.MARK, flat, pickle.SETITEMS)
+        case _:
+            raise TypeError(f"a {type(value).__name__} has no place in these pickles")
+
+
+def _joined(before: bytes, parts: Any, after: bytes) -> Iterator[bytes]:
+    yield before
+    for part in parts:
+        yield from _opcodes(part)
+    yield after

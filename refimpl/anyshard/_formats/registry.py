@@ -1,0 +1,115 @@
+"""The formats that anyshard reads and writes. A module is imported only when it is tried."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from types import ModuleType
+from typing import NamedTuple
+
+from anyshard._documents import keys
+from anyshard._documents.catalog import check_catalog
+from anyshard._documents.contents import encode_catalog
+from anyshard._engine.reader import SaveReader
+from anyshard._engine.source import Source
+from anyshard._errors import Code, Error
+from anyshard._formats.export_job import ExportJob
+from anyshard._formats.file_source import as_source
+from anyshard._layout.region import subrange, whole
+from anyshard._storage.files import reporting
+from anyshard._storage.locations import Location, local_path, open_store
+
+_HUGE_BYTES = 2**32
+
+
+class Exporter(NamedTuple):
+    module: str
+    function: str
+    weights_only: bool  # unless asked for everything
+
+    def load(self) -> Callable[[ExportJob], None]:
+        function: Callable[[ExportJob], None] = getattr(_module(self.module), self.function)
+        return function
+
+
+# Each module has `recognises(path) -> bool` and `open_source(path) -> Source`. They are tried in
+# order, so a format that is built on another comes before it. A Hugging Face Trainer's folder has
+# weights beside a DeepSpeed checkpoint, which holds more.
+IMPORTERS = {
+    "deepspeed": "deepspeed.importer",
+    "megatron": "dcp.megatron",
+    "boostr": "boostr.importer",
+    "ruda": "ruda.importer",
+    "safetensors": "safetensors_import",
+    "torch": "pytorch.importer",
+    "orbax": "orbax.importer",
+    "dcp": "dcp.importer",
+}
+EXPORTERS = {
+    "safetensors": Exporter("safetensors_export", "export_file", weights_only=True),
+    "huggingface": Exporter("safetensors_export", "export_folder", weights_only=True),
+    "dcp": Exporter("dcp.exporter", "export", weights_only=False),
+    "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
+    "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
+    "boostr-consolidated": Exporter("boostr.exporter", "export_consolidated", weights_only=False),
+    "ruda": Exporter("ruda.exporter", "export_plain", weights_only=False),
+    "ruda-gz": Exporter("ruda.exporter", "export_gzipped", weights_only=False),
+}
+
+
+def open_foreign(location: Location, format: str | None = None) -> Source:  # noqa: A002
+    path = local_path(location)
+    if format is not None and format not in IMPORTERS:
+        raise Error(
+            Code.INVALID_ARGUMENT, f"format {format!r} is not one of {', '.join(IMPORTERS)}"
+        )
+    if not os.path.exists(path):
+        raise Error(Code.NOT_FOUND, "there is nothing at this path", file=path)
+    with reporting(path, "read"):
+        name = format or _recognised(path)
+        if name is not None:
+            source: Source = _module(IMPORTERS[name]).open_source(path)
+            with as_source(path):
+                check_catalog(source.catalog)
+                encode_catalog(source.catalog)  # Refuses a value that cannot be stored.
+            _check_claims(source)
+            return source
+    if os.path.exists(os.path.join(path, keys.ROOT)):
+        cause = "it is a Zarr hierarchy; if it is an anyshard checkpoint, it needs no import"
+    else:
+        cause = f"not in a format that anyshard imports ({', '.join(IMPORTERS)})"
+    raise Error(Code.UNSUPPORTED_SOURCE, cause, file=path)
+
+
+def open_any(location: Location, base: Location | None = None) -> Source:
+    """An anyshard checkpoint, or anything that can be imported."""
+    store = open_store(location)
+    path = store.location
+    if os.path.exists(path) and not os.path.exists(store.locate(keys.ROOT)):
+        with reporting(path, "read"):
+            name = _recognised(path)
+        if name is not None or os.path.isfile(path):
+            return open_foreign(path, name)
+    reader = SaveReader(store, base=base)
+    reader.check_claims()
+    return reader
+
+
+def _check_claims(source: Source) -> None:
+    """Read the end of each huge tensor, before work is shared out by a size that may be false."""
+    for info in source.catalog.tensors.values():
+        if info.nbytes > _HUGE_BYTES:
+            last = subrange(whole(info.shape), info.size - 1, info.size)
+            source.read_regions([(info, last)], memoryview(bytearray(info.dtype.itemsize)))
+
+
+def _recognised(path: str) -> str | None:
+    # Weights that were written into a DCP folder hold less than it does.
+    is_dcp = os.path.isfile(os.path.join(path, ".metadata"))
+    names = [name for name in IMPORTERS if not (is_dcp and name in ("safetensors", "torch"))]
+    return next((name for name in names if _module(IMPORTERS[name]).recognises(path)), None)
+
+
+def _module(name: str) -> ModuleType:
+    return import_module(f"anyshard._formats.{name}")

@@ -1,0 +1,1 @@
+"""Records of ruda in named MessagePack: modules, deltas, optimizers and pending gradients."""

@@ -1,0 +1,41 @@
+"""Write a plain Zarr v3 hierarchy, with one array per tensor."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from anyshard._formats.export_job import ExportJob
+from anyshard._formats.staging import staged_folder, write_whole
+from anyshard._formats.zarr_arrays.hierarchy import METADATA, Hierarchy, chunk_name, group_metadata
+from anyshard._storage.codecs import crc32c, crc_bytes
+from anyshard._storage.files import sync_directory
+from anyshard._threads import share_out
+
+
+def export(job: ExportJob) -> None:
+    hierarchy = Hierarchy(job.tensors, raw=job.raw, chunk_bytes=job.batch_bytes)
+    arrays = hierarchy.arrays
+    meter = job.meter(array.info for array in arrays.values())
+
+    def is_node(name: str) -> bool:
+        return os.path.isfile(os.path.join(job.destination, name, METADATA))
+
+    with staged_folder(job.destination, overwrite=job.overwrite, is_stale=is_node) as folder:
+        documents = dict.fromkeys(hierarchy.groups, group_metadata())
+        documents |= {path: array.metadata(checksums=True) for path, array in arrays.items()}
+        for path, document in documents.items():
+            os.makedirs(os.path.join(folder, path), exist_ok=True)
+            write_whole(os.path.join(folder, path, METADATA), document)
+
+        def worker(taken: Iterator[tuple[str, tuple[int, ...]]]) -> None:
+            for path, index in taken:
+                data = arrays[path].chunk(job.source, index)
+                file = os.path.join(folder, path, chunk_name(index))
+                write_whole(file, data, crc_bytes(crc32c([data])))
+                meter.advance(arrays[path].region(index).size * arrays[path].info.dtype.itemsize)
+
+        chunks = [(path, index) for path, array in arrays.items() for index in array.indexes()]
+        share_out(chunks, worker, job.threads)
+        for path in documents:
+            sync_directory(os.path.join(folder, path))

@@ -1,0 +1,73 @@
+"""What the format needs from storage (spec/writers.md, "What storage provides")."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple, Protocol
+
+from anyshard._threads import thread_count
+
+Append = Callable[[Sequence[memoryview]], None]
+
+
+class Entry(NamedTuple):
+    key: str
+    size: int
+    modified: float
+
+
+class Store(Protocol):
+    """The objects under one checkpoint's path. Safe to use from several threads.
+
+    A failure is an Error that names the file: `missing_object` for one that is absent, `corrupt`
+    for one that ends too soon, and `storage` for the rest.
+    """
+
+    location: str
+    lookups: int  # how many requests are worth having in flight; 1 where there is no latency
+
+    def locate(self, key: str) -> str:
+        """The path or URL of `key`, for messages."""
+
+    def read(self, key: str, limit: int) -> bytes:
+        """A whole object, which is refused if it is larger than `limit` bytes."""
+
+    def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        """Fill `buffers` in order from `offset`."""
+
+    def size(self, key: str) -> int: ...
+
+    def write(self, key: str) -> AbstractContextManager[Append]:
+        """Write an object that no one else will. Buffers are free again when append returns."""
+
+    def create(self, key: str, data: bytes) -> bool:
+        """Make an object appear whole, unless one is there. Says whether it did.
+
+        Where the object already holds `data`, either answer may come.
+        """
+
+    def swap(self, key: str, expected: bytes, data: bytes) -> bool:
+        """Replace an object atomically, if it holds `expected`. Says whether it did."""
+
+    def flush(self, others: Iterable[str] = ()) -> None:
+        """Make every change so far survive a power cut, and the creation of `others` by others."""
+
+    def children(self) -> list[str] | None:
+        """The names at the top level, or None if the location does not exist."""
+
+    def entries(self, prefix: str) -> Iterator[Entry]:
+        """Every object below the folder `prefix`. Links to folders are not followed."""
+
+    def delete(self, keys: Iterable[str]) -> None:
+        """Remove objects, and any folders that this empties. Absent ones are no fault."""
+
+    def remove_if_empty(self) -> None:
+        """Remove the location itself, if it holds nothing."""
+
+
+def reading_threads(store: Store, requested: int | None) -> int:
+    """By default, enough to hide the store's latency as well as to use the cores."""
+    return (
+        thread_count(requested) if requested is not None else max(thread_count(None), store.lookups)
+    )

@@ -1,0 +1,75 @@
+"""Run jobs on a few threads. File I/O, CRCs, codecs and NumPy copies all release the GIL."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from anyshard._errors import Code, Error
+
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+
+_MOST_BY_DEFAULT = 8  # The ranks of one machine all save at once.
+
+
+def thread_count(requested: int | None) -> int:
+    if requested is None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, _MOST_BY_DEFAULT)
+    if not isinstance(requested, int) or requested < 1:
+        raise Error(Code.INVALID_ARGUMENT, f"threads must be at least 1, not {requested!r}")
+    return requested
+
+
+def share_out(jobs: Sequence[Job], worker: Callable[[Iterator[Job]], None], threads: int) -> None:
+    """Call `worker` once per thread with an iterator over the jobs that no other has taken.
+
+    The first failure ends every iterator, and is raised when all workers have stopped, so nothing
+    touches the caller's arrays afterwards. This is no ThreadPoolExecutor because that refuses
+    work at interpreter exit, when a background save may still be running.
+    """
+    waiting = deque(jobs)
+    failures: list[BaseException] = []
+
+    def take() -> Iterator[Job]:
+        while not failures:
+            try:
+                job = waiting.popleft()
+            except IndexError:
+                return
+            yield job
+
+    def work() -> None:
+        try:
+            worker(take())
+        except BaseException as error:
+            failures.append(error)
+
+    helpers = []
+    for _ in range(min(threads, len(jobs)) - 1):
+        helper = threading.Thread(target=work, name="anyshard")
+        try:
+            helper.start()
+        except RuntimeError:  # No more threads to be had; those running take all the jobs.
+            break
+        helpers.append(helper)
+    work()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[0]
+
+
+def map_threads(
+    function: Callable[[Job], Result], jobs: Sequence[Job], threads: int
+) -> list[Result]:
+    results: dict[int, Result] = {}
+
+    def worker(numbers: Iterator[int]) -> None:
+        for number in numbers:
+            results[number] = function(jobs[number])
+
+    share_out(range(len(jobs)), worker, threads)
+    return [results[number] for number in range(len(jobs))]

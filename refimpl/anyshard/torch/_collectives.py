@@ -1,0 +1,160 @@
+"""Broadcast parameters and average gradients, with small tensors joined into buckets."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate
+
+from anyshard._errors import Code, Error
+from anyshard.torch._layouts import local
+from anyshard.torch._team import group_or_world
+
+BUCKET_BYTES = 32 * 2**20
+
+
+@torch.no_grad()
+def broadcast_parameters(
+    model: nn.Module | Iterable[torch.Tensor],
+    root: int = 0,
+    *,
+    group: dist.ProcessGroup | None = None,
+    bucket_bytes: int = BUCKET_BYTES,
+) -> None:
+    """Give every rank of `group` the parameters and buffers of `root`, bit for bit.
+
+    Args:
+        model: a module, or tensors in the same order on all ranks.
+        root: a rank within the group.
+        group: ranks that hold replicas. By default, all.
+    """
+    group = group_or_world(group)
+    size = group.size() if group else 1
+    if not (isinstance(root, int) and 0 <= root < size):
+        raise Error(Code.INVALID_ARGUMENT, f"root {root!r} is not a rank of a group of {size}")
+    if group is None or size == 1:
+        return
+    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else [*model]
+    _check_replicas(tensors, group)
+    broadcast_tensors(list(map(local, tensors)), root, group, bucket_bytes)
+
+
+@torch.no_grad()
+def average_gradients(
+    model: nn.Module | Iterable[torch.Tensor],
+    *,
+    group: dist.ProcessGroup | None = None,
+    bucket_bytes: int = BUCKET_BYTES,
+) -> None:
+    """Replace each parameter's gradient with its mean over the ranks of `group`.
+
+    A gradient that only some ranks have counts as zero on the others, and one that no rank has
+    stays None. Those narrower than float32 are added in float32, and rounded once.
+    """
+    group = group_or_world(group)
+    if group is None or group.size() == 1:
+        return
+    parameters = list(model.parameters() if isinstance(model, nn.Module) else model)
+    _check_replicas(parameters, group)
+    if not parameters:
+        return
+    flags = [[p.grad is not None, _is_unusual(p)] for p in parameters]
+    seen = torch.tensor(flags, dtype=torch.int32, device=_device_for(parameters, group))
+    dist.all_reduce(seen, group=group)
+    if seen[:, 1].any():
+        cause = "a gradient is sparse, or is not placed as its parameter is"
+        raise Error(Code.INVALID_ARGUMENT, cause)
+    gradients = []
+    for parameter, count in zip(parameters, seen[:, 0].tolist(), strict=True):
+        if count and parameter.grad is None:
+            dtype = getattr(parameter, "grad_dtype", None)
+            parameter.grad = torch.zeros_like(parameter, dtype=dtype)
+        if parameter.grad is not None:
+            gradients.append(local(parameter.grad))
+
+    for bucket in _buckets(gradients, bucket_bytes):
+        dtype = torch.float32 if bucket[0].itemsize < 4 else bucket[0].dtype
+        flat = _joined(bucket).to(dtype)
+        dist.all_reduce(flat, group=group)
+        _spread(flat.div_(group.size()), bucket)
+
+
+def broadcast_tensors(
+    tensors: Sequence[torch.Tensor], root: int, group: dist.ProcessGroup, bucket_bytes: int
+) -> None:
+    for bucket in _buckets(tensors, bucket_bytes):
+        flat = _joined(bucket)
+        # As bytes, because no backend takes every dtype.
+        dist.broadcast(flat.view(torch.uint8), dist.get_global_rank(group, root), group=group)
+        if group.rank() != root:
+            _spread(flat, bucket)
+
+
+def _buckets(tensors: Iterable[torch.Tensor], most_bytes: int) -> Iterator[list[torch.Tensor]]:
+    """A tensor that fills a bucket goes by itself, and then needs no copy."""
+    open_buckets: dict[Hashable, tuple[list[torch.Tensor], int]] = {}
+    for tensor in tensors:
+        if tensor.nbytes >= most_bytes:
+            yield [tensor]
+        elif tensor.nbytes:
+            kind = tensor.device, tensor.dtype
+            bucket, nbytes = open_buckets.get(kind, ([], 0))
+            if nbytes + tensor.nbytes > most_bytes:
+                yield bucket
+                bucket, nbytes = [], 0
+            bucket.append(tensor)
+            open_buckets[kind] = bucket, nbytes + tensor.nbytes
+    yield from (bucket for bucket, _ in open_buckets.values())
+
+
+def _joined(bucket: list[torch.Tensor]) -> torch.Tensor:
+    if len(bucket) == 1 and bucket[0].numel() > 1:
+        return bucket[0].detach().contiguous().view(-1)
+    return torch.cat([each.reshape(-1) for each in bucket])
+
+
+def _spread(flat: torch.Tensor, bucket: list[torch.Tensor]) -> None:
+    if flat.data_ptr() != bucket[0].data_ptr():
+        for each, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):  # type: ignore[no-untyped-call]
+            each.copy_(part.view(each.shape))
+
+
+def _is_unusual(parameter: torch.Tensor) -> bool:
+    gradient = parameter.grad
+    return gradient is not None and (
+        gradient.layout != torch.strided
+        or getattr(gradient, "placements", None) != getattr(parameter, "placements", None)
+    )
+
+
+def _check_replicas(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:
+    """Ranks that hold unlike tensors would hang, or would mix one shard with another."""
+    described = repr([(tuple(each.shape), each.dtype, _cuts(each)) for each in tensors])
+    ours = torch.tensor([zlib.crc32(described.encode())], device=_device_for(tensors, group))
+    everyone = [torch.empty_like(ours) for _ in range(group.size())]
+    dist.all_gather(everyone, ours, group=group)
+    digests = torch.cat(everyone).tolist()
+    for rank, digest in enumerate(digests):
+        if digest != digests[0]:
+            raise Error(
+                Code.DISAGREEMENT,
+                f"ranks 0 and {rank} hold tensors of different shapes or dtypes, or different"
+                " shards of them; pass a group whose ranks are replicas of each other",
+            )
+
+
+def _cuts(tensor: torch.Tensor) -> list[object]:
+    """Which shard of a DTensor this rank has."""
+    if not isinstance(tensor, DTensor):
+        return []
+    places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
+    return [place for place in places if not isinstance(place[0], Replicate)]
+
+
+def _device_for(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> torch.device:
+    backends = dist.get_backend_config(group)
+    return torch.device("cpu" if "cpu:" in backends or not tensors else tensors[0].device)

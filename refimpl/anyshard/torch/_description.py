@@ -1,0 +1,154 @@
+"""From a job's live objects to the Shards, optimizers and values of one rank's part."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from anyshard._documents.catalog import Optimizer, gradient_name, slot_name
+from anyshard._engine.shards import Shard
+from anyshard._engine.snapshot import SnapshotBuffer
+from anyshard._errors import Code, Error, blame
+from anyshard.torch._entries import (
+    MODEL,
+    PER_RANK_ATTRIBUTE,
+    Entries,
+    Entry,
+    JobState,
+    attributes_for,
+    joined,
+)
+from anyshard.torch._layouts import Copies, Held, Layouts, find_copies, local
+from anyshard.torch._modules import Models, ModelTensor
+from anyshard.torch._optimizers import LiveOptimizer, OptimizerRecord, name_groups
+from anyshard.torch._team import Team
+from anyshard.torch._values import Path, to_value
+
+BUFFER_RULES = ("same", "first", "per_rank")
+
+
+class Described(NamedTuple):
+    shards: dict[str, Shard]
+    optimizers: dict[str, Optimizer]
+    values: dict[str, Any]
+    rank_values: dict[str, Any]
+
+
+class Description:
+    """Making one reads the live objects. All else can happen later, and on another thread."""
+
+    def __init__(
+        self, team: Team, state: JobState, *, buffers: str | None, gradients: bool
+    ) -> None:
+        if buffers not in (None, *BUFFER_RULES):
+            raise Error(Code.INVALID_ARGUMENT, f"buffers is one of {BUFFER_RULES}, not {buffers!r}")
+        self._team, self._layouts = team, Layouts(team)
+        self._tensors: dict[str, Held] = {}
+        self._details: dict[str, dict[str, Any]] = {}
+        self._from_first_rank: set[str] = set()
+        self._values: dict[str, Any] = {}
+        self._rank_values: dict[str, Any] = {}
+
+        entries = Entries(state)
+        models = Models(entries)
+        if gradients:
+            models.check_gradients_are_visible()
+        for each in models.tensors:
+            self._add_model_tensor(each, buffers, gradients)
+        for module in models.states:
+            for key, name in module.values.items():
+                self._add_value(name, to_value(module.state_dict[key]), per_rank=False)
+        self._records = [OptimizerRecord(LiveOptimizer(e, models)) for e in entries.optimizers]
+        for record in self._records:
+            for parameter, slot, tensor in record.slots:
+                optimizer = record.live.name
+                name = slot_name(parameter, slot, optimizer)
+                self._add(name, tensor, parameter=parameter, slot=slot, optimizer=optimizer)
+        for entry in entries.tensors:
+            role = "parameter" if entry.key == MODEL else "other"
+            self._add(entry.name, entry.item, role=role, attributes=attributes_for(entry.key))
+        for entry in entries.objects:
+            keep = None if entry.per_rank else partial(self._keep, entry)
+            self._add_value(entry.name, to_value(entry.item.state_dict(), keep), entry.per_rank)
+        for entry in entries.values:
+            self._add_value(entry.name, to_value(entry.item), entry.per_rank)
+
+    def snapshot(self, buffer: SnapshotBuffer, threads: int, skipped: Container[str]) -> None:
+        names = [name for name in self._tensors if name not in skipped]
+        arrays = [(name, _as_numpy(self._tensors[name].array)) for name in names]
+        for name, copy in zip(names, buffer.copy(arrays, threads), strict=True):
+            self._tensors[name] = Held(copy, *self._tensors[name][1:])
+
+    def agree(self) -> Described:
+        """Learn from the other ranks who else has each tensor and each parameter group."""
+        groups = {record.live.name: record.claims() for record in self._records}
+        claims = [self._layouts.claims(self._tensors), groups]
+        found, group_names = self._team.meet("start", claims, _combined)
+        copies: dict[str, Copies] = {}
+        for ranks, names in found:
+            copies.update(dict.fromkeys(names, tuple(map(tuple, ranks))))
+        shards = {}
+        for name, held in self._tensors.items():
+            own, details = copies.get(name, ()), self._details[name]
+            if name in self._from_first_rank:
+                details = details | {"source_rank": own[0][0] if own else 0}
+            shards[name] = self._layouts.shard(held, own, **details)
+        optimizers = {r.live.name: r.named(group_names[r.live.name]) for r in self._records}
+        return Described(shards, optimizers, self._values, self._rank_values)
+
+    def _add_model_tensor(self, each: ModelTensor, buffers: str | None, gradients: bool) -> None:
+        (name, *aliases), tensor, attributes = each.names, each.tensor, attributes_for(each.key)
+        if each.is_parameter:
+            trainable = tensor.requires_grad
+            self._add(name, tensor, trainable=trainable, aliases=aliases, attributes=attributes)
+            if gradients and tensor.grad is not None:
+                details = {"role": "gradient", "parameter": name, "attributes": attributes}
+                self._add(gradient_name(name), tensor.grad, **details)
+            return
+        rule = buffers or ("first" if each.follows_first_rank else "same")
+        if rule != "same":
+            self._from_first_rank.add(name)
+        if rule == "per_rank" and local(tensor) is tensor:
+            attributes |= {PER_RANK_ATTRIBUTE: True}
+            self._add_value(name, to_value(tensor), per_rank=True)
+        self._add(name, tensor, role="buffer", aliases=aliases, attributes=attributes)
+
+    def _keep(self, entry: Entry, path: Path, tensor: torch.Tensor) -> str:
+        name = joined(entry.name, *path)
+        self._add(name, tensor, role="other", attributes=attributes_for(entry.key))
+        return name
+
+    def _add(self, name: str, tensor: torch.Tensor, **details: Any) -> None:
+        if name in self._tensors:
+            raise Error(
+                Code.INVALID_ARGUMENT, "the state has two tensors of this name", tensor=name
+            )
+        with blame(tensor=name):
+            self._tensors[name], self._details[name] = self._layouts.held(tensor), details
+
+    def _add_value(self, name: str, value: Any, per_rank: bool) -> None:
+        if name in self._values or name in self._rank_values:
+            raise Error(Code.INVALID_ARGUMENT, f"the state has two values named {name!r}")
+        (self._rank_values if per_rank else self._values)[name] = value
+
+
+def _as_numpy(tensor: torch.Tensor) -> Any:
+    """A view, for the tensors that a snapshot can then take by its quickest way."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    is_quick = is_plain and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float16)
+    return tensor.numpy(force=True) if is_quick else tensor
+
+
+def _combined(claims: list[Any]) -> list[Any]:
+    optimizers = dict.fromkeys(name for _, groups in claims for name in groups)
+
+    def groups_of(name: str) -> Iterator[Any]:
+        return (groups[name] for _, groups in claims if name in groups)
+
+    return [
+        find_copies([tensors for tensors, _ in claims]),
+        {name: name_groups(groups_of(name)) for name in optimizers},
+    ]

@@ -1,0 +1,108 @@
+"""Sort the entries of a caller's state by how they are saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from anyshard._documents.values import check_name
+from anyshard._errors import Code, Error
+from anyshard.torch._rng import RNG, GeneratorState
+
+JobState = Mapping[str, Any] | nn.Module
+
+MODEL = "model"  # The one key that does not prefix the names below it.
+KEY_ATTRIBUTE = "anyshard.torch.key"  # On a tensor: the key of the state that it came from.
+PER_RANK_ATTRIBUTE = "anyshard.torch.per_rank"  # On a buffer: each rank's is among its values.
+
+
+@dataclass
+class PerRank:
+    """Marks an entry of the state that differs between ranks, such as a data loader.
+
+    A stateful object or a tensor is restored in place. Any other `value` is replaced.
+    """
+
+    value: Any
+
+
+class Entry(NamedTuple):
+    key: str  # in the state's top level
+    name: str  # with the keys of any dicts and lists below that
+    item: Any
+    per_rank: bool = False
+    replace: Callable[[Any], None] | None = None  # None if its container is immutable
+
+
+class Entries:
+    """A module's or an optimizer's `item` is a list, since a rank may run several stages."""
+
+    def __init__(self, state: JobState) -> None:
+        self.modules: list[Entry] = []
+        self.optimizers: list[Entry] = []
+        self.tensors: list[Entry] = []
+        self.objects: list[Entry] = []
+        self.values: list[Entry] = []
+        if isinstance(state, nn.Module):
+            state = {MODEL: state}
+        if not isinstance(state, Mapping):
+            cause = f"the state must be a dict or a module, not a {type(state).__name__}"
+            raise Error(Code.INVALID_ARGUMENT, cause)
+        self.keys = [check_name(key, "a key of the state") for key in state]
+        for key, item in state.items():
+            self._add(Entry(key, key, item, replace=_setter(state, key)))
+
+    def _add(self, entry: Entry) -> None:
+        item = entry.item
+        if isinstance(item, PerRank):
+            entry = Entry(*entry[:2], item.value, True, partial(setattr, item, "value"))
+            item = item.value
+        several = list(item) if isinstance(item, list | tuple) and item else [item]
+        if isinstance(item, RNG | torch.Generator):
+            generator = item if isinstance(item, RNG) else GeneratorState(item)
+            self.objects.append(entry._replace(item=generator, per_rank=True))
+        elif not entry.per_rank and all(isinstance(each, nn.Module) for each in several):
+            self.modules.append(entry._replace(item=several))
+        elif not entry.per_rank and all(isinstance(o, torch.optim.Optimizer) for o in several):
+            self.optimizers.append(entry._replace(item=several))
+        elif _is_stateful(item):
+            self.objects.append(entry)
+        elif isinstance(item, torch.Tensor) and not entry.per_rank:
+            self.tensors.append(entry)
+        elif not isinstance(item, torch.Tensor) and _is_live(item):
+            for key, each in item.items() if isinstance(item, Mapping) else enumerate(item):
+                name = joined(entry.name, key)
+                self._add(Entry(entry.key, name, each, entry.per_rank, _setter(item, key)))
+        else:
+            self.values.append(entry)
+
+
+def joined(name: str, *keys: Any) -> str:
+    return ".".join(map(str, keys if name == MODEL and keys else (name, *keys)))
+
+
+def attributes_for(key: str) -> dict[str, Any]:
+    return {} if key == MODEL else {KEY_ATTRIBUTE: key}
+
+
+def _is_stateful(item: Any) -> bool:
+    return all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def _is_live(item: Any) -> bool:
+    """Whether it is, or holds, something that a load must fill in place."""
+    if isinstance(item, Mapping):
+        return any(map(_is_live, item.values()))
+    if isinstance(item, list | tuple):
+        return any(map(_is_live, item))
+    return isinstance(item, torch.Tensor | torch.Generator | PerRank) or _is_stateful(item)
+
+
+def _setter(container: Any, key: Any) -> Callable[[Any], None] | None:
+    is_mutable = isinstance(container, MutableMapping | MutableSequence)
+    return partial(container.__setitem__, key) if is_mutable else None

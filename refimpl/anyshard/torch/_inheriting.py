@@ -1,0 +1,55 @@
+"""Which of a job's frozen parameters a delta can leave to its base."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from anyshard._devices import intake
+from anyshard._engine import checkpoint
+from anyshard._engine.shards import Shard
+from anyshard._errors import Code, Error
+from anyshard._storage.locations import Location
+from anyshard.torch._team import Team
+from anyshard.torch._values import to_array
+
+
+def inherited(
+    team: Team, shards: Mapping[str, Shard], base: Location, names: Iterable[str] | None
+) -> tuple[str, ...]:
+    """`names` on the caller's word, or else the frozen parameters that equal the base's."""
+    saved = checkpoint.open(base)
+    if names is not None:
+        own = dict.fromkeys(names, True)
+        for name in own.keys() & shards.keys():
+            if not _is_alike(saved, name, shards[name]):
+                cause = "the base does not have it with this shape, dtype and ties"
+                raise Error(Code.BASE_MISMATCH, cause, tensor=name, file=saved.path)
+    else:
+        own = {
+            name: _is_alike(saved, name, shard) and _is_equal(saved, name, shard, team.rank)
+            for name, shard in shards.items()
+            if shard.trainable is False
+        }
+    return tuple(team.meet("compare with the base", own, _unanimous))
+
+
+def _is_alike(saved: checkpoint.Checkpoint, name: str, shard: Shard) -> bool:
+    info = saved.tensors.get(name)
+    dtype = intake.readable(shard.array).dtype
+    ours = name, tuple(shard.aliases), tuple(shard.shape or ()), dtype
+    return info is not None and (info.name, info.aliases, info.shape, info.dtype) == ours
+
+
+def _is_equal(saved: checkpoint.Checkpoint, name: str, shard: Shard, rank: int) -> bool:
+    own = shard.array if isinstance(shard.array, np.ndarray) else to_array(shard.array)
+    arrays = saved.read(name, layout=shard.layout, rank=rank), own
+    theirs, ours = (np.ravel(array).view(np.uint8) for array in arrays)
+    return np.array_equal(theirs, ours)
+
+
+def _unanimous(votes: list[Any]) -> list[str]:
+    differing = {name for vote in votes for name, is_equal in vote.items() if not is_equal}
+    return list(dict.fromkeys(name for vote in votes for name in vote if name not in differing))

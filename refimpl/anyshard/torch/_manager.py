@@ -1,0 +1,59 @@
+"""The checkpoint manager for a PyTorch job."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Unpack
+
+from anyshard._engine.background import AsyncSaver, PendingSave
+from anyshard._engine.step_folders import StepFolders
+from anyshard.torch._entries import JobState
+from anyshard.torch._loading import LoadOptions, load_with
+from anyshard.torch._saving import CollectiveSave, SaveOptions, saver
+from anyshard.torch._team import Team
+
+
+class Manager(StepFolders):
+    """As `anyshard.Manager`, but every rank makes one and calls `save`, `save_async` and `resume`.
+
+    Args:
+        directory: holds a folder `step-N` for each checkpoint. One run writes to it at a time.
+        keep_last: how many of the newest steps to keep. None keeps all.
+        keep_every: also keep each step that is a multiple of this.
+    """
+
+    def _new_saver(self) -> AsyncSaver:
+        return saver
+
+    def save(self, step: int, state: JobState, **options: Unpack[SaveOptions]) -> str:
+        """Save as `anyshard.torch.save` does. The first rank then prunes."""
+        team = Team(f"save of step {step}", options)
+        with team.reporting():
+            return self._save(team, step, state, options).run()
+
+    def save_async(
+        self, step: int, state: JobState, **options: Unpack[SaveOptions]
+    ) -> PendingSave[str]:
+        """As `save`, but return after a snapshot, as `anyshard.torch.save_async` does."""
+        team = Team(f"save of step {step}", options)
+        with team.reporting():
+            return self._save(team, step, state, options).start()
+
+    def resume(self, state: JobState, **options: Unpack[LoadOptions]) -> int | None:
+        """Load the latest step into `state` and return it. If there is none, change nothing."""
+        team = Team("resume", options)
+        with team.reporting():
+            self.wait()
+            step: int | None = team.ask_first("find the latest step", self.latest)
+            if step is not None:
+                load_with(team, self.path(step), state, options)
+        team.leave()
+        return step
+
+    def _save(self, team: Team, step: int, state: JobState, options: SaveOptions) -> CollectiveSave:
+        overwrite = options.get("overwrite")
+        save = CollectiveSave(team, self.path(step), state, options)
+        if overwrite:
+            save.before = partial(self._check_replaceable, step)
+        save.after = partial(self._prune_after, step)
+        return save

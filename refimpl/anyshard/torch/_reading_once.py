@@ -1,0 +1,81 @@
+"""Read each replicated tensor on one of the ranks that hold it, and send it to the others."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor, Replicate
+
+from anyshard.torch._collectives import BUCKET_BYTES, broadcast_tensors
+from anyshard.torch._layouts import local
+from anyshard.torch._team import Team
+
+
+class ReadingOnce:
+    """Shares out the reading. Making one is the last meeting before any target changes.
+
+    Attributes:
+        received: the names that this rank need not read.
+    """
+
+    def __init__(self, team: Team, tensors: Mapping[str, torch.Tensor]) -> None:
+        self._team = team
+        self._sends: list[tuple[dist.ProcessGroup, int, list[torch.Tensor]]] = []
+        self.received: set[str] = set()
+        groups = {name: self._replicas(tensor) for name, tensor in tensors.items()}
+        claim = [
+            (name, dist.get_process_group_ranks(group) if group is not team.group else None)
+            for name, group in groups.items()
+            if group is not None
+        ]
+        shared, self._any = _own_share(team, claim)
+        by_group: defaultdict[dist.ProcessGroup, list[str]] = defaultdict(list)
+        for name in sorted(shared):  # One order on all ranks, for the groups too.
+            by_group[groups[name]].append(name)  # type: ignore[index]
+        for group, names in by_group.items():
+            total, done = sum(local(tensors[name]).nbytes for name in names) or 1, 0
+            readers: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
+            for name in names:  # Neighbours by name mostly lie together, and share chunks.
+                shard = local(tensors[name])
+                reader = min(done * group.size() // total, group.size() - 1)
+                readers[reader].append(shard)
+                done += shard.nbytes
+                if reader != group.rank():
+                    self.received.add(name)
+            self._sends += [(group, reader, shards) for reader, shards in readers.items()]
+
+    def broadcast(self) -> None:
+        if self._any:
+            self._team.barrier("read its share")  # A failed read must not leave others waiting.
+        for group, reader, shards in self._sends:
+            broadcast_tensors(shards, reader, group, BUCKET_BYTES)
+
+    def _replicas(self, tensor: torch.Tensor) -> dist.ProcessGroup | None:
+        """A group whose ranks all hold these same elements, if they hold the tensor at all."""
+        group = self._team.group
+        if isinstance(tensor, DTensor):
+            mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
+            dims = [dim for dim, placement in placements if isinstance(placement, Replicate)]
+            group = mesh.get_group(max(dims, key=mesh.size)) if dims else None
+        if group is None or group.size() == 1:
+            return None
+        return group if f"{tensor.device.type}:" in dist.get_backend_config(group) else None
+
+
+def _own_share(team: Team, claim: list[Any]) -> tuple[list[str], bool]:
+    """The names claimed that all of their group has, and whether any rank claimed one."""
+
+    def incomplete(claims: list[Any]) -> list[Any]:
+        counts: defaultdict[tuple[str, tuple[int, ...]], int] = defaultdict(int)
+        for each in claims:
+            for name, ranks in each:
+                counts[name, tuple(ranks or ())] += 1
+        short = {name for (name, ranks), n in counts.items() if n != (len(ranks) or team.size)}
+        return [sorted(short), bool(counts)]
+
+    short, anything = team.meet("check its state", claim, incomplete)
+    return list({name for name, _ in claim}.difference(short)), anything
