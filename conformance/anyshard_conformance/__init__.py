@@ -1,0 +1,1 @@
+"""The conformance suite of the anyshard format."""

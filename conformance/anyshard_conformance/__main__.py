@@ -1,0 +1,3 @@
+from anyshard_conformance.cli import main
+
+main()

@@ -1,0 +1,236 @@
+"""The suite's own validator: from the files that an implementation wrote to their content."""
+
+import json
+import math
+import struct
+from collections import defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+from pathlib import Path
+from typing import NoReturn
+
+import numcodecs
+import numpy as np
+
+from anyshard_conformance import oracle
+from anyshard_conformance.content import WIDTHS, carrier, elements, entry, stored_pieces
+from anyshard_conformance.encoder import crc, digest, with_crc
+from anyshard_conformance.oracle import Json
+from anyshard_conformance.resources import schema_fault
+from anyshard_conformance.tables import inline
+
+
+class Breach(Exception):
+    """What was written breaks a requirement, which the message names."""
+
+
+def decode(path: Path, *, schemas: bool = True, replica_crcs: bool = False) -> Json:
+    """Check every byte of a checkpoint, and return its content.
+
+    Args:
+        schemas: also check the documents against their schemas, which is slow.
+        replica_crcs: the ranks were given their replicas separately, so WRI-5 applies.
+    """
+    try:
+        return _Decoder(path, schemas).run(replica_crcs)
+    except (LookupError, TypeError, ValueError, RuntimeError, struct.error, oracle.Misfit) as error:
+        raise Breach(f"the checkpoint is malformed: {error!r} (DOC-3)") from error
+
+
+def _require(condition: object, message: str) -> None:
+    if not condition:
+        raise Breach(message)
+
+
+class _Decoder:
+    def __init__(self, path: Path, schemas: bool) -> None:
+        self._path = path
+        self._schemas = schemas
+        self._root = self._json("zarr.json", "root", None)
+        self._save = self._root["save"]
+        self._manifest = self._json(
+            f"{self._save}/zarr.json", "manifest", self._root["manifest_sha256"]
+        )
+        self._declared: dict[str, set[str]] = {}
+
+    def run(self, replica_crcs: bool) -> Json:
+        manifest = self._manifest
+        _require(manifest["save"] == self._save, "the manifest names another save (DOC-3)")
+        _require(len(manifest["parts"]) == manifest["world_size"], "not one part a rank (DOC-3)")
+        parts, pieces = [], defaultdict(list)
+        for rank, pinned in enumerate(manifest["parts"]):
+            folder = f"{self._save}/rank-{rank:05d}"
+            parts.append(part := self._json(f"{folder}/zarr.json", "part", pinned))
+            _require((part["save"], part["rank"]) == (self._save, rank), f"{folder} (DOC-3)")
+            for name, piece in self._pieces(folder, part):
+                pieces[name].append(piece)
+        base = self._base()
+        tensors = []
+        for each in manifest["tensors"]:
+            if "layout" in each:
+                tensors.append(tensor := self._tensor(each, pieces.pop(each["name"], [])))
+                self._check_holders(tensor, parts, replica_crcs)
+            else:
+                _require(each["name"] in base, f"{each['name']!r} has no layout (MOD-8)")
+                tensors.append(each | {"data": base[each["name"]], "inherited": True})
+        _require(not pieces, f"pieces of {list(pieces)}, which have no layout (IDX-2)")
+        return {
+            "world_size": manifest["world_size"],
+            "tensors": tensors,
+            "optimizers": manifest.get("optimizers", []),
+            "values": manifest.get("values", {}),
+            "rank_values": self._rank_values(parts),
+        }
+
+    def _tensor(self, listed: Json, pieces: list[Json]) -> Json:
+        name, shape = listed["name"], listed["shape"]
+        tensor = listed | {"layout": inline(self._manifest, listed["layout"])}
+        whole = np.zeros(math.prod(shape), f"V{WIDTHS[listed['dtype']]}")
+        times, found = np.zeros(len(whole), int), []
+        for piece in pieces:
+            _require(piece["dtype"] == listed["dtype"], f"{name!r} has another dtype (IDX-2)")
+            intervals: list[Json] = [[] for _ in shape]
+            for dim, start, stop in piece["intervals"]:
+                intervals[dim].append([start, stop])
+            found.append((piece["rank"], region := {"intervals": intervals, "flat": piece["flat"]}))
+            positions = oracle.region_view(shape, region)
+            _require(0 < len(positions) == len(piece["data"]), f"a piece of {name!r} (IDX-2)")
+            whole[positions] = piece["data"]
+            np.add.at(times, positions, 1)
+        _require((times == 1).all(), f"{name!r} has its elements {times.tolist()} times (MOD-9)")
+        if "mesh" in tensor["layout"]:
+            wanted = sorted(stored_pieces(tensor), key=lambda piece: piece[0])
+            _require(found == wanted, f"{name!r} has the pieces {found}, not {wanted} (IDX-3)")
+        else:
+            ranks = tensor["layout"]["ranks"]
+            is_listed = ranks == sorted(ranks) and all(rank in ranks for rank, _ in found)
+            _require(is_listed, f"the layout of {name!r} lists the ranks {ranks} (LAY-2)")
+            tensor["layout"] = {"regions": [{"rank": rank} | region for rank, region in found]}
+        return entry(tensor) | {"layout": tensor["layout"], "data": whole.tobytes().hex()}
+
+    def _check_holders(self, tensor: Json, parts: list[Json], replica_crcs: bool) -> None:
+        name, shape, layout = tensor["name"], tensor["shape"], tensor["layout"]
+        if "regions" in layout:
+            sets = [[region["rank"]] for region in layout["regions"]]
+        else:
+            sets = oracle.replica_sets(shape, layout)
+        for replicas in sets:
+            for rank in replicas:
+                declared = name in self._declaration(parts[rank]["declaration"])
+                _require(declared, f"rank {rank} holds {name!r} and has not declared it (WRI-4)")
+                held = oracle.view(shape, layout, rank) if replica_crcs and replicas[1:] else None
+                if held is not None and (held >= 0).any():
+                    wanted = crc(elements(tensor)[held[held >= 0]].tobytes())
+                    _require(
+                        parts[rank].get("replica_crcs", {}).get(name) == wanted,
+                        f"rank {rank} lacks the replica CRC {wanted} of {name!r} (WRI-5)",
+                    )
+
+    def _declaration(self, pinned: str) -> set[str]:
+        if pinned not in self._declared:
+            body = self._json(f"{self._save}/declaration-{pinned}/zarr.json", "declaration", pinned)
+            self._declared[pinned] = {tensor["name"] for tensor in body["tensors"]}
+        return self._declared[pinned]
+
+    def _pieces(self, folder: str, part: Json) -> Iterator[tuple[str, Json]]:
+        if not part["pieces"] and not part["arrays"]:
+            return
+        index, names = part["index"], part["pieces"]
+        key = f"{folder}/{index['name']}"
+        metadata = self._json(f"{key}/zarr.json", "index", index["metadata_sha256"])
+        lengths = metadata["shape"], metadata["chunk_grid"]["configuration"]["chunk_shape"]
+        _require(lengths == ([index["length"]],) * 2, f"{key} has other lengths (ARR-4)")
+        numbers = struct.unpack(f"<{index['length']}q", self._bytes(f"{key}/c.0", index["sha256"]))
+        _require(min(numbers) >= 0, f"{key} has a negative number (IDX-1)")
+        crcs: list[int] = []
+        arrays = [self._array(f"{folder}/{each['name']}", each, crcs) for each in part["arrays"]]
+        at = 5 * len(names)
+        for number, name in enumerate(names):
+            array, offset, start, stop, count = numbers[5 * number : 5 * number + 5]
+            piece = {
+                "rank": part["rank"],
+                "dtype": part["arrays"][array]["dtype"],
+                "intervals": [numbers[row : row + 3] for row in range(at, at + 3 * count, 3)],
+                "flat": [start, stop],
+                "data": arrays[array][offset : offset + stop - start],
+            }
+            yield name, piece
+            at += 3 * count
+        _require(list(numbers[at:]) == crcs, f"{key} does not end in the chunks' CRCs (IDX-1)")
+
+    def _array(self, key: str, listed: Json, crcs: list[int]) -> Json:
+        metadata = self._json(f"{key}/zarr.json", "array", listed["metadata_sha256"])
+        sharding, width = metadata["codecs"][0]["configuration"], WIDTHS[listed["dtype"]]
+        (length,), (chunk_length,) = metadata["shape"], sharding["chunk_shape"]
+        slots, odd = divmod(metadata["chunk_grid"]["configuration"]["chunk_shape"][0], chunk_length)
+        _require(not odd and metadata["data_type"] == carrier(listed["dtype"]), f"{key} (ARR-1)")
+        chunks = math.ceil(length / chunk_length)
+        counts = listed["chunks"], len(listed["objects"])
+        _require(counts == (chunks, math.ceil(chunks / slots)), f"{key} is miscounted (DOC-3)")
+        compressors = [codec["name"] for codec in sharding["codecs"][1:-1]]
+        is_announced = not compressors or "compression" in self._root["features"]
+        _require(is_announced, f"{key} is compressed, and the root does not say so (DOC-4)")
+        data = b""
+        for number, size in enumerate(listed["objects"]):
+            file = f"{key}/c.{number}"
+            stored = self._bytes(file, None)
+            _require(len(stored) == size, f"{file} does not have {size} bytes (COM-6)")
+            body, table = stored[: -16 * slots - 4], stored[-16 * slots - 4 :]
+            _require(with_crc(table[:-4]) == table, f"{file}: the shard index's CRC (ARR-2)")
+            for slot in range(min(slots, chunks - number * slots)):
+                offset, count = struct.unpack_from("<QQ", table, 16 * slot)
+                _require(offset + count <= len(body), f"{file} lacks chunk {slot} (ARR-2)")
+                payload = body[offset : offset + count - 4]
+                _require(body.startswith(with_crc(payload), offset), f"{file}: a CRC (ARR-2)")
+                for name in compressors:
+                    payload = bytes(numcodecs.get_codec({"id": name}).decode(payload))
+                _require(len(payload) == chunk_length * width, f"{file}: a chunk's size (ARR-2)")
+                crcs.append(crc(payload))
+                data += payload
+        _require(not any(data[length * width :]), f"{key} does not end in zeros (ARR-3)")
+        return np.frombuffer(data, f"V{width}", length)
+
+    def _rank_values(self, parts: list[Json]) -> list[Json]:
+        values: list[Json] = [{} for _ in range(self._manifest.get("value_ranks", 0))]
+        for part in parts:
+            for each in part.get("rank_values", []):
+                belongs = each["rank"] % len(parts) == part["rank"]
+                _require(belongs, f"rank {each['rank']}'s values are in another part (DOC-3)")
+                values[each["rank"]] = each.get("values", {})
+        return values
+
+    def _base(self) -> dict[str, str]:
+        if not (pin := self._manifest.get("base")):
+            return {}
+        _require("base" in self._root["features"], "the root does not list `base` (DOC-4)")
+        base = _Decoder(self._path / pin["locator"], self._schemas)
+        is_pinned = base._root["manifest_sha256"] == pin["manifest_sha256"]
+        _require(is_pinned and "base" not in base._manifest, "the base is not right (MOD-8)")
+        return {tensor["name"]: tensor["data"] for tensor in base.run(False)["tensors"]}
+
+    def _json(self, key: str, kind: str, pinned: str | None) -> Json:
+        def refuse(constant: str) -> NoReturn:
+            raise Breach(f"{key} has {constant}, which is not JSON (DOC-1)")
+
+        def unique(pairs: list[tuple[str, Json]]) -> Json:
+            _require(len(result := dict(pairs)) == len(pairs), f"{key} repeats a key (DOC-1)")
+            return result
+
+        text = self._bytes(key, pinned).decode()
+        # A schema takes the float 2.0 for an integer, but not a Decimal (DOC-1).
+        document = json.loads(
+            text, object_pairs_hook=unique, parse_constant=refuse, parse_float=Decimal
+        )
+        is_array = kind in ("array", "index")
+        if self._schemas and (fault := schema_fault(kind, document)):
+            raise Breach(f"{key} breaks its schema at {fault} ({'ARR-1' if is_array else 'DOC-2'})")
+        return document if is_array else document["attributes"]["anyshard"]
+
+    def _bytes(self, key: str, pinned: str | None) -> bytes:
+        try:
+            with open(f"{self._path}/{key}", "rb") as file:
+                data = file.read()
+        except OSError as error:
+            raise Breach(f"cannot read {key}: {error.strerror}") from None
+        _require(pinned in (None, digest(data)), f"{key} does not match its digest (DOC-3)")
+        return data

@@ -1,0 +1,243 @@
+"""Core-level cases on the stored form: what a writer may choose, and what can go wrong."""
+
+import json
+from collections.abc import Iterator
+
+from anyshard_conformance import steps
+from anyshard_conformance.cases import Case
+from anyshard_conformance.encoder import EMPTY_SLOT, Files, Storage, with_crc
+from anyshard_conformance.generate import training
+from anyshard_conformance.generate.kit import (
+    SMALL,
+    Fault,
+    W,
+    case,
+    content,
+    explicit,
+    flipped,
+    rows,
+    setting,
+    stored,
+    stored_delta,
+    tensor,
+)
+from anyshard_conformance.oracle import Json
+
+_ROOT, _SAVE = "checkpoint/zarr.json", "checkpoint/s1"
+_PART = f"{_SAVE}/rank-00000"
+
+
+def cases() -> Iterator[Case]:
+    yield from _valid()
+    for name, cited, codes, description, files in (*_roots(), *damage(), *_contradictions()):
+        step = steps.rejected(steps.read(W), *codes.split())
+        yield case(f"core/invalid/{name}", cited, description, files, step)
+    unknown = steps.rejected(steps.read(W, "W"), "unknown_tensor")
+    description = "No tensor has the name that is asked for."
+    yield case("core/invalid/unknown-name", "CORE-8 ERR-1", description, stored(SMALL), unknown)
+
+
+def _valid() -> Iterator[Case]:
+    def valid(name: str, cited: str, description: str, files: Files, body: Json = SMALL) -> Case:
+        return case(f"core/valid/{name}", cited, description, files, *steps.read_all(body))
+
+    one = content(1, tensor("w", [3], rows(1)))
+    yield valid("smallest", "CORE-6", "One rank has one piece in one chunk.", stored(one), one)
+    pair = content(2, W | {"dtype": "int8"}, tensor("v", [7], rows(2), "int8", first=100))
+    for name, cited, description, storage in (
+        ("pieces-across-chunks", "IDX-1", "Pieces share chunks, and cross objects.", Storage()),
+        ("one-element-chunks", "ARR-1", "Each chunk has one element.", Storage(1, 8)),
+        ("array-per-tensor", "IDX-1", "A part has two arrays.", Storage(array_per_tensor=True)),
+        (
+            "scattered",
+            "ARR-2",
+            "Pieces and chunks lie in reverse, with gaps.",
+            Storage(scattered=True),
+        ),
+        ("zstd", "ARR-1 DOC-4", "Chunks are compressed with zstd.", Storage(compression="zstd")),
+        ("blosc", "ARR-1 DOC-4", "Chunks are compressed with blosc.", Storage(compression="blosc")),
+    ):
+        yield valid(name, cited, description, stored(pair, storage), pair)
+    zeros = content(2, W | {"data": "00" * 15})
+    yield valid("all-zeros", "ARR-2", "Chunks of zeros are stored.", stored(zeros), zeros)
+
+    def extend(body: Json) -> None:
+        body["future"] = {"member": [1.5]}
+        for each in body.get("tensors", []) + body.get("arrays", []):
+            each["future"] = True
+
+    def newer(root: Json) -> None:
+        root.update(version="1.99", future=None)
+
+    description = "A later minor version has members that this one does not know."
+    yield valid(
+        "later-minor", "VER-3", description, stored(SMALL, root=newer, manifest=extend, part=extend)
+    )
+
+    def respaced(text: bytes) -> bytes:
+        return b" " + json.dumps(json.loads(text), indent=1, sort_keys=True).encode() + b"\r\n"
+
+    files = stored(SMALL, root_text=respaced, manifest_text=respaced, part_text=respaced)
+    yield valid("spacing", "DOC-1 CORE-2", "Digests are of bytes, however they are spaced.", files)
+    other = stored(content(1, tensor("w", [5, 3], rows(1), first=99)), Storage(save="s2"))
+    description = "A later save lies beside the one that the root names."
+    yield valid("other-save-beside", "CORE-7", description, other | stored(SMALL))
+    description = "A delta leaves one tensor to its base, and has its own version of another."
+    delta = training.delta(1)
+    yield valid("delta", "MOD-8 READ-4", description, stored_delta(delta, training.BASE), delta)
+
+
+def _roots() -> Iterator[Fault]:
+    good = stored(SMALL)
+    group = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
+    yield Fault("nothing-there", "CORE-1 ERR-1", "not_found", "The location does not exist.", {})
+    for name, description, files in (
+        ("no-root", "A whole save is there, and was never committed.", _without(good, _ROOT)),
+        ("plain-zarr-group", "The root is some other Zarr group.", good | {_ROOT: group}),
+        ("root-is-a-list", "The root is JSON, but not an object.", good | {_ROOT: b"[]"}),
+        ("manifest-as-root", "The root is a manifest.", good | {_ROOT: good[f"{_SAVE}/zarr.json"]}),
+    ):
+        yield Fault(name, "CORE-1", "not_a_checkpoint", description, files)
+    for name, version in (("next-major", "2.0"), ("tenth-major", "10.0")):
+        files = stored(SMALL, root=setting("version", to=version))
+        yield Fault(name, "VER-1", "unsupported_version", f"The version is {version}.", files)
+    files = stored(SMALL, root=setting("features", to=["encryption"]))
+    yield Fault("unknown-feature", "VER-2", "unsupported_feature", "A feature is new.", files)
+    files = good | {_ROOT: good[_ROOT][:-9]}
+    yield Fault("root-cut-short", "CORE-9", "invalid_document", "The root is not JSON.", files)
+
+
+def damage() -> Iterator[Fault]:
+    """What storage can do to a checkpoint after it was written."""
+    good = stored(SMALL)
+    data, others = f"{_PART}/a0/c.0", f"{_SAVE}/rank-00001/a0/c.0"
+    pinned = {
+        "manifest": f"{_SAVE}/zarr.json",
+        "part": f"{_PART}/zarr.json",
+        "array-metadata": f"{_PART}/a0/zarr.json",
+    }
+    for name, key in pinned.items():
+        description = f"The {name.replace('-', ' ')} has gained a space, so its digest is another."
+        files = good | {key: good[key] + b" "}
+        yield Fault(f"changed-{name}", "CORE-2", "corrupt", description, files)
+    index = f"{_PART}/index/c.0"
+    files = good | {index: flipped(good[index], 8)}
+    yield Fault("changed-index", "CORE-2", "corrupt", "A piece's offset has changed.", files)
+    for name, key in (pinned | {"index": index, "object": f"{_PART}/a0/c.1"}).items():
+        description = f"The {name.replace('-', ' ')} is absent."
+        yield Fault(f"no-{name}", "CORE-3", "missing_object", description, _without(good, key))
+    zeros = _without(stored(content(2, W | {"data": "00" * 15})), data)
+    description = "An object is absent, and held only the fill value."
+    yield Fault("no-object-of-zeros", "CORE-3", "missing_object", description, zeros)
+
+    stale = stored(content(2, tensor("w", [5, 3], rows(2), first=2)))
+    swapped = good[data][8:16] + good[data][:8] + good[data][16:]
+    for name, cited, description, changed in (
+        ("object-cut-short", "CORE-3", "An object has lost its last byte.", good[data][:-1]),
+        ("empty-object", "CORE-3", "An object has no bytes.", b""),
+        (
+            "longer-object",
+            "CORE-3",
+            "An object has grown, and is still valid Zarr.",
+            good[data] * 2,
+        ),
+        ("flipped-payload", "CORE-4", "One bit of an element has changed.", flipped(good[data], 1)),
+        ("flipped-crc", "CORE-4", "One bit of a chunk's CRC has changed.", flipped(good[data], 4)),
+        ("swapped-chunks", "CORE-4", "Two chunks have changed places, with their CRCs.", swapped),
+        ("object-of-other-rank", "CORE-4", "A whole object is another rank's.", good[others]),
+        ("stale-object", "CORE-4", "A whole object is from an earlier step.", stale[data]),
+    ):
+        yield Fault(name, cited, "corrupt", description, good | {data: changed})
+    files = stored(SMALL, slots=setting(1, to=[EMPTY_SLOT, EMPTY_SLOT]))
+    yield Fault("no-chunk", "CORE-3 ARR-2", "corrupt", "A chunk's slot is marked empty.", files)
+
+
+def _contradictions() -> Iterator[Fault]:
+    """What a faulty writer can leave behind checksums that all match."""
+
+    def regions(*spans: list[int]) -> Files:
+        layout = explicit(*((n % 2, [[span], [[0, 3]]]) for n, span in enumerate(spans)))
+        return stored(content(2, W | {"layout": layout}))
+
+    yield Fault("gap", "CORE-5 MOD-9", "gap", "No piece has row 2.", regions([0, 2], [3, 5]))
+    yield Fault(
+        "overlap", "CORE-5 MOD-9", "overlap", "Two pieces have row 2.", regions([0, 3], [2, 5])
+    )
+    description = "Row 1 is stored twice and row 4 never, so the count of elements is right."
+    yield Fault("gap-and-overlap", "CORE-5", "gap overlap", description, regions([0, 2], [1, 4]))
+    files = stored(SMALL, pieces=lambda pieces: pieces.pop())
+    yield Fault("piece-left-out", "CORE-5 IDX-3", "gap", "Rank 1 has not stored its piece.", files)
+    files = stored(SMALL, index=setting("crcs", 1, to=7))
+    yield Fault("other-crc-in-index", "CORE-4", "corrupt", "The index has another CRC.", files)
+    files = stored(SMALL, Storage(compression="zstd"), chunks=setting(0, to=with_crc(b"not zstd")))
+    yield Fault("undecodable-chunk", "ARR-2", "corrupt", "A chunk is not zstd data.", files)
+
+    for name, length in (("short", 3), ("long", 5)):
+        # A zstd frame of one raw block. The index has the CRC of what a careless reader would get.
+        payload = bytes(range(1, length + 1))
+        frame = bytes.fromhex("28b52ffd20") + bytes([length, length << 3 | 1, 0, 0]) + payload
+        chunks, payloads = (
+            setting(0, to=with_crc(frame)),
+            setting(0, to=payload[:4].ljust(4, b"\0")),
+        )
+        files = stored(SMALL, Storage(compression="zstd"), chunks=chunks, payloads=payloads)
+        description = f"A compressed chunk decodes to {length} elements in place of 4."
+        yield Fault(f"chunk-decodes-{name}", "ARR-2", "corrupt", description, files)
+
+    escaping = stored(SMALL, Storage(save="../outside"))
+    escaping = {key.replace("checkpoint/../", ""): data for key, data in escaping.items()}
+    for name, description, files in (
+        ("save-id-is-a-path", "The save id leads out of the checkpoint.", escaping),
+        (
+            "array-name-is-a-path",
+            "An array's name leads out of its part, and back.",
+            stored(SMALL, part=setting("arrays", 0, "name", to="../rank-00000/a0")),
+        ),
+        (
+            "no-tensors",
+            "The manifest lacks a member.",
+            stored(SMALL, manifest=setting("tensors", to=...)),
+        ),
+        (
+            "negative-offset",
+            "The index has a negative number.",
+            stored(SMALL, index=setting("rows", 0, 1, to=-9)),
+        ),
+        (
+            "piece-past-array",
+            "A piece ends after its array.",
+            stored(SMALL, index=setting("rows", 0, 1, to=1)),
+        ),
+        (
+            "no-such-array",
+            "A piece is in array 1 of 1.",
+            stored(SMALL, index=setting("rows", 0, 0, to=1)),
+        ),
+        (
+            "other-dtype",
+            "A piece's array has another dtype.",
+            stored(SMALL, manifest=setting("tensors", 0, "dtype", to="int8")),
+        ),
+        ("crc-left-out", "The index lacks a CRC.", stored(SMALL, index=setting("crcs", 2, to=...))),
+    ):
+        yield Fault(name, "CORE-9", "invalid_document", description, files)
+    for name, description, edit in (
+        (
+            "interval-past-shape",
+            "An interval ends after the tensor.",
+            setting("intervals", 1, to=[1, 1, 4]),
+        ),
+        (
+            "range-past-intervals",
+            "A flat range ends after its intervals.",
+            setting("rows", 0, to=[0, 0, 1, 10, 2]),
+        ),
+    ):
+        files = stored(SMALL, index=edit)
+        yield Fault(
+            name, "CORE-9 LAY-11 IDX-2", "invalid_document invalid_layout", description, files
+        )
+
+
+def _without(files: Files, key: str) -> Files:
+    return {other: data for other, data in files.items() if other != key}

@@ -1,0 +1,222 @@
+"""Full-level cases: regions, mismatched arrays, deltas, per-rank values, validation."""
+
+from collections.abc import Iterator
+
+from anyshard_conformance import steps
+from anyshard_conformance.cases import Case
+from anyshard_conformance.encoder import Storage, base_pin, encode, under
+from anyshard_conformance.generate import bad_layouts, bad_models, bad_storage, core, training
+from anyshard_conformance.generate.kit import (
+    SMALL,
+    W,
+    case,
+    content,
+    explicit,
+    inherited,
+    laid_out,
+    mesh,
+    on,
+    own,
+    pad,
+    rows,
+    setting,
+    split,
+    stored,
+    stored_delta,
+    tensor,
+)
+from anyshard_conformance.oracle import Json
+
+
+def cases() -> Iterator[Case]:
+    yield from _loads()
+    yield from _deltas()
+    yield from _rank_values()
+    yield from _validations()
+
+
+def _validations() -> Iterator[Case]:
+    wanted = ("flipped-payload", "stale-object", "no-object-of-zeros", "changed-index")
+    for name, cited, codes, description, files in (
+        *(fault for fault in core.damage() if fault.name in wanted),
+        *bad_models.faults(),
+        *bad_layouts.faults(),
+        *bad_storage.faults(),
+    ):
+        step = steps.rejected(steps.request("validate"), *codes.split())
+        yield case(f"full/invalid/{name}", f"READ-1 {cited}", description, files, step)
+
+
+def _loads() -> Iterator[Case]:
+    files, grid = stored(SMALL), mesh(pp=2, tp=2)
+    layout = on(grid, own("pp", 1), pad("tp", 1), split("tp", 1))
+    yield case(
+        "full/valid/view-shapes",
+        "READ-2",
+        "A new array has the view's shape, or shape [0] on a rank that is not a holder.",
+        files,
+        *(steps.read_view(W, layout, rank) for rank in range(4)),
+        steps.read_view(W, rows(8), 7),
+        steps.read_view(W, on(mesh([1], dp=1)), 0),
+    )
+    regions = explicit((0, [[[4, 5], [0, 2]], [[1, 3]]], [1, 6]), (0, [[[2, 4]], [[0, 1]]]))
+    yield case(
+        "full/valid/any-region",
+        "READ-2 LAY-11",
+        "Regions that no layout gives are loaded.",
+        files,
+        steps.load(laid_out(SMALL, 1, regions), 0),
+    )
+    yield case(
+        "full/valid/scattered-storage",
+        "READ-2 ARR-2",
+        "Compressed chunks and pieces lie in reverse, with gaps.",
+        stored(SMALL, Storage(3, 2, "zstd", scattered=True)),
+        *steps.load_all(laid_out(SMALL, 3, rows(3))),
+        steps.request("validate"),
+    )
+    tied = training.tied(2)
+    head = content(1, tied["tensors"][0] | {"name": "head", "layout": rows(1)})
+    yield case(
+        "full/valid/load-by-alias",
+        "READ-2 MOD-1",
+        "An array is filled by its tensor's other name.",
+        stored(tied),
+        steps.load(head, 0),
+    )
+    state = training.optimizer_state(1)
+    target = training.optimizer_state(3)
+    singly = (content(3, each) for each in target["tensors"] if each["role"] == "optimizer")
+    yield case(
+        "full/valid/unsharded-state-into-shards",
+        "READ-2 MOD-3",
+        "Optimizer state that one rank saved whole goes into a shard, one tensor at a time.",
+        stored(state),
+        *(steps.load(each, 1) for each in singly),
+    )
+
+    v = tensor("v", [2], rows(2))
+    for name, description, wrong, codes in (
+        ("other-shape", "has another shape", tensor("w", [7, 3], rows(2)), ["mismatch"]),
+        (
+            "transposed",
+            "has the right size and another shape",
+            tensor("w", [5, 3], on(mesh(dp=1))) | {"shape": [3, 5]},
+            ["mismatch"],
+        ),
+        ("other-dtype", "has another dtype of the same width", W | {"dtype": "int8"}, ["mismatch"]),
+        ("other-name", "was never saved", W | {"name": "x"}, ["mismatch", "unknown_tensor"]),
+    ):
+        step = steps.rejected(steps.load(content(2, v, wrong), 0), *codes) | {"unchanged": True}
+        description = f"The second array {description}, so the first is left as it was."
+        yield case(
+            f"full/invalid/target-{name}", "READ-3", description, stored(content(2, v, W)), step
+        )
+    misfit = steps.request("read", name="w", layout=rows(2, rule="even"), rank=0)
+    yield case(
+        "full/invalid/target-does-not-fit",
+        "LAY-7",
+        "An even split is asked of five rows.",
+        files,
+        steps.rejected(misfit, "invalid_layout"),
+    )
+
+
+def _deltas() -> Iterator[Case]:
+    base, delta = training.BASE, training.delta(1)
+    frozen = delta["tensors"][0]
+    yield case(
+        "full/valid/delta",
+        "READ-4 MOD-8",
+        "A delta and its base load as one, in any layout.",
+        stored_delta(delta, base),
+        steps.describe(delta),
+        *steps.load_all(laid_out(delta, 3, rows(3))),
+        steps.request("validate"),
+    )
+    yield case(
+        "full/valid/base-moved",
+        "READ-4",
+        "The user says where the base is now.",
+        stored_delta(delta, base, at="moved"),
+        *steps.read_all(delta, base="moved"),
+    )
+
+    def on_base(files: Json, *tensors: Json) -> Json:
+        body = encode(content(1, *tensors), base=base_pin(files))
+        return under(steps.PATH, body) | under("base", files)
+
+    retrained = encode(content(2, tensor("frozen", [5], rows(2), first=9)))
+    elder = encode(base)
+    middle = encode(content(1, frozen), base=base_pin(elder, "../elder"))
+    for name, cited, description, files in (
+        ("base-absent", "READ-4", "The base is not there.", stored_delta(delta, base, at="moved")),
+        (
+            "base-replaced",
+            "READ-4",
+            "Another checkpoint is where the base was.",
+            stored_delta(delta, base) | under("base", retrained),
+        ),
+        (
+            "base-lacks-tensor",
+            "READ-4",
+            "The base has no such tensor.",
+            on_base(encode(SMALL), frozen),
+        ),
+        (
+            "base-has-other-shape",
+            "READ-4",
+            "The base's tensor has another shape.",
+            on_base(elder, inherited(tensor("frozen", [5, 1], None))),
+        ),
+        (
+            "base-has-other-dtype",
+            "READ-4",
+            "The base's tensor has another dtype.",
+            on_base(elder, frozen | {"dtype": "int8"}),
+        ),
+        (
+            "base-is-a-delta",
+            "MOD-8",
+            "The base has a base.",
+            on_base(middle, frozen) | under("elder", elder),
+        ),
+    ):
+        step = steps.rejected(steps.read(frozen), "base_mismatch")
+        yield case(f"full/invalid/{name}", cited, description, files, step)
+    yield case(
+        "full/invalid/base-not-announced",
+        "DOC-4",
+        "The root of a delta does not list the feature.",
+        stored_delta(delta, base, {"root": setting("features", to=[])}),
+        steps.rejected(steps.request("validate"), "invalid_document"),
+    )
+
+
+def _rank_values() -> Iterator[Case]:
+    def asked(rank: int, world_size: int, values: Json = None) -> Json:
+        step = steps.request("rank_values", rank=rank, world_size=world_size)
+        return step | {"accepted": {"values": values}}
+
+    body = training.values(2)
+    yield case(
+        "full/valid/rank-values",
+        "READ-5",
+        "Two parts carry the values of three ranks.",
+        stored(body),
+        *(asked(rank, 3, each) for rank, each in enumerate(body["rank_values"])),
+    )
+    yield case(
+        "full/valid/no-rank-values",
+        "READ-5",
+        "With no per-rank values, any job may load.",
+        stored(SMALL),
+        asked(4, 5, {}),
+    )
+    yield case(
+        "full/invalid/rank-values-resized",
+        "READ-5",
+        "A smaller and a larger job ask for per-rank values, and have not chosen how.",
+        stored(body),
+        *(steps.rejected(asked(0, size), "resize_refused") for size in (2, 8)),
+    )

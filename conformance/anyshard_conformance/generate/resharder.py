@@ -1,0 +1,171 @@
+"""Resharder-level cases in which tensors keep their steps, or cannot."""
+
+from collections.abc import Iterator
+
+from anyshard_conformance import oracle, steps
+from anyshard_conformance.cases import Case
+from anyshard_conformance.content import entry
+from anyshard_conformance.generate import training
+from anyshard_conformance.generate.kit import (
+    FLATTEN,
+    SMALL,
+    W,
+    bucket,
+    case,
+    content,
+    explicit,
+    laid_out,
+    mesh,
+    on,
+    own,
+    rows,
+    stored,
+    stored_delta,
+)
+from anyshard_conformance.oracle import Json
+
+
+def cases() -> Iterator[Case]:
+    three = mesh(dp=3)
+    sized = laid_out(SMALL, 2, rows(2, rule=[1, 4]))
+    owned = laid_out(SMALL, 2, on(mesh(dp=2), own("dp", 1)))
+    placed = _in_buffer(2, offsets=[2])
+    for name, cited, description, saved, new_mesh, target in (
+        (
+            "steps-kept",
+            "RES-2",
+            "A split follows its axis.",
+            SMALL,
+            three,
+            laid_out(SMALL, 3, rows(3)),
+        ),
+        (
+            "padding-recomputed",
+            "RES-2",
+            "Padding follows its axis.",
+            training.padded_vocabulary(2),
+            mesh(tp=3),
+            training.padded_vocabulary(3),
+        ),
+        (
+            "buffer-recomputed",
+            "RES-2",
+            "A buffer's offsets and cuts follow the mesh.",
+            training.distributed_optimizer(3, 1),
+            mesh(dp=2, tp=2),
+            training.distributed_optimizer(2, 2),
+        ),
+        (
+            "owners-kept",
+            "RES-2",
+            "An owner's axis keeps its size.",
+            owned,
+            mesh(dp=2, tp=2),
+            laid_out(SMALL, 4, on(mesh(dp=2, tp=2), own("dp", 1))),
+        ),
+        (
+            "rank-values-kept",
+            "RES-4",
+            "Three ranks' values survive on one rank.",
+            training.values(3),
+            mesh(dp=1),
+            training.values(1),
+        ),
+    ):
+        yield case(
+            f"resharder/valid/{name}", cited, description, stored(saved), *_onto(new_mesh, target)
+        )
+    yield case(
+        "resharder/valid/delta",
+        "RES-1 MOD-8",
+        "A delta stays a delta on the same base.",
+        stored_delta(training.delta(2), training.BASE),
+        *_onto(three, training.delta(3), "far/away"),
+    )
+
+    anyhow = content(3, entry(W) | {"data": W["data"]})
+    for name, description, saved, choice, target in (
+        (
+            "rule-named",
+            "A rule replaces explicit sizes.",
+            sized,
+            {"rule": "balanced"},
+            laid_out(SMALL, 3, rows(3, rule="balanced")),
+        ),
+        (
+            "alignment-named",
+            "An alignment replaces explicit offsets.",
+            placed,
+            {"align": 4},
+            _in_buffer(3, align=4),
+        ),
+        (
+            "new-owners",
+            "The resharder may choose any new owner.",
+            owned,
+            {"rebalance": True},
+            anyhow,
+        ),
+    ):
+        taken = _onto(three, target, **choice)
+        yield case(
+            f"resharder/valid/{name}", "RES-3", description, stored(saved), *taken, optional=True
+        )
+
+    refused = "RES-3", "resize_refused"
+    for name, (cited, code), description, saved, new_mesh in (
+        ("axis-lacking", refused, "The new mesh lacks a step's axis.", SMALL, mesh(tp=2)),
+        ("owners", refused, "An owner's axis changes size.", owned, three),
+        ("explicit-sizes", refused, "The axis of listed sizes changes size.", sized, three),
+        ("explicit-offsets", refused, "The axis of explicit offsets changes size.", placed, three),
+        (
+            "listed-ranks",
+            refused,
+            "A mesh lists its ranks, and the job grows.",
+            laid_out(SMALL, 2, on(mesh([1], dp=1))),
+            three,
+        ),
+        (
+            "explicit-regions",
+            refused,
+            "Regions follow no formula, and the job grows.",
+            laid_out(SMALL, 2, explicit((1, [[[0, 5]], [[0, 3]]]))),
+            three,
+        ),
+        (
+            "even-with-remainder",
+            ("RES-2 LAY-7", "invalid_layout"),
+            "Three ranks cannot share five rows evenly.",
+            laid_out(SMALL, 1, rows(1, rule="even")),
+            three,
+        ),
+    ):
+        taken = [steps.rejected(_onto(new_mesh, None)[0], code), steps.inspect(None, "result")]
+        yield case(f"resharder/invalid/{name}", cited, description, stored(saved), *taken)
+    damaged = stored(SMALL, index=lambda index: index["crcs"].reverse())
+    yield case(
+        "resharder/invalid/damaged-source",
+        "CORE-4 RES-1",
+        "Damage is not given fresh checksums.",
+        damaged,
+        steps.rejected(_onto(three, None)[0], "corrupt"),
+        steps.inspect(None, "result"),
+    )
+    yield case(
+        "resharder/invalid/destination-taken",
+        "COM-8",
+        "The destination is the source.",
+        stored(SMALL),
+        steps.rejected(_onto(three, None, steps.PATH)[0], "exists"),
+        steps.inspect(SMALL),
+    )
+
+
+def _onto(new_mesh: Json, target: Json, destination: str = "result", **choices: Json) -> list[Json]:
+    size = len(oracle.ranks_of(new_mesh))
+    members = {"destination": destination, "world_size": size, "mesh": new_mesh} | choices
+    return [steps.request("reshard", **members), steps.inspect(target, destination)]
+
+
+def _in_buffer(n: int, **settings: Json) -> Json:
+    return laid_out(SMALL, n, *bucket({"w": (W["shape"], on(mesh(dp=n), FLATTEN))}, **settings))

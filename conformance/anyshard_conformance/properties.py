@@ -1,0 +1,167 @@
+"""The properties. Each example is an ordinary case, so a failure can be written and replayed."""
+
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from hypothesis import strategies as st
+
+from anyshard_conformance import oracle, steps
+from anyshard_conformance.cases import Case
+from anyshard_conformance.content import entry
+from anyshard_conformance.encoder import Files, base_pin, encode, under
+from anyshard_conformance.oracle import Json
+from anyshard_conformance.resizing import resized
+from anyshard_conformance.steps import PATH
+from anyshard_conformance.strategies import contents, placed, regions, storages, write_hints
+from anyshard_conformance.strategies.choices import between, one_in, pick, several
+from anyshard_conformance.strategies.contents import following
+from anyshard_conformance.strategies.layouts import WORLD_SIZES, mesh_over
+
+Example = tuple[Files, list[Json]]
+Features = Collection[str]
+
+
+@dataclass(frozen=True)
+class Property:
+    """
+    Attributes:
+        heading: a case with no files or steps, which gives the name, level and requirements.
+        share: its weight when a number of examples is shared out.
+        example: draws one, given the features that the implementation has.
+    """
+
+    heading: Case
+    share: int
+    example: Callable[[st.DrawFn, Features], Example]
+
+
+PROPERTIES: list[Property] = []
+
+
+def _property(
+    level: str, share: int, requirements: str
+) -> Callable[[Callable[[st.DrawFn, Features], Example]], None]:
+    def register(example: Callable[[st.DrawFn, Features], Example]) -> None:
+        name = f"property/{example.__name__.replace('_', '-')}"
+        heading = Case(name, example.__doc__ or name, level, requirements.split())
+        PROPERTIES.append(Property(heading, share, example))
+
+    return register
+
+
+@_property("core", 4, "CORE-6 MOD-2 LAY-11 IDX-1 ARR-1")
+def read_whole(draw: st.DrawFn, features: Features) -> Example:
+    """Every tensor reads back bit for bit, by each of its names."""
+    content = draw(contents())
+    content, files = _stored(draw, content, features)
+    return files, steps.read_all(content)
+
+
+@_property("core", 3, "CORE-2 CORE-3 CORE-4")
+def damage_is_never_data(draw: st.DrawFn, features: Features) -> Example:
+    """After damage to any one file below the root, a read gives the saved bits or an error."""
+    content, files = _stored(draw, draw(contents()), set(features) - {"base"})
+    keys = [key for key in reversed(files) if "/rank-" in key or key.endswith("/s1/zarr.json")]
+    objects = [key for key in keys if "/c." in key]
+    key = pick(draw, objects if objects and not one_in(draw, 3) else keys)
+    data, at = files[key], between(draw, 0, len(files[key]) - 1)
+    match pick(draw, ("flip", "flip", "truncate", "remove", "swap")):
+        case "flip":
+            files[key] = data[:at] + bytes([data[at] ^ 1 << between(draw, 0, 7)]) + data[at + 1 :]
+        case "truncate":
+            files[key] = data[:at]
+        case "remove":
+            del files[key]
+        case "swap":
+            other = pick(draw, [each for each in keys if len(files[each]) == len(data)])
+            files[key], files[other] = files[other], data
+    either = {"rejected": ["corrupt", "missing_object"]}
+    return files, [step | either for step in steps.read_all(content)]
+
+
+@_property("full", 8, "READ-2 READ-4 CORE-6 MOD-7 LAY-3 LAY-7")
+def load_any_layout(draw: st.DrawFn, features: Features) -> Example:
+    """Each rank of any layout loads just the oracle's elements, with zeros in the padding."""
+    content, files = _stored(draw, draw(contents()), features)
+    tensors = [entry(tensor) | {"data": tensor["data"]} for tensor in content["tensors"]]
+    target = draw(placed({"tensors": tensors}))
+    taken = [*steps.load_all(target, flat=not one_in(draw, 4)), steps.describe(content)]
+    tensor, rank = pick(draw, target["tensors"]), between(draw, 0, target["world_size"] - 1)
+    if "mesh" in tensor["layout"]:
+        taken.append(steps.read_view(tensor, tensor["layout"], rank))
+    if one_in(draw, 3):
+        layout = {"regions": [{"rank": 0} | draw(regions(tensor["shape"]))]}
+        taken += [
+            steps.load({"tensors": [tensor | {"layout": layout}]}, 0),
+            steps.request("validate"),
+        ]
+    return files, taken
+
+
+@_property("writer", 4, "MOD-9 IDX-3 WRI-4 WRI-5 ARR-2 ARR-3 DOC-3 DOC-4")
+def write_once(draw: st.DrawFn, features: Features) -> Example:
+    """Ranks that save in any order store each element once, where the oracle says."""
+    content = draw(contents())
+    parts = steps.save_parts(content, flat=not one_in(draw, 4), hints=draw(write_hints()))
+    parts = several(draw, parts, len(parts)) if one_in(draw, 4) else parts
+    return {}, [*parts, steps.commit(), steps.inspect(content, replica_crcs=True)]
+
+
+@_property("resharder", 2, "RES-1 RES-4 MOD-9 IDX-3")
+def there_and_back(draw: st.DrawFn, features: Features) -> Example:
+    """Resharding from A to B and back gives A."""
+    a, files = _stored(draw, draw(contents(explicit=False)), features)
+    b = following(a, draw(placed(a, explicit=False)))
+    hop = functools.partial(_hop, draw(write_hints()))
+    return files, [*hop(b, PATH, "b"), *hop(following(b, a), "b", "a")]
+
+
+@_property("resharder", 1, "RES-1 RES-4 MOD-9 IDX-3")
+def by_way_of(draw: st.DrawFn, features: Features) -> Example:
+    """Resharding from A to C gives the same by way of B as it does directly."""
+    a, files = _stored(draw, draw(contents()), features)
+    b = following(a, draw(placed(a, explicit=False)))
+    c = following(b, draw(placed(a, explicit=False)))
+    hop = functools.partial(_hop, draw(write_hints()))
+    return files, [*hop(b, PATH, "b"), *hop(c, "b", "c"), *hop(c, PATH, "c-directly")]
+
+
+@_property("resharder", 3, "RES-2 RES-3 LAY-7")
+def steps_follow_the_mesh(draw: st.DrawFn, features: Features) -> Example:
+    """On a new mesh, tensors keep their steps, or the reshard is refused for the right reason."""
+    is_plain = not one_in(draw, 4)
+    content, files = _stored(
+        draw, draw(contents(explicit=not is_plain, mixed=not is_plain)), features
+    )
+    found = [tensor["layout"].get("mesh") for tensor in content["tensors"] if "layout" in tensor]
+    names = {axis["name"] for mesh in found if mesh for axis in mesh["axes"]} | {"dp"}
+    kept = several(draw, sorted(names), len(names) - (len(names) > 1 and one_in(draw, 8)))
+    mesh = mesh_over(draw, kept, pick(draw, WORLD_SIZES))
+    choices: Json = {"rule": "balanced", "align": 2} if one_in(draw, 2) else {}
+    target, codes = resized(content, mesh, **choices)
+    size = len(oracle.ranks_of(mesh))
+    step = steps.request("reshard", destination="b", world_size=size, mesh=mesh, **choices)
+    if codes:
+        return files, [steps.rejected(step, *codes), steps.inspect(None, "b")]
+    return files, [step, steps.inspect(target, "b")]
+
+
+def _hop(hints: Json, target: Json, path: str, destination: str) -> list[Json]:
+    return [
+        steps.reshard(target, path, destination, hints=hints),
+        steps.inspect(target, destination),
+    ]
+
+
+def _stored(draw: st.DrawFn, content: Json, features: Features) -> tuple[Json, Files]:
+    """The content as the suite writes it: now and then as a delta, which changes the content."""
+    storage = draw(storages(compression="compression" in features))
+    if "base" not in features or not one_in(draw, 8):
+        return content, under(PATH, encode(content, storage))
+    frozen = pick(draw, content["tensors"])
+    base = encode({"world_size": content["world_size"], "tensors": [frozen]}, storage)
+    inherited = entry(frozen) | {"data": frozen["data"], "inherited": True}
+    tensors = [inherited if tensor is frozen else tensor for tensor in content["tensors"]]
+    delta = content | {"tensors": tensors}
+    return delta, under(PATH, encode(delta, storage, base=base_pin(base))) | under("base", base)

@@ -1,0 +1,139 @@
+"""The results of a run: as text to read, as JSON, and as JUnit XML."""
+
+import json
+import re
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from xml.etree import ElementTree
+
+from anyshard_conformance.runner import Result
+
+
+@dataclass
+class Report:
+    """
+    Attributes:
+        replays: by name, the file that each failed property's smallest example was written to.
+    """
+
+    command: str
+    levels: list[str]
+    seed: int
+    results: list[Result] = field(default_factory=list)
+    replays: dict[str, Path] = field(default_factory=dict)
+
+    @property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.is_failure]
+
+    def text(self) -> str:
+        lines = [line for result in self.failures for line in self._details(result)]
+        for family, rows in self._families().items():
+            cells = (f"{name} {_score(some)}".ljust(17).replace(" ", "\0") for name, some in rows)
+            for n, line in enumerate(textwrap.wrap(" ".join(cells), 92, break_on_hyphens=False)):
+                lines.append(f"{'' if n else family:<6}{line.replace(chr(0), ' ')}".rstrip())
+        lines.append("")
+        for level in self.levels:
+            some = [result for result in self.results if result.case.level == level]
+            counts = ", ".join(f"{n} {outcome}" for outcome, n in _outcomes(some).items())
+            examples = sum(result.examples for result in some)
+            counts += f" ({examples:,} random examples)" if examples else ""
+            lines.append(f"{level:<10}{_verdict(some):<8}{counts}".rstrip())
+        lines += ["", f"{_verdict(self.results)} with seed {self.seed}"]
+        return "\n".join(lines)
+
+    def json(self) -> str:
+        document = {
+            "implementation": self.command,
+            "levels": self.levels,
+            "seed": self.seed,
+            "passed": not self.failures,
+            "outcomes": _outcomes(self.results),
+            "requirements": {
+                name: _outcomes(some) for rows in self._families().values() for name, some in rows
+            },
+            "results": [
+                {
+                    "name": result.case.name,
+                    "level": result.case.level,
+                    "requirements": result.case.requirements,
+                    "outcome": result.outcome,
+                    "is_failure": result.is_failure,
+                    "message": result.message,
+                    "examples": result.examples,
+                    "seconds": round(result.seconds, 3),
+                    "replay": (file := self.replays.get(result.case.name)) and str(file),
+                }
+                for result in self.results
+            ],
+        }
+        return json.dumps(document, indent=1) + "\n"
+
+    def junit(self) -> str:
+        root = ElementTree.Element("testsuites", name="anyshard-conformance")
+        for level in self.levels:
+            some = [result for result in self.results if result.case.level == level]
+            tags = Counter(map(_junit_tag, some))
+            counts = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+            totals = {key: str(tags[tag]) for key, tag in counts.items()}
+            suite = ElementTree.SubElement(root, "testsuite", totals, name=level)
+            suite.set("tests", str(len(some)))
+            for result in some:
+                names = {"classname": level, "name": result.case.name}
+                test = ElementTree.SubElement(
+                    suite, "testcase", names, time=f"{result.seconds:.3f}"
+                )
+                if tag := _junit_tag(result):
+                    element = ElementTree.SubElement(test, tag, type=result.outcome)
+                    element.set("message", _printable(result.message))
+                    element.text = "\n".join(self._details(result))
+        ElementTree.indent(root)
+        return ElementTree.tostring(root, "unicode", xml_declaration=True) + "\n"
+
+    def _details(self, result: Result) -> Iterator[str]:
+        case = result.case
+        yield f"{result.outcome.upper()} {case.name} [{', '.join(case.requirements)}]"
+        yield f"  {case.description}"
+        yield textwrap.indent(_printable(result.message), "  ")
+        if file := self.replays.get(case.name):
+            yield f"  To replay this example, add: --case {file}"
+        yield ""
+
+    def _families(self) -> dict[str, list[tuple[str, list[Result]]]]:
+        by_requirement = defaultdict(list)
+        for result in self.results:
+            for name in result.case.requirements:
+                by_requirement[name].append(result)
+        families = defaultdict(list)
+        for name in sorted(by_requirement, key=lambda name: (name.split("-")[0], len(name), name)):
+            families[name.split("-")[0]].append((name, by_requirement[name]))
+        return families
+
+
+def _outcomes(results: list[Result]) -> dict[str, int]:
+    return dict(Counter(result.outcome for result in results).most_common())
+
+
+def _verdict(results: list[Result]) -> str:
+    if not any(result.outcome == "passed" or result.is_failure for result in results):
+        return "not run"
+    return "FAILED" if any(result.is_failure for result in results) else "passed"
+
+
+def _score(results: list[Result]) -> str:
+    mark = " FAIL" if any(result.is_failure for result in results) else ""
+    return f"{sum(result.outcome == 'passed' for result in results)}/{len(results)}{mark}"
+
+
+def _junit_tag(result: Result) -> str | None:
+    if result.outcome in ("crashed", "hung"):
+        return "error"
+    return "failure" if result.is_failure else None if result.outcome == "passed" else "skipped"
+
+
+def _printable(text: str) -> str:
+    """An implementation's message may have characters that XML and terminals cannot take."""
+    return re.sub(r"[^\n -~]", lambda found: ascii(found[0])[1:-1], text)

@@ -1,0 +1,31 @@
+"""The suite catches each broken implementation, and blames the right requirement."""
+
+import pytest
+from broken import BROKEN
+
+from anyshard_conformance.cases import fixed_cases
+from anyshard_conformance.runner import PROPERTY_HEADINGS, Runner
+
+CASES = fixed_cases()
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_fixed_case_catches_it(name):
+    level, requirement, answer, _ = BROKEN[name]
+    chosen = [case for case in CASES if case.level == level and requirement in case.requirements]
+    assert any(result.outcome == "failed" for result in Runner(answer, [level]).cases(chosen))
+
+
+@pytest.mark.parametrize("name", [name for name, each in BROKEN.items() if each.property])
+def test_a_property_catches_it(name):
+    level, _, answer, found_by = BROKEN[name]
+    runner = Runner(answer, [level], shrink=False)
+    (result,) = runner.properties(5000, seed=0, only=[f"property/{found_by}"])
+    assert result.outcome == "failed"
+    (replayed,) = runner.cases([result.case])
+    assert replayed.outcome == "failed"
+
+
+def test_every_property_is_shown_to_fail():
+    shown = {f"property/{each.property}" for each in BROKEN.values() if each.property}
+    assert shown == {heading.name for heading in PROPERTY_HEADINGS}
