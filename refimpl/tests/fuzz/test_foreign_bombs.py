@@ -1,0 +1,54 @@
+"""Other tools' files that ask for much time or memory, or point outside their folder."""
+
+import json
+import pickle
+import shutil
+import zipfile
+
+import pytest
+
+import anyshard
+from fuzz.importers import FIXTURES
+from fuzz.runner import capped
+from helpers import refused
+
+ONE_HASH = [pickle.dumps(n * (2**61 - 1), 2)[2:-1] + b"N" for n in range(1, 40_000)]
+PICKLES = {
+    "keys with one hash": b"}(" + b"".join(ONE_HASH) + b"u",
+    "deep tuples": b"}K\x00)" + b"\x85" * 100_000 + b"s",
+    "deep calls": b"}K\x00ca\nb\n" + b")R" * 50_000 + b"s",
+}
+
+
+@pytest.mark.parametrize("bomb", PICKLES)
+def test_a_pickle(tmp_path, path, bomb):
+    with zipfile.ZipFile(tmp_path / "state.pt", "w") as archive:
+        archive.writestr("state/data.pkl", b"\x80\x02" + PICKLES[bomb] + b".")
+        archive.writestr("state/version", "3\n")
+    with capped(4, 2**29), pytest.raises(anyshard.Error, match=r"state\.pt"):
+        anyshard.import_checkpoint(tmp_path / "state.pt", path)
+
+
+def test_an_orbax_array_that_claims_a_huge_shape(tmp_path, path):
+    source = shutil.copytree(FIXTURES / "orbax-folders-zarr3/checkpoint", tmp_path / "orbax")
+    file = source / "params.scale/zarr.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"shape": [2**46]}))
+    with capped(4, 2**31), pytest.raises(anyshard.Error, match=r"params\.scale"):
+        anyshard.import_checkpoint(source, path)
+
+
+def test_an_orbax_array_that_claims_a_huge_chunk(tmp_path, path):
+    source = shutil.copytree(FIXTURES / "orbax-folders/checkpoint", tmp_path / "orbax")
+    file = source / "key/.zarray"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"chunks": [2**31 - 1]}))
+    with capped(4, 2**31), pytest.raises(anyshard.Error, match="key"):
+        anyshard.import_checkpoint(source, path)
+
+
+def test_a_dcp_item_outside_the_folder(tmp_path, path):
+    source = shutil.copytree(FIXTURES / "dcp-3x2/checkpoint", tmp_path / "dcp")
+    (source / "__0_0.distcp").rename(tmp_path / "00.distcp")
+    metadata = source / ".metadata"
+    metadata.write_bytes(metadata.read_bytes().replace(b"__0_0.distcp", b"../00.distcp"))
+    with refused("invalid_source", "outside"):
+        anyshard.import_checkpoint(source, path)

@@ -1,0 +1,72 @@
+"""Most tests here run twice: on the simulator, and on a real GPU if there is one."""
+
+import os
+import shutil
+
+import pytest
+
+from anyshard._devices import gpu_intake
+from gpu.backends import OnGpu, OnHost, has_gpu
+from gpu.simulator import Simulator, build_kernel
+
+_REAL = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    """Skipping from one place gives one line in the summary."""
+    if item.get_closest_marker("gpu") and not has_gpu():
+        stop = pytest.fail if os.environ.get("ANYSHARD_REQUIRE_GPU") else pytest.skip
+        stop("no CUDA device; `make test-gpu` runs these")
+
+
+@pytest.fixture(scope="session")
+def needed_in_ci():
+    """Call this with what a test lacks. It skips, but not in CI."""
+    return pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+
+
+@pytest.fixture(scope="session")
+def cupy(needed_in_ci):
+    try:
+        import cupy
+    except ImportError:
+        needed_in_ci("CuPy is not installed")
+    return cupy
+
+
+@pytest.fixture(scope="session")
+def host_kernel(needed_in_ci, tmp_path_factory):
+    compiler = shutil.which(os.environ.get("CXX", "c++"))
+    if compiler is None:
+        needed_in_ci("no C++ compiler, to run the CUDA kernel on the host")
+    return build_kernel(compiler, tmp_path_factory.mktemp("kernel"))
+
+
+@pytest.fixture
+def simulated(cupy, host_kernel, monkeypatch):
+    simulator = Simulator(cupy, host_kernel)
+    simulator.install(monkeypatch)
+    monkeypatch.setattr(gpu_intake, "_gpus", {})
+    yield OnGpu(cupy, simulator)
+    assert not simulator.faults
+    assert not simulator.in_flight()
+
+
+@pytest.fixture
+def cuda(cupy):
+    return OnGpu(cupy)
+
+
+@pytest.fixture
+def host():
+    return OnHost()
+
+
+@pytest.fixture(params=["simulated", _REAL])
+def gpu(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["host", "simulated", _REAL])
+def anywhere(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,46 @@
+// Builds batched_copy.cu for the host, and runs its launch grid one thread at a time.
+
+#include <algorithm>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define CHECK_ACCESS(address, size) check_access(address, size)
+
+enum Fault { NONE, MISALIGNED, OUT_OF_BOUNDS, WRONG_BLOCK_SIZE };
+
+struct Index {
+    unsigned x;
+};
+
+static thread_local Index blockIdx, threadIdx;
+// The start and the stop of each allocation, in order.
+static thread_local const unsigned long long *bounds, *bounds_end;
+
+static void check_access(unsigned long long address, unsigned long long size) {
+    if (address % size) throw MISALIGNED;
+    const unsigned long long* stop = std::upper_bound(bounds, bounds_end, address);
+    if ((stop - bounds) % 2 == 0 || address + size > *stop) throw OUT_OF_BOUNDS;
+}
+
+#include "batched_copy.cu"
+
+extern "C" int run_blocks(u64 first, u64 stop, u64 threads, u64 table, u64 count,
+                          const u64* allocations, u64 allocation_count) {
+    if (threads != THREADS) return WRONG_BLOCK_SIZE;
+    bounds = allocations;
+    bounds_end = allocations + 2 * allocation_count;
+    try {
+        // Backwards, since a GPU promises no order and forwards would hide a reliance on one.
+        for (u64 block = stop; block-- > first;) {
+            blockIdx.x = block;
+            for (threadIdx.x = THREADS; threadIdx.x-- > 0;) {
+                batched_copy(reinterpret_cast<const Copy*>(table), count);
+            }
+        }
+    } catch (Fault fault) {
+        return fault;
+    }
+    return NONE;
+}

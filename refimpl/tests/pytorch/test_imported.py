@@ -1,0 +1,142 @@
+"""Checkpoints of other tools resume through anyshard.torch, and ours resume in DCP."""
+
+import json
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch import nn, optim
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import anyshard
+from anyshard.torch import load, save
+from helpers import REPOSITORY, refused
+from torch_ranks import assert_equal, layers, state_by_name, take_steps
+
+FIXTURES = REPOSITORY / "refimpl/tests/fixtures"
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+
+def model_like(expected, facts, dtype):
+    """A module with the fixture's names, ties and frozen parameters, and the wrong values."""
+    model, parameters = nn.Module(), {}
+    tied = {alias: names[0] for names in facts["tied"] for alias in names}
+    for key, tensor in expected.items():
+        kind, name, *_ = key.split(":")
+        *folders, last = name.split(".")
+        module = model
+        for folder in folders:
+            if not hasattr(module, folder):
+                module.add_module(folder, nn.Module())
+            module = getattr(module, folder)
+        if kind == "buffer":
+            module.register_buffer(last, torch.zeros_like(tensor))
+        elif kind == "param":
+            new = nn.Parameter(torch.zeros(tensor.shape, dtype=dtype), name not in facts["frozen"])
+            setattr(module, last, parameters.setdefault(tied.get(name, name), new))
+    return model
+
+
+@pytest.mark.parametrize(
+    ("fixture", "dtype", "cast"),
+    [
+        ("dcp-fsdp2", torch.float32, False),
+        ("dcp-3x2", torch.float32, False),
+        ("deepspeed-zero3-fp32", torch.float32, False),
+        ("deepspeed-zero1-bf16-aligned", torch.float32, True),
+        ("deepspeed-universal-zero3", torch.bfloat16, True),
+    ],
+)
+def test_a_real_checkpoint_resumes_in_a_fresh_adamw(path, fixture, dtype, cast):
+    anyshard.import_checkpoint(FIXTURES / fixture / "checkpoint", path)
+    expected = load_file(FIXTURES / fixture / "expected.safetensors")
+    facts = json.loads((FIXTURES / fixture / "expected.json").read_text())
+    model = model_like(expected, facts, dtype)
+    groups = facts["param_groups"][::-1]
+    optimizer = optim.AdamW({"params": map(model.get_parameter, g["params"][::-1])} for g in groups)
+    state = {"model": model, "optimizer": optimizer}
+    if cast:
+        with refused("mismatch", "cast=True"):
+            load(path, state)
+    load(path, state, cast=cast)
+
+    for group, live in zip(groups, optimizer.param_groups, strict=True):
+        assert (live["lr"], list(live["betas"])) == (group["lr"], group["betas"])
+    for key, tensor in expected.items():
+        kind, name, *slot = key.split(":")
+        if kind == "buffer":
+            assert_equal(model.get_buffer(name), tensor, key)
+        elif kind == "param" and name not in (tie[1] for tie in facts["tied"]):
+            master = expected.get(f"optim:{name}:fp32_master") if dtype == torch.float32 else None
+            assert_equal(
+                model.get_parameter(name), (tensor if master is None else master).to(dtype)
+            )
+        elif kind == "optim" and slot != ["fp32_master"]:
+            found = optimizer.state[model.get_parameter(name)]
+            assert_equal(found[slot[0]], tensor.to(dtype), key)
+            assert_equal(found["step"], torch.tensor(float(facts["step"])))
+            assert found.keys() == {"step", "exp_avg", "exp_avg_sq"}
+    sum(parameter.sum() for parameter in model.parameters()).backward()
+    optimizer.step()
+
+
+class Average:
+    def __init__(self, seed):
+        self.state = {
+            "mean": torch.full((3,), float(seed)),
+            "count": seed,
+            "recent": [torch.tensor([seed]), torch.tensor([-seed])],
+            "mixed": [{"at": seed, "value": torch.tensor([seed])}],
+            "by step": {10: torch.tensor([seed])},
+        }
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def job(seed):
+    model = layers(seed)
+    optimizer = optim.AdamW([{"params": model[0].parameters()}, {"params": model[1].parameters()}])
+    scheduler = optim.lr_scheduler.MultiStepLR(optimizer, [2, 5])
+    return {"model": model, "optim": optimizer, "scheduler": scheduler, "average": Average(seed)}
+
+
+def advanced(state):
+    for _ in range(3):
+        take_steps(state["model"], state["optim"], 1)
+        state["scheduler"].step()
+    return state_by_name(state["model"], state["optim"]), state["average"].state
+
+
+def for_dcp(state):
+    model, optimizer = get_state_dict(state["model"], state["optim"])
+    return state | {"model": model, "optim": optimizer}
+
+
+def test_a_run_that_dcp_saved_goes_on_bit_for_bit(tmp_path):
+    advanced(first := job(0))
+    progress = {"step": 3, "best": torch.ones(1)}
+    dcp.save(for_dcp(first) | {"progress": progress}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    anyshard.import_checkpoint(tmp_path / "dcp", tmp_path / "imported")
+    load(
+        tmp_path / "imported", second := job(1) | {"progress": {"step": 0, "best": torch.zeros(1)}}
+    )
+    assert_equal(second["progress"], progress)
+    assert_equal(advanced(second), advanced(first))
+
+
+def test_dcp_resumes_a_model_and_optimizer_that_were_exported(tmp_path):
+    advanced(first := job(0))
+    save(tmp_path / "ours", {"model": first["model"], "optimizer": first["optim"]})
+    anyshard.export(tmp_path / "ours", tmp_path / "dcp", to="dcp")
+    second = job(1)
+    state = {key: for_dcp(second)[key] for key in ("model", "optim")}
+    dcp.load(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    parts = second["model"], second["optim"]
+    set_state_dict(*parts, model_state_dict=state["model"], optim_state_dict=state["optim"])
+    assert_equal(state_by_name(*parts), state_by_name(first["model"], first["optim"]))

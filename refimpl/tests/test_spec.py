@@ -1,0 +1,210 @@
+"""The spec, the schemas and the code say the same."""
+
+import copy
+import json
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+from jsonschema import Draft202012Validator
+from referencing import Registry, Resource
+
+import anyshard
+from anyshard import FlatBuffer, FlatShard, Layout, Mesh, Shard
+from anyshard._documents.arrays import ArrayMetadata, check_index_metadata
+from anyshard._documents.layouts import parse_step
+from anyshard._documents.manifest import TOMBSTONE, Declaration, Manifest, Root
+from anyshard._documents.part import Part
+from anyshard._dtypes import NAMES
+from anyshard._errors import Code
+from helpers import REPOSITORY, arange, assert_same, body_of, data_files, save_ranks, save_rows
+
+SPEC = "\n".join(file.read_text() for file in sorted((REPOSITORY / "spec").glob("*.md")))
+SCHEMAS = {
+    file.name: json.loads(file.read_text())
+    for file in (REPOSITORY / "schemas").glob("*.schema.json")
+}
+REGISTRY = Registry().with_resources(
+    (name, Resource.from_contents(s)) for name, s in SCHEMAS.items()
+)
+BLOCKS = re.findall(r"^```json ?(\w*)\n(.*?)^```", SPEC, re.MULTILINE | re.DOTALL)
+REQUIREMENT = r"[A-Z]{3,4}-[0-9]{1,2}"
+
+
+def validator(kind):
+    file = f"{kind}.schema.json"
+    reference = file if file in SCHEMAS else f"definitions.schema.json#/$defs/{kind}"
+    return Draft202012Validator({"$ref": reference}, registry=REGISTRY)
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_schemas_are_valid(name):
+    Draft202012Validator.check_schema(SCHEMAS[name])
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"), [block for block in BLOCKS if block[0] != "example"], ids=lambda v: v[:12]
+)
+def test_json_in_the_spec_satisfies_its_schema(kind, text):
+    validator(kind).validate(json.loads(text))
+
+
+@pytest.mark.parametrize(
+    "example", [json.loads(text) for kind, text in BLOCKS if kind == "example"]
+)
+def test_worked_examples(path, example):
+    mesh = Mesh(example["axes"])
+    views = [np.array(view, float) for view in example["views"]]
+    if "buffer" in example:
+        members = example["members"]
+        anyshard.save(
+            path, {name: arange(*members[name]) + 100.0 * n + 1 for n, name in enumerate(members)}
+        )
+        buffer = FlatBuffer("b", mesh, members, **example["buffer"])
+        targets = [{"flat": FlatShard(np.ones_like(view), buffer)} for view in views]
+    else:
+        for step in example["steps"]:
+            validator("step").validate(step)
+        anyshard.save(path, {"w": arange(*example["shape"]) + 1.0})
+        layout = Layout(mesh, [parse_step(step, []) for step in example["steps"]])
+        targets = [{"w": Shard(np.ones_like(view), layout=layout)} for view in views]
+    for rank, (state, view) in enumerate(zip(targets, views, strict=True)):
+        anyshard.open(path).load_into(state, rank=rank)
+        assert_same(next(iter(state.values())).array, np.nan_to_num(view + 1))
+
+
+def test_the_worked_bytes_are_the_ones_written(path):
+    def block(name, pattern):
+        text = re.search(rf"```text {name}\n(.*?)```", SPEC, re.DOTALL)[1]
+        return " ".join(re.findall(pattern, text, re.MULTILINE))
+
+    save_rows(path, {"w": arange(3, 3, dtype=np.uint8)}, 2, chunk_bytes=4)
+    assert data_files(path)[0].read_bytes() == bytes.fromhex(
+        block("object", r"^(?:[0-9A-F]{2} +)+")
+    )
+    (index,) = path.glob("*/rank-00000/index.*/c.0")
+    assert np.fromfile(index, "<i8").tolist() == list(map(int, block("index", r"^[0-9 ]+").split()))
+
+
+def test_requirement_ids_are_unique_and_the_code_cites_real_ones():
+    defined = Counter(re.findall(rf"^\*\*({REQUIREMENT})\*\* ", SPEC, re.MULTILINE))
+    assert set(defined.values()) == {1}
+    source = "\n".join(file.read_text() for file in (REPOSITORY / "refimpl/anyshard").rglob("*.py"))
+    prefixes = {name.split("-")[0] for name in defined}
+    cited = {
+        name for name in re.findall(rf"\b{REQUIREMENT}\b", source) if name.split("-")[0] in prefixes
+    }
+    assert len(cited) > 40
+    assert cited <= set(defined)
+
+
+def test_error_codes_and_dtypes_are_the_spec_s():
+    table = (REPOSITORY / "spec/errors.md").read_text().split("## Error codes")[1]
+    assert re.findall(r"^\| `(\w+)` \|", table, re.MULTILINE) == list(Code)
+    assert SCHEMAS["definitions.schema.json"]["$defs"]["dtype"]["enum"] == list(NAMES)
+    assert all(f"`{name}`" in SPEC for name in NAMES)
+
+
+@pytest.fixture(scope="module")
+def documents(tmp_path_factory):
+    """By kind, a written document with every member in use, and the function that parses it."""
+    folder = tmp_path_factory.mktemp("documents")
+    anyshard.save(folder / "base", {"frozen": arange(2)})
+    mesh = Mesh(dp=2, ranks=[1, 0])
+    steps = mesh.pad(0, 2, axis="dp", per_rank=2).split(
+        "dp", 0, "even", unit=2, parts=2, sections=[4]
+    )
+    buffer = FlatBuffer("b", mesh, {"w": (2,)}, axis="dp", offsets=[0], length=2, multiple=2)
+    states = [
+        {
+            "w": Shard(
+                np.zeros(2), (4,), steps, trainable=True, aliases=["tied"], attributes={"a": 1}
+            ),
+            "m": FlatShard(np.zeros(1), buffer, slot="m"),
+            "g": Shard(
+                np.zeros(2),
+                (2,),
+                mesh.own("dp", [0, 1]),
+                role="gradient",
+                parameter="w",
+                reduction="sum",
+            ),
+            "r": Shard(np.zeros(1), (2,), region=rank),
+        }
+        for rank in range(2)
+    ]
+    optimizer = anyshard.Optimizer(
+        "SGD", {"g": anyshard.ParameterGroup(["w"], {"lr": 0.1})}, {"w": {"n": 1}}
+    )
+    values = {"v": [(b"x", 2**70), {1: None}, arange(1)]}
+    path = folder / "delta"
+    anyshard.save(path, {})
+    save_id = save_ranks(
+        path,
+        states,
+        commit=False,
+        optimizers=optimizer,
+        values=values,
+        rank_values={"s": 1},
+        compression="zstd",
+    )
+    anyshard.commit(path, save_id=save_id, base=folder / "base", overwrite=True)
+    root = Root.parse((path / "zarr.json").read_bytes())
+    rank = path / save_id / "rank-00000"
+    part = Part.parse((rank / "zarr.json").read_bytes(), save_id, 0)
+    found = {
+        "root": (path, Root.parse),
+        "manifest": (path / save_id, lambda data: Manifest.parse(data, root)),
+        "declaration": (next(path.glob("*/declaration-*")), Declaration.parse),
+        "part": (rank, lambda data: Part.parse(data, save_id, 0)),
+        "array": (
+            rank / part.arrays[0].name,
+            lambda data: ArrayMetadata.parse(data, part.arrays[0]),
+        ),
+        "index": (
+            rank / part.index.name,
+            lambda data: check_index_metadata(data, part.index.length),
+        ),
+    }
+    assert body_of(path / save_id / "zarr.json").keys() >= {"base", "replaces"}
+    return {
+        kind: (json.loads((at / "zarr.json").read_bytes()), parse)
+        for kind, (at, parse) in found.items()
+    }
+
+
+def mutations(node):
+    """Copies of a JSON tree with one thing replaced, removed or added."""
+    yield from (None, True, -1, 0, 1.5, 2**53, "", "?", [], {})
+    if isinstance(node, dict | list):
+        yield node | {"extra": 1} if isinstance(node, dict) else node + node[:1]
+        for key in list(node) if isinstance(node, dict) else range(len(node)):
+            without = copy.copy(node)
+            del without[key]
+            yield without
+            for changed in mutations(node[key]):
+                result = copy.copy(node)
+                result[key] = changed
+                yield result
+
+
+@pytest.mark.parametrize("kind", ["root", "manifest", "declaration", "part", "array", "index"])
+def test_the_parser_refuses_whatever_the_schema_refuses(documents, kind):
+    document, parse = documents[kind]
+    schema = validator(kind)
+    schema.validate(document)
+    parse(json.dumps(document).encode())
+    refusals = 0
+    for mutated in mutations(document):
+        try:
+            parse(json.dumps(mutated).encode())
+        except anyshard.Error:
+            refusals += 1
+        else:
+            schema.validate(mutated)
+    assert refusals > 50
+
+
+def test_the_tombstone_satisfies_its_schema():
+    validator("tombstone").validate(json.loads(TOMBSTONE))
