@@ -1,0 +1,124 @@
+"""What the benchmarks share: the workload, the plain-I/O limit, and interleaved timing."""
+
+import argparse
+import os
+import platform
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import anyshard
+
+_MOST_BUFFERS = 1024
+
+
+def gpt2_shapes():
+    """The 148 parameters of GPT-2 small."""
+    shapes = {"wte.weight": (50257, 768), "wpe.weight": (1024, 768)}
+    layer = {
+        "ln_1": (768,),
+        "attn.c_attn": (768, 2304),
+        "attn.c_proj": (768, 768),
+        "ln_2": (768,),
+        "mlp.c_fc": (768, 3072),
+        "mlp.c_proj": (3072, 768),
+    }
+    modules = {f"h.{n}.{name}": shape for n in range(12) for name, shape in layer.items()}
+    for name, shape in (modules | {"ln_f": (768,)}).items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    return shapes
+
+
+def gpt2_with_adam():
+    """444 float32 arrays of random values, 1.49 GB in all."""
+    random = np.random.default_rng(0)
+    return {
+        anyshard.slot_name(name, slot) if slot else name: random.random(shape, np.float32)
+        for name, shape in gpt2_shapes().items()
+        for slot in (None, "exp_avg", "exp_avg_sq")
+    }
+
+
+def _shares(arrays, threads):
+    """The arrays' bytes end to end, in one equal share per thread."""
+    each = -(-sum(array.nbytes for array in arrays) // threads)
+    shares, at = [[] for _ in range(threads)], 0
+    for array in arrays:
+        data = array.reshape(-1).view(np.uint8).data
+        while len(data):
+            taken = data[: each - at % each]
+            shares[at // each].append(taken)
+            data, at = data[len(taken) :], at + len(taken)
+    return shares
+
+
+def _plain_transfer(folder, arrays, threads, flags, call, fsync=False):
+    def run(number, buffers):
+        descriptor = os.open(os.path.join(folder, str(number)), flags)
+        for start in range(0, len(buffers), _MOST_BUFFERS):
+            some = buffers[start : start + _MOST_BUFFERS]
+            if call(descriptor, some) != sum(map(len, some)):
+                raise OSError("a short transfer")
+        if fsync:
+            os.fsync(descriptor)
+        os.close(descriptor)
+
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(run, range(threads), _shares(list(arrays), threads)))
+
+
+def plain_write(folder, arrays, threads):
+    """The limit for a save: writev into one file per thread, and fsync."""
+    os.makedirs(folder)
+    _plain_transfer(folder, arrays, threads, os.O_WRONLY | os.O_CREAT, os.writev, fsync=True)
+
+
+def plain_read(folder, arrays, threads):
+    """The limit for a load: readv straight into the arrays."""
+    _plain_transfer(folder, arrays, threads, os.O_RDONLY, os.readv)
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def interleaved(rounds, contenders):
+    """Medians by contender and measure. Each contender is a function returning {measure: seconds}.
+
+    One more round comes first, to warm up, and the order rotates from round to round.
+    """
+    names, samples = list(contenders), {}
+    for number in range(rounds + 1):
+        turn = number % len(names)
+        for name in names[turn:] + names[:turn]:
+            for measure, value in contenders[name]().items():
+                samples.setdefault(name, {}).setdefault(measure, []).append(value)
+    return {
+        name: {measure: statistics.median(values[1:]) for measure, values in samples[name].items()}
+        for name in names
+    }
+
+
+def check_equal(loaded, expected):
+    for name, array in expected.items():
+        if not np.array_equal(loaded[name], array):
+            raise SystemExit(f"{name} was not loaded as it was saved")
+
+
+def argument_parser(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--folder", default="/dev/shm" if os.path.isdir("/dev/shm") else None)
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5)
+    return parser
+
+
+def describe_run(arguments):
+    return (
+        f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()},"
+        f" in {arguments.folder}, {arguments.threads} threads, medians of {arguments.rounds}"
+    )

@@ -1,0 +1,66 @@
+"""Save and load in one process: anyshard beside plain writev/readv and its peers.
+
+All fsync what they write, read from a warm cache, and have their output compared. Only anyshard
+computes and checks checksums of the data.
+"""
+
+import shutil
+import tempfile
+import time
+import warnings
+from functools import partial
+
+import numpy as np
+import torch
+from harness import argument_parser, check_equal, describe_run, gpt2_with_adam, interleaved, seconds
+from peers import CONTENDERS
+
+ALWAYS = ("writev/readv", "anyshard", "DCP")
+
+
+def small_tensors():
+    random = np.random.default_rng(0)
+    return {f"layer.{n}.weight": random.random((64, 128), np.float32) for n in range(5000)}
+
+
+WORKLOADS = {"gpt2": ("GPT-2 + Adam", gpt2_with_adam), "small": ("5,000 x 32 KiB", small_tensors)}
+
+
+def one_round(contender, path, state, targets, threads):
+    save, load = contender(path, state, targets, threads)
+    for target in targets.values():
+        target.fill(-1)
+    saving, start = seconds(save), time.perf_counter()
+    loaded = load()
+    loading = time.perf_counter() - start
+    check_equal(loaded, state)
+    shutil.rmtree(path)
+    return {"save": saving, "load": loading}
+
+
+def main():
+    parser = argument_parser(__doc__)
+    parser.add_argument("--workload", choices=WORKLOADS, action="append")
+    parser.add_argument("--quick", action="store_true", help="DCP is the only peer")
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    torch.set_num_threads(arguments.threads)
+    names = ALWAYS if arguments.quick else tuple(CONTENDERS)
+    print(f"{describe_run(arguments)}, torch {torch.__version__}; seconds")
+    print(f"| Work | {' | '.join(names)} | Time / the limit's | Speed / DCP's |")
+    print("|---" * (len(names) + 3) + "|")
+    for label, make in map(WORKLOADS.get, arguments.workload or WORKLOADS):
+        state = make()
+        targets = {name: np.empty_like(array) for name, array in state.items()}
+        with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+            work = f"{folder}/run", state, targets, arguments.threads
+            rounds = {name: partial(one_round, CONTENDERS[name], *work) for name in names}
+            medians = interleaved(arguments.rounds, rounds)
+        for measure in ("save", "load"):
+            limit, ours, dcp, *_ = times = [medians[name][measure] for name in names]
+            cells = " | ".join(f"{each:.3f}" for each in times)
+            print(f"| {label}: {measure} | {cells} | {ours / limit:.2f} | {dcp / ours:.1f} |")
+
+
+if __name__ == "__main__":
+    main()
