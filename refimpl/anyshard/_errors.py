@@ -71,7 +71,10 @@ class Error(Exception):
 
 
 class blame:  # noqa: N801  (reads as a statement: `with blame(tensor=name):`)
-    """Give an Error from the block the tensor and file that the code inside could not know."""
+    """Give an Error from the block the tensor and file that the code inside could not know.
+
+    A loop over thousands of tensors enters it once, and sets `tensor` as it goes.
+    """
 
     __slots__ = ("file", "tensor")
 
@@ -79,8 +82,8 @@ class blame:  # noqa: N801  (reads as a statement: `with blame(tensor=name):`)
         self.tensor = tensor
         self.file = file
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> blame:
+        return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if isinstance(error, Error):

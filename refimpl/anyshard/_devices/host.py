@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -15,6 +16,7 @@ from anyshard._layout.copies import Copy
 from anyshard._layout.integers import Shape
 
 _WORDS = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
+_BYTE = _WORDS[1]
 
 
 class Scratch:
@@ -55,7 +57,11 @@ class Host:
         return array, memory_of(array)
 
     def address(self, memory: Memory) -> int:
-        return int(memory.span.ctypes.data) + memory.offset
+        try:  # Three times as quick as NumPy's way.
+            start = ctypes.addressof(ctypes.c_char.from_buffer(memory.span))
+        except (TypeError, ValueError):  # It is read-only, or empty.
+            start = int(memory.span.ctypes.data)
+        return start + memory.offset
 
     def clear(self, memory: Memory) -> None:
         if all(memory.shape):
@@ -101,7 +107,7 @@ HOST = Host()
 
 def memory_of(array: Array) -> Memory:
     if array.flags.c_contiguous or not array.size:
-        span, offset = array.reshape(-1).view(np.uint8), 0
+        span, offset = array.ravel().view(_BYTE), 0
     else:
         reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
         offset = -sum(reach for reach in reaches if reach < 0)

@@ -57,7 +57,9 @@ def writable(array: Any) -> Memory:
 
 
 def _memory(array: Any, access: Access) -> Memory:
-    if isinstance(array, np.ndarray):
+    if type(array) is np.ndarray and not array.dtype.hasobject:
+        memory = _from_numpy(array, access)
+    elif isinstance(array, np.ndarray):
         if array.dtype.hasobject or type(array).__name__ == "MaskedArray":
             raise Error(Code.INVALID_ARGUMENT, "object and masked arrays are not supported")
         memory = _from_numpy(np.asarray(array), access)

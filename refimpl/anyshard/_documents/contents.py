@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from operator import attrgetter
+
 from anyshard import _dtypes, _limits
 from anyshard._documents.catalog import (
     Catalog,
@@ -10,6 +12,7 @@ from anyshard._documents.catalog import (
     ParameterGroup,
     TensorInfo,
     check_catalog,
+    tensor_info,
 )
 from anyshard._documents.envelope import (
     Object,
@@ -26,7 +29,9 @@ from anyshard._errors import blame
 from anyshard._layout.integers import as_shape
 from anyshard._layout.layout import Layout
 
-_OPTIONAL = {"parameter": str, "optimizer": str, "slot": str, "reduction": str, "trainable": bool}
+_OPTIONAL = ("parameter", "optimizer", "slot", "reduction", "trainable")
+_optional_of = attrgetter(*_OPTIONAL)
+_NONE_GIVEN = (None,) * len(_OPTIONAL)
 
 
 def encode_catalog(catalog: Catalog) -> Object:
@@ -45,8 +50,10 @@ def encode_catalog(catalog: Catalog) -> Object:
 def parse_catalog(body: Object) -> Catalog:
     layouts = parse_layouts(body)
     tensors = {}
-    for name, each in _by_name(list_of(body, "tensors", dict, required=True), "tensor").items():
-        with blame(tensor=name):
+    entries = _by_name(list_of(body, "tensors", dict, required=True), "tensor")
+    with blame() as culprit:
+        for name, each in entries.items():
+            culprit.tensor = name
             tensors[name] = _parse_tensor(name, each, layouts)
     optimizers = _by_name(list_of(body, "optimizers", dict), "optimizer")
     catalog = Catalog(
@@ -79,9 +86,10 @@ def _encode_tensor(info: TensorInfo, layouts: LayoutTables) -> Object:
         body["layout"] = layouts.number(info.layout)
     if info.replica:
         body["replica"] = info.replica
-    for name in _OPTIONAL:
-        if (value := getattr(info, name)) is not None:
-            body[name] = value
+    if (given := _optional_of(info)) != _NONE_GIVEN:
+        for name, value in zip(_OPTIONAL, given, strict=True):
+            if value is not None:
+                body[name] = value
     if info.aliases:
         body["aliases"] = info.aliases
     if info.attributes:
@@ -91,22 +99,20 @@ def _encode_tensor(info: TensorInfo, layouts: LayoutTables) -> Object:
 
 
 def _parse_tensor(name: str, body: Object, layouts: list[Layout | Explicit]) -> TensorInfo:
-    extras: Object = {}
-    for key in body.keys() & _OPTIONAL.keys():
-        extras[key] = member(body, key, _OPTIONAL[key])
-    if "replica" in body:
-        extras["replica"] = count(body["replica"], "'replica'")
-    if "aliases" in body:
-        extras["aliases"] = tuple(list_of(body, "aliases", str))
-    if "attributes" in body:
-        extras["attributes"] = decode_named(body, "attributes")
-    return TensorInfo(
+    return tensor_info(
         name,
         as_shape(member(body, "shape", list)),
         parse_dtype(body),
         entry(layouts, body["layout"], "layout") if "layout" in body else None,
         member(body, "role", str),
-        **extras,
+        member(body, "parameter", str) if "parameter" in body else None,
+        member(body, "optimizer", str) if "optimizer" in body else None,
+        member(body, "slot", str) if "slot" in body else None,
+        member(body, "reduction", str) if "reduction" in body else None,
+        member(body, "trainable", bool) if "trainable" in body else None,
+        tuple(list_of(body, "aliases", str)) if "aliases" in body else (),
+        decode_named(body, "attributes") if "attributes" in body else {},
+        count(body["replica"], "'replica'") if "replica" in body else 0,
     )
 
 

@@ -17,6 +17,9 @@ T = TypeVar("T")
 Object = dict[str, Any]
 
 _SHA256 = re.compile(r"[0-9a-f]{64}")
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")
+)
 _KINDS = {
     dict: "an object",
     list: "an array",
@@ -55,7 +58,7 @@ def check_digest(data: bytes, expected: str) -> None:
 
 
 def dump_json(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
+    return _ENCODER.encode(value).encode()
 
 
 def parse_json(data: bytes) -> Any:  # DOC-1

@@ -39,11 +39,11 @@ class LayoutTables:
         self._numbers: dict[object, int] = {}
 
     def number(self, item: Layout | Explicit | Mesh | FlatBuffer) -> int:
-        if item not in self._numbers:
+        if (number := self._numbers.get(item)) is None:
             table, encoded = self._encode(item)
-            self._numbers[item] = len(self.tables[table])
+            number = self._numbers[item] = len(self.tables[table])
             self.tables[table].append(encoded)
-        return self._numbers[item]
+        return number
 
     def _encode(self, item: Layout | Explicit | Mesh | FlatBuffer) -> tuple[str, Object]:
         if isinstance(item, Mesh):

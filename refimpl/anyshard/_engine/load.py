@@ -27,7 +27,7 @@ def fill(
     reader: SaveReader, wanted: Sequence[Wanted], padding: Sequence[Padding], fetch: Fetch
 ) -> None:
     """Read into the targets. A failure says which of them it may have changed."""
-    plan = reader.plan([each.target for each in wanted if each.is_plain_copy])
+    plan = reader.plan(each.target for each in wanted if each.is_plain_copy)
     changed: set[str] = set()
     try:
         for name, memory in all_padding(wanted, padding):
@@ -144,14 +144,13 @@ def _cast(elements: Array, wanted: Wanted) -> Array:
 
 
 def all_padding(wanted: Sequence[Wanted], padding: Sequence[Padding]) -> list[Padding]:
-    return [*padding, *((each.name, memory) for each in wanted for memory in _padding(each))]
+    padded = [each for each in wanted if each.view.is_padded]
+    return [*padding, *((each.name, memory) for each in padded for memory in _padding(each))]
 
 
 def _padding(wanted: Wanted) -> Iterator[Memory]:
     """Parts of the target that cover its padding. They are cleared before the read."""
     view, memory = wanted.view, wanted.memory
-    if not view.is_padded:
-        return
     if view.window is None:
         for dim, (real, padded) in enumerate(zip(view.region.shape, view.box, strict=True)):
             yield memory.sliced(real, padded, dim)

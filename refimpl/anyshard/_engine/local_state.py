@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -37,10 +38,11 @@ from anyshard._engine.shards import (
     view_of,
 )
 from anyshard._errors import Code, Error, blame
-from anyshard._layout.copies import inner_padding, packed, placed, plan_copies
+from anyshard._layout.copies import Copy, inner_padding, packed, placed, plan_copies
 from anyshard._layout.holders import replica_count, replica_number
 from anyshard._layout.integers import as_shape
 from anyshard._layout.layout import Layout, as_layout
+from anyshard._layout.region import Region
 from anyshard._layout.view import View
 from anyshard._storage.codecs import crc32c
 from anyshard._threads import map_threads
@@ -48,9 +50,9 @@ from anyshard._threads import map_threads
 Optimizers = Optimizer | Mapping[str, Optimizer]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ArrayFeed:
-    """Feeds pieces from arrays on one device. A piece's origin is its Memory and Placement."""
+    """Feeds pieces from arrays on one device. A piece's origin is its _Local."""
 
     device: Device
 
@@ -86,14 +88,14 @@ def prepare_part(
     catalog = replace(catalog, tensors=tensors | spread)
 
     stored, compared = [], []
+    feeds = {device: ArrayFeed(device) for device in {local.memory.device for local in held}}
     for local in held:
-        info = catalog.tensors[local.info.name]
-        if local.view.box != local.view.region.shape and not local.shard.discard_padding:
+        info, region = catalog.tensors[local.info.name], local.view.region
+        if local.view.box != region.shape and not local.shard.discard_padding:
             _check_padding(local)
-        if not local.view.region.size:
+        if not region.size:
             continue
-        origin = local.memory, placed(local.view, local.memory.strides, local.memory.offset)
-        piece = Piece(info, local.view.region, ArrayFeed(local.memory.device), origin)
+        piece = Piece(info, region, feeds[local.memory.device], local)
         if not isinstance(info.layout, Layout) or replica_count(info.layout) == 1:
             stored.append(piece)
             continue
@@ -115,13 +117,12 @@ def prepare_part(
 
 def _locals(state: State, rank: int, world_size: int) -> Iterator[_Local]:
     default = everywhere(world_size)
-    for key, value in entries_of(state):
-        with blame(tensor=key):
-            found = unpacked(key, value, rank, intake.readable)
-        for name, shard, memory in found:
-            with blame(tensor=name):
-                local = _local(name, shard, memory, rank, default)
-            yield local
+    with blame() as culprit:
+        for key, value in entries_of(state):
+            culprit.tensor = key
+            for name, shard, memory in unpacked(key, value, rank, intake.readable):
+                culprit.tensor = name
+                yield _local(name, shard, memory, rank, default)
 
 
 def _local(name: str, shard: Shard, memory: Memory, rank: int, default: Layout) -> _Local:
@@ -156,11 +157,17 @@ def _tensors(held: list[_Local]) -> dict[str, TensorInfo]:
 
 
 def _extract(piece: Piece) -> Extract:
-    memory, placement = piece.origin
-    itemsize = memory.dtype.itemsize
-    return Extract(
-        memory, plan_copies(placement, packed(piece.region, itemsize), itemsize), piece.nbytes
-    )
+    _, _, view, memory = piece.origin
+    region, itemsize = piece.region, memory.dtype.itemsize
+    copies = _copies_out(view, memory.strides, memory.offset, region, itemsize)
+    return Extract(memory, copies, region.size * itemsize)
+
+
+@lru_cache(maxsize=4096)
+def _copies_out(
+    view: View, strides: tuple[int, ...], offset: int, region: Region, itemsize: int
+) -> tuple[Copy, ...]:
+    return plan_copies(placed(view, strides, offset), packed(region, itemsize), itemsize)
 
 
 def _replica_crcs(pieces: list[Piece], threads: int) -> dict[str, int]:

@@ -23,7 +23,7 @@ from anyshard._engine.shards import (
     unpacked,
     view_of,
 )
-from anyshard._errors import Code, Error, blame, some
+from anyshard._errors import Code, Error, some
 from anyshard._layout.copies import placed
 from anyshard._layout.integers import Shape, as_shape
 from anyshard._layout.view import View
@@ -92,18 +92,16 @@ class Matching:
     def add_state(self, state: State) -> None:
         for key, value in entries_of(state):
             try:
-                with blame(tensor=key):
-                    targets = unpacked(key, value, self._rank, intake.writable)
-                    self.padding += flat_padding(key, value, self._rank)
+                targets = unpacked(key, value, self._rank, intake.writable)
+                self.padding += flat_padding(key, value, self._rank)
             except Error as error:
-                self._note(error)
+                self._note(error, key)
                 continue
             for name, shard, memory in targets:
                 try:
-                    with blame(tensor=name):
-                        self._add(name, shard, memory)
+                    self._add(name, shard, memory)
                 except Error as error:
-                    self._note(error)
+                    self._note(error, name)
 
     def report(self) -> LoadReport:
         return LoadReport(
@@ -112,7 +110,8 @@ class Matching:
             tuple(name for name in self._catalog.tensors if name not in self._used),
         )
 
-    def _note(self, error: Error) -> None:
+    def _note(self, error: Error, name: str) -> None:
+        error.tensor = name if error.tensor is None else error.tensor
         if error.code != Code.MISMATCH:
             raise error
         self.problems.append(error)
@@ -136,12 +135,12 @@ class Matching:
             raise
         if view.region.size:
             first = self._places.setdefault(place_of(memory), wanted)
-            if (first.info.name, first.view.region) != (info.name, view.region):
+            if first is not wanted and (first.info is not info or first.view.region != view.region):
                 self.twins.append((first, wanted))
         self.wanted.append(wanted)
 
     def _compare_labels(self, name: str, shard: Shard, info: TensorInfo) -> None:
-        if None not in (shard.trainable, info.trainable) and shard.trainable != info.trainable:
+        if shard.trainable != info.trainable and None not in (shard.trainable, info.trainable):
             ours, saved = ("trainable", "frozen") if shard.trainable else ("frozen", "trainable")
             self.remarks.append(mismatch(f"the target is {ours}, but it was saved {saved}", name))
         for alias in as_names(shard.aliases, "an alias") if shard.aliases else ():

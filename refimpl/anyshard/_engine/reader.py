@@ -118,16 +118,8 @@ class SaveReader:
         overlaps.sort(key=attrgetter("rank"))  # A rank has few distinct regions; all ranks, many.
         if self.store.lookups > 1:
             needed = {(each.save, each.rank): each for each in overlaps}
-            map_threads(_stored, list(needed.values()), self.store.lookups)
-        plan: defaultdict[ArrayReader, list[Move]] = defaultdict(list)
-        for overlap in overlaps:
-            array, piece = _stored(overlap)
-            start = piece.offset * overlap.info.dtype.itemsize
-            plan[array] += [
-                Move(copy.shifted(start, 0), overlap.memory, overlap.info.name)
-                for copy in overlap.copies
-            ]
-        return plan
+            map_threads(_moves, [[each] for each in needed.values()], self.store.lookups)
+        return _moves(overlaps)
 
     def check_claims(self) -> None:
         """Refuse a manifest that claims far more data than the indexes have chunks for.
@@ -180,13 +172,14 @@ class SaveReader:
             yield from base._overlaps(target, known)
             return
         placement, itemsize = target.placement, info.dtype.itemsize
+        found: _Copies | None
         if isinstance(info.layout, Explicit):
             found = _copies_from(self.explicit_pieces(info), placement, itemsize)
         else:
-            kind = info.shape, info.layout, info.replica
-            if (key := (kind, placement, itemsize)) not in known:
-                known[key] = _copies_from(pieces_near(*kind, placement.region), placement, itemsize)
-            found = known[key]
+            key = info.shape, id(info.layout), info.replica, placement, itemsize
+            if (found := known.get(key)) is None:
+                near = pieces_near(info.shape, info.layout, info.replica, placement.region)
+                found = known[key] = _copies_from(near, placement, itemsize)
         for rank, region, copies in found:
             yield _Overlap(self, rank, info, region, copies, target.memory)
 
@@ -237,7 +230,13 @@ def _copies_from(pieces: Iterable[tuple[int, Region]], target: Placement, itemsi
     ]
 
 
-def _stored(overlap: _Overlap) -> tuple[ArrayReader, StoredPiece]:
-    with blame(tensor=overlap.info.name):
-        piece = overlap.save.stored_piece(overlap.info, overlap.rank, overlap.region)
-        return overlap.save.part(overlap.rank).array_of(piece), piece
+def _moves(overlaps: Iterable[_Overlap]) -> ReadPlan:
+    plan: defaultdict[ArrayReader, list[Move]] = defaultdict(list)
+    with blame() as culprit:
+        for save, rank, info, region, copies, memory in overlaps:
+            culprit.tensor = info.name
+            piece = save.stored_piece(info, rank, region)
+            moves, start = plan[save.part(rank).array_of(piece)], piece.offset * info.dtype.itemsize
+            for copy in copies:
+                moves.append(Move(copy.shifted(start, 0), memory, info.name))
+    return plan

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import numpy as np
+
 from anyshard._devices.device import Memory
 from anyshard._documents.catalog import (
     DEFAULT_OPTIMIZER,
@@ -14,6 +16,7 @@ from anyshard._documents.catalog import (
     as_names,
     gradient_name,
     slot_name,
+    tensor_info,
 )
 from anyshard._documents.conventions import QUANTIZED
 from anyshard._documents.schemes import check_component
@@ -86,6 +89,9 @@ class FlatShard:
     overrides: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
+_BARE = Shard(None)  # What is known of an array that comes without a Shard.
+
+
 def entries_of(state: State) -> Iterable[tuple[str, Any]]:
     if not isinstance(state, Mapping):
         raise Error(
@@ -98,6 +104,8 @@ def unpacked(
     key: str, value: Any, rank: int | None, take: Callable[[Any], Memory]
 ) -> list[tuple[str, Shard, Memory]]:
     """The tensors that one entry of a state stands for."""
+    if type(value) is np.ndarray:
+        return [(key, _BARE, take(value))]
     if isinstance(value, FlatShard):
         return list(members_of(value, take(value.array), rank))
     return [(key, shard, take(shard.array)) for shard in as_shards(value)]
@@ -158,7 +166,7 @@ def describe(
 ) -> TensorInfo:
     """A tensor that is about to be written."""
     is_slot = shard.slot is not None
-    info = TensorInfo(
+    info = tensor_info(
         name,
         shape,
         dtype,
@@ -171,8 +179,9 @@ def describe(
         shard.trainable,
         as_names(shard.aliases, "an alias") if shard.aliases else (),
         shard.attributes,
+        0,
     )
-    if isinstance(shard.attributes, Mapping) and QUANTIZED in shard.attributes:
+    if shard.attributes and isinstance(shard.attributes, Mapping) and QUANTIZED in shard.attributes:
         check_component(info)
     return info
 

@@ -45,7 +45,8 @@ class Copy(NamedTuple):
         return self.source + _dot(last, self.source_strides) + self.width
 
     def shifted(self, source: int, target: int) -> Copy:
-        return Copy(self.source + source, self.target + target, *self[2:])
+        fields = (self.source + source, self.target + target, *self[2:])
+        return tuple.__new__(Copy, fields)  # A third of the time of Copy(*fields).
 
 
 class _Run(NamedTuple):
