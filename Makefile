@@ -1,5 +1,6 @@
 PYTHON ?= python3
 SEED ?= 1
+DISK ?= .
 BIN := .venv/bin
 
 .PHONY: demo test test-models test-gpu conformance-long cases faults fuzz lint bench clean
@@ -40,11 +41,14 @@ lint: .venv/.installed-dev
 
 bench: .venv/.installed-dev
 	$(BIN)/python refimpl/benchmarks/save_load.py
+	$(BIN)/python refimpl/benchmarks/save_load.py --workload gpt2 --folder $(DISK) --cold
 	$(BIN)/python refimpl/benchmarks/resharding.py
+	$(BIN)/python refimpl/benchmarks/overheads.py
+	$(BIN)/python refimpl/benchmarks/compression.py
 	$(BIN)/python refimpl/benchmarks/pytorch_job.py
 	$(BIN)/python refimpl/benchmarks/convert.py
 	$(BIN)/python refimpl/benchmarks/rust_formats.py
-	$(BIN)/python refimpl/benchmarks/scale.py
+	$(BIN)/python refimpl/benchmarks/scale.py --disk $(DISK)
 	$(BIN)/python refimpl/benchmarks/damage.py
 
 clean:

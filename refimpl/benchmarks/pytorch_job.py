@@ -4,11 +4,8 @@ The state is GPT-2 with Adam, as DTensors on real ranks over gloo. The threads a
 the ranks. A time is that of the slowest rank, and every load and async save is checked.
 """
 
-import os
 import shutil
-import sys
 import tempfile
-import warnings
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,8 +14,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torch.multiprocessing as mp
-from harness import argument_parser, describe_run, gpt2_shapes, interleaved, seconds
+from harness import argument_parser, describe_run, gpt2_shapes, interleaved
+from ranks import on_ranks, say, slowest
 from torch import nn
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -85,23 +82,19 @@ class Job:
         )
 
 
-def slowest(work):
-    dist.barrier()
-    took = torch.tensor(seconds(work))
-    dist.all_reduce(took, dist.ReduceOp.MAX)
-    return took.item()
-
-
-def pauses(folder, threads, rounds):
+def pauses(folder, rounds, threads):
     job, path = Job(ROWS), f"{folder}/async"
-    source = np.concatenate([shard.numpy().ravel() for shard in job.shards()])
-    halves = [np.array_split(each, threads) for each in (np.ones_like(source), source)]
+    tensors = sorted((shard.numpy().ravel() for shard in job.shards()), key=len, reverse=True)
+    block = np.concatenate(tensors)
+    buffer = np.ones_like(block)
+    in_one_block = [np.array_split(each, threads) for each in (buffer, block)]
+    by_tensor = np.split(buffer, np.cumsum([len(each) for each in tensors[:-1]])), tensors
     for_dcp = job.for_dcp()  # Outside the timing, although a real job has to call it each time.
     stager = DefaultStager(StagingOptions(False, False, False, False))
 
-    def memcpy():
+    def memcpy(targets, sources):
         with ThreadPoolExecutor(threads) as pool:
-            return {"pause": slowest(lambda: list(pool.map(np.copyto, *halves)))}
+            return {"pause": slowest(lambda: list(pool.map(np.copyto, targets, sources)))}
 
     def one_round(start, load):
         waits = []
@@ -123,25 +116,28 @@ def pauses(folder, threads, rounds):
 
     group, load = dist.new_group(), partial(anyshard.torch.load, state=job.state)
     contenders = {
-        "memcpy": memcpy,
+        "one block": partial(memcpy, *in_one_block),
+        "each tensor": partial(memcpy, *by_tensor),
         "anyshard": partial(one_round, ours, load),
         "DCP": partial(one_round, theirs, job.load_with_dcp),
         "reusing": partial(one_round, partial(theirs, async_stager=stager), job.load_with_dcp),
     }
-    limit, own, plain, reusing = (m["pause"] for m in interleaved(rounds, contenders).values())
+    times = [each["pause"] for each in interleaved(rounds, contenders).values()]
+    at_once, in_turn, own, *others = times
     say(
-        f"| {dist.get_world_size()} | {limit:.3f} s | {own:.3f} s | {plain:.3f} s | {reusing:.3f} s"
-        f" | {own / limit:.2f}x the time | {min(plain, reusing) / own:.1f}x the speed |"
+        f"| {dist.get_world_size()} | {' | '.join(f'{each:.3f} s' for each in times)}"
+        f" | {own / at_once:.2f}x and {own / in_turn:.2f}x the time"
+        f" | {min(others) / own:.1f}x the speed |"
     )
 
 
-def save_both(folder, threads, rounds):
+def save_both(folder, threads):
     job = Job(ROWS)
     anyshard.torch.save(f"{folder}/anyshard", job.state, threads=threads)
     dcp.save(job.for_dcp(), checkpoint_id=f"{folder}/dcp")
 
 
-def resumes(folder, threads, rounds):
+def resumes(folder, rounds, threads):
     def one_round(job, load):
         times = {}
         for optimizer in ("has state", "is new"):
@@ -169,47 +165,26 @@ def resumes(folder, threads, rounds):
             )
 
 
-def say(text):
-    if dist.get_rank() == 0:
-        print(text, flush=True)
-
-
-def run_rank(rank, size, work, folder, arguments):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    warnings.simplefilter("ignore")
-    threads = max(arguments.threads // size, 1)
-    torch.set_num_threads(threads)
-    store = dist.FileStore(f"{folder}/{work.__name__}-{size}.store", size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
-    work(folder, threads, arguments.rounds)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
 def main():
     parser = argument_parser(__doc__)
     parser.add_argument("--only", choices=["pause", "resume"])
     arguments = parser.parse_args()
+    threads, rounds = arguments.threads, arguments.rounds
     print(f"{describe_run(arguments)}, torch {torch.__version__}, GPT-2 + Adam (1.49 GB)")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-
-        def run(size, work):
-            sys.stdout.flush()
-            mp.start_processes(run_rank, (size, work, folder, arguments), size, start_method="fork")
-
         if arguments.only != "resume":
             print(
-                "\n| Ranks | One memcpy | save_async | dcp.async_save | With a reused stager",
-                end="",
+                "\n| Ranks | memcpy, one block | memcpy, each tensor | save_async | dcp.async_save"
+                " | With a reused stager | Against the two memcpys | Against the faster DCP |"
             )
-            print(" | Against memcpy | Against the faster DCP |\n|---|---|---|---|---|---|---|")
+            print("|---" * 8 + "|")
             for size in (1, 2):
-                run(size, pauses)
+                on_ranks(size, threads, pauses, folder, rounds)
         if arguments.only != "pause":
             print("\n| 4 ranks onto 2 | The optimizer | anyshard | DCP | Against DCP |")
             print("|---|---|---|---|---|")
-            run(4, save_both)
-            run(2, resumes)
+            on_ranks(4, threads, save_both, folder)
+            on_ranks(2, threads, resumes, folder, rounds)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Resharding GPT-2 + Adam: while loading, and offline.
 
-A load's limit is plain preadv of exactly the ranges that it read. The new ranks load one after
-another in this process, each with all the threads. Offline, the limit is copying the files.
+The new ranks are real processes that load at once, and a time is that of the slowest. A load's
+limit is plain preadv of exactly the ranges that it read. Offline, it is copying the files.
 """
 
 import os
@@ -13,7 +13,20 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from harness import argument_parser, describe_run, gpt2_with_adam, interleaved, seconds
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from harness import (
+    argument_parser,
+    check_equal,
+    describe_run,
+    gpt2_with_adam,
+    interleaved,
+    seconds,
+)
+from ranks import on_ranks, say, slowest
+from torch.distributed import tensor as dtensor
+from torch.distributed.device_mesh import init_device_mesh
 
 import anyshard
 from anyshard import Mesh, Shard
@@ -32,6 +45,14 @@ def flat(size):
     return Mesh(dp=size).flatten().pad(axis="dp").split("dp")
 
 
+TIMED = [(rows, 4, rows, 3), (rows, 4, columns, 2), (flat, 3, rows, 2)]
+COUNTED = [*TIMED, (rows, 8, rows, 64), (rows, 64, rows, 8)]
+
+
+def label(saved, before, loaded, after):
+    return f"{saved.__name__} {before} -> {loaded.__name__} {after}"
+
+
 def local_part(array, kind, size, rank):
     """What `rank` holds in one of the three layouts above, cut with NumPy."""
     if kind is flat:
@@ -41,57 +62,96 @@ def local_part(array, kind, size, rank):
     return np.split(array, [rank * each, (rank + 1) * each], axis=dim)[1]
 
 
+class Rank:
+    """One rank's arrays, as Shards for anyshard and as DTensors for DCP."""
+
+    def __init__(self, state, kind, size, rank):
+        self.kind, self.rank, layout = kind, rank, kind(size)
+        self.expected = {name: local_part(a, kind, size, rank) for name, a in state.items()}
+        self.arrays = {name: array.copy() for name, array in self.expected.items()}
+        self.shards = {name: Shard(a, state[name].shape, layout) for name, a in self.arrays.items()}
+
+    def dtensors(self):
+        mesh, tensors = init_device_mesh("cpu", (dist.get_world_size(),)), {}
+        for name, shard in self.shards.items():
+            split = dtensor.Shard(len(shard.shape) - 1 if self.kind is columns else 0)
+            whole = torch.empty(shard.shape, device="meta")
+            tensors[name] = dtensor.DTensor.from_local(
+                torch.from_numpy(shard.array),
+                mesh,
+                [split],
+                shape=whole.shape,
+                stride=whole.stride(),
+            )
+        return tensors
+
+    def load(self, path, threads):
+        anyshard.open(path, threads=threads).load_into(self.shards, rank=self.rank)
+
+    def checked(self, load):
+        for array in self.arrays.values():
+            array.fill(-1)
+        result = load()
+        check_equal(self.arrays, self.expected)
+        return result
+
+    def ranges_read(self, path):
+        """The file, offset and length of each read of chunks that a load makes."""
+        with mock.patch.object(files, "read_into", wraps=files.read_into) as spy:
+            self.checked(partial(self.load, path, 1))
+        return [(file, at, sum(map(len, into))) for (file, at, into), _ in spy.call_args_list]
+
+
 def save_as(path, state, kind, size):
     save_id = anyshard.new_save_id()
     for rank in range(size):
-        shards = {
-            k: Shard(local_part(a, kind, size, rank), a.shape, kind(size)) for k, a in state.items()
-        }
+        shards = Rank(state, kind, size, rank).shards
         anyshard.save_part(path, shards, rank=rank, world_size=size, save_id=save_id)
     anyshard.commit(path, save_id=save_id)
 
 
-class Load:
-    """Every rank of a new layout loads its share."""
+def save_with_dcp(path, state, kind, threads):
+    own = Rank(state, kind, dist.get_world_size(), dist.get_rank())
+    dcp.save(own.dtensors(), checkpoint_id=path)
 
-    def __init__(self, path, state, kind, size, threads):
-        self.path, self.threads = path, threads
-        layout = kind(size)
-        self.targets = [
-            {
-                k: Shard(np.ones(layout.local_shape(a.shape, r), a.dtype), layout=layout)
-                for k, a in state.items()
-            }
-            for r in range(size)
-        ]
-        with mock.patch.object(files, "read_into", wraps=files.read_into) as spy:
-            self.run()
-        self.ranges = [
-            (f, at, sum(map(len, buffers))) for (f, at, buffers), _ in spy.call_args_list
-        ]
-        self.nbytes = sum(length for *_, length in self.ranges)
-        for rank, targets in enumerate(self.targets):
-            for name, shard in targets.items():
-                if not np.array_equal(shard.array, local_part(state[name], kind, size, rank)):
-                    raise SystemExit(f"rank {rank} did not load {name} as it was saved")
 
-    def run(self):
-        for rank, targets in enumerate(self.targets):
-            anyshard.open(self.path, threads=self.threads).load_into(targets, rank=rank)
+def read_plainly(ranges, memory, threads):
+    """Into memory as large as the targets, so that the cache helps no more than in a load."""
 
-    def read_plainly(self, memory):
-        """Into memory as large as the targets, so that the cache helps no more than in a load."""
+    def read(number):
+        own, at = np.array_split(memory, threads)[number].data, 0
+        for file, offset, length in ranges[number::threads]:
+            at = 0 if at + length > len(own) else at
+            descriptor = os.open(file, os.O_RDONLY)
+            at += os.preadv(descriptor, [own[at : at + length]], offset)
+            os.close(descriptor)
 
-        def read(number):
-            own, at = np.array_split(memory, self.threads)[number].data, 0
-            for file, offset, length in self.ranges[number :: self.threads]:
-                at = 0 if at + length > len(own) else at
-                descriptor = os.open(file, os.O_RDONLY)
-                at += os.preadv(descriptor, [own[at : at + length]], offset)
-                os.close(descriptor)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(read, range(threads)))
 
-        with ThreadPoolExecutor(self.threads) as pool:
-            list(pool.map(read, range(self.threads)))
+
+def time_loads(folder, state, case, rounds, threads):
+    own, path = Rank(state, *case[2:], dist.get_rank()), f"{folder}/anyshard"
+    memory = np.ones(sum(array.nbytes for array in own.arrays.values()), np.uint8)
+    plainly = partial(read_plainly, own.ranges_read(path), memory, threads)
+
+    def checked(load):
+        return {"load": own.checked(partial(slowest, load))}
+
+    contenders = {
+        "limit": lambda: {"load": slowest(plainly)},
+        "anyshard": partial(checked, partial(own.load, path, threads)),
+    }
+    if os.path.isdir(theirs := f"{folder}/dcp"):
+        contenders["DCP"] = partial(
+            checked, partial(dcp.load, own.dtensors(), checkpoint_id=theirs)
+        )
+    say(row(label(*case), *(each["load"] for each in interleaved(rounds, contenders).values())))
+
+
+def row(work, limit, ours, theirs=None):
+    time, speed = ("", "") if theirs is None else (f"{theirs:.3f}", f"{theirs / ours:.1f}")
+    return f"| {work} | {limit:.3f} | {ours:.3f} | {time} | {ours / limit:.2f} | {speed} |"
 
 
 def copy_files(source, destination, threads):
@@ -106,54 +166,56 @@ def copy_files(source, destination, threads):
         list(pool.map(copy, [file for file in source.rglob("*") if file.is_file()]))
 
 
-def report(label, rounds, limit, ours, amplification, after=lambda: None):
-    def timed(work):
-        times = {"time": seconds(work)}
-        after()
-        return times
+def time_offline(folder, state, rounds, threads):
+    source, new = Path(folder, "eight"), Path(folder, "three")
+    save_as(source, state, rows, 8)
 
-    medians = interleaved(rounds, {"limit": partial(timed, limit), "ours": partial(timed, ours)})
-    limit, ours = medians["limit"]["time"], medians["ours"]["time"]
-    print(f"| {label} | {limit:.3f} | {ours:.3f} | {ours / limit:.2f} | {amplification} |")
+    def timed(work):
+        took = seconds(work)
+        checkpoint = anyshard.open(new)
+        check_equal({name: checkpoint.read(name) for name in state}, state)
+        shutil.rmtree(new)
+        return {"time": took}
+
+    works = {
+        "limit": partial(copy_files, source, new, threads),
+        "anyshard": partial(anyshard.reshard, source, new, world_size=3, threads=threads),
+    }
+    medians = interleaved(rounds, {name: partial(timed, work) for name, work in works.items()})
+    print(row("offline: rows 8 -> rows 3", *(each["time"] for each in medians.values())))
+
+
+def amplification(path, state, saved, before, loaded, after):
+    save_as(path, state, saved, before)
+    ranks = (Rank(state, loaded, after, rank) for rank in range(after))
+    read = sum(length for own in ranks for *_, length in own.ranges_read(path))
+    return read / sum(array.nbytes for array in state.values())
 
 
 def main():
-    arguments = argument_parser(__doc__).parse_args()
-    threads, state = arguments.threads, gpt2_with_adam()
-    memory = np.ones(sum(array.nbytes for array in state.values()), np.uint8)
-    print(f"{describe_run(arguments)}; seconds")
-    print("| Work | The limit | anyshard | Time / the limit's | Bytes read / needed |")
-    print("|---" * 5 + "|")
-    loads = [
-        (rows, 4, rows, 3),
-        (rows, 4, columns, 2),
-        (flat, 3, rows, 2),
-        (rows, 8, rows, 64),
-        (rows, 64, rows, 8),
-    ]
-    for saved, before, loaded, after in loads:
-        with tempfile.TemporaryDirectory(dir=arguments.folder) as path:
-            save_as(path, state, saved, before)
-            load = Load(path, state, loaded, after, threads)
-            label = f"load: {saved.__name__} {before} -> {loaded.__name__} {after}"
-            ratio = f"{load.nbytes / memory.nbytes:.2f}"
-            report(label, arguments.rounds, partial(load.read_plainly, memory), load.run, ratio)
-
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        source, new = Path(folder, "eight"), Path(folder, "three")
-        save_as(source, state, rows, 8)
-        reshard = partial(anyshard.reshard, source, new, world_size=3, threads=threads)
-        copy = partial(copy_files, source, new, threads)
-        report(
-            "offline: rows 8 -> rows 3",
-            arguments.rounds,
-            copy,
-            reshard,
-            "",
-            partial(shutil.rmtree, new),
-        )
-        reshard()
-        Load(new, state, rows, 1, threads)
+    parser = argument_parser(__doc__)
+    parser.add_argument("--only", choices=["loads", "offline", "bytes"])
+    arguments = parser.parse_args()
+    threads, rounds, state = arguments.threads, arguments.rounds, gpt2_with_adam()
+    new_folder = partial(tempfile.TemporaryDirectory, dir=arguments.folder)
+    print(f"{describe_run(arguments)}, torch {torch.__version__}; seconds")
+    print("| Work | The limit | anyshard | DCP | Time / the limit's | Speed / DCP's |")
+    print("|---" * 6 + "|")
+    for case in TIMED if arguments.only in (None, "loads") else ():
+        saved, before, _, after = case
+        with new_folder() as folder:
+            save_as(f"{folder}/anyshard", state, saved, before)
+            if saved is not flat:  # DCP cannot load a flattened tensor by rows.
+                on_ranks(before, threads, save_with_dcp, f"{folder}/dcp", state, saved)
+            on_ranks(after, threads, time_loads, folder, state, case, rounds)
+    if arguments.only in (None, "offline"):
+        with new_folder() as folder:
+            time_offline(folder, state, rounds, threads)
+    if arguments.only in (None, "bytes"):
+        print("\n| Load | Bytes read / needed |\n|---|---|")
+        for case in COUNTED:
+            with new_folder() as folder:
+                print(f"| {label(*case)} | {amplification(folder, state, *case):.2f} |")
 
 
 if __name__ == "__main__":

@@ -10,12 +10,10 @@ import shutil
 import statistics
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
-from harness import argument_parser, check_equal, describe_run, seconds
+from harness import argument_parser, check_equal, describe_run, in_new_process, seconds
 
 import anyshard
 from anyshard._documents.envelope import sha256
@@ -30,12 +28,6 @@ def row(what, value, unit, most=None):
     )
     shown = f"{value:,}" if isinstance(value, int) else f"{value:.3g}"
     print(f"| {what} | {shown} {unit} | {verdict} |", flush=True)
-
-
-def cold(function, *arguments):
-    """Call it in a new process, where no cache of layouts or documents is warm."""
-    with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def rows_of(tensors, start, stop):
@@ -84,7 +76,7 @@ def with_few_files(path):
 
 def a_thousand_ranks(folder, arguments):
     def median(function, *others):
-        return statistics.median(cold(function, *others) for _ in range(arguments.rounds))
+        return statistics.median(in_new_process(function, *others) for _ in range(arguments.rounds))
 
     times = {}
     for world_size in (102, 1024):
@@ -98,8 +90,8 @@ def a_thousand_ranks(folder, arguments):
     row(f"{label}: manifest", (path / "s/zarr.json").stat().st_size / 1e6, "MB", 1)
     row("10x the ranks (102 to 1,024): commit", times[1024][0] / times[102][0], "x", 12)
     row("10x the ranks: open", times[1024][1] / times[102][1], "x", 12)
-    row("1,024 parts, 256 open files: commit and verify", cold(with_few_files, path), "s")
-    loads = {size: cold(timed_load, folder / str(size), size, 0, 1)[0] for size in times}
+    row("1,024 parts, 256 open files: commit and verify", in_new_process(with_few_files, path), "s")
+    loads = {size: in_new_process(timed_load, folder / str(size), size, 0, 1)[0] for size in times}
     row("1,024 parts, 256 open files: one process loads all 1,024,000 pieces", loads[1024], "s")
     row("10x the ranks: that load", loads[1024] / loads[102], "x", 12)
 
@@ -114,7 +106,9 @@ def sixteen_thousand_ranks(folder, arguments):
     manifest = Manifest("s", catalog, tuple(digests), None).encode()
     (path / "s/zarr.json").write_bytes(manifest)
     (path / "zarr.json").write_bytes(Root("s", sha256(manifest), frozenset()).encode())
-    runs = [cold(timed_load, path, world_size, rank, 8192) for _ in range(arguments.rounds)]
+    runs = [
+        in_new_process(timed_load, path, world_size, rank, 8192) for _ in range(arguments.rounds)
+    ]
     label = "16,384 ranks (synthesised) to 8,192"
     elapsed = statistics.median(each for each, _ in runs)
     row(f"{label}: one rank opens, plans and loads 1,000 tensors", elapsed, "s", 1)
@@ -137,7 +131,10 @@ def growth(folder, arguments):
         ("bytes", "100 tensors of 10 MB", (100, 250_000), (100, 2_500_000)),
     ]:
         runs = [
-            [cold(save_and_load, folder / "c", *size, arguments.threads) for size in (small, large)]
+            [
+                in_new_process(save_and_load, folder / "c", *size, arguments.threads)
+                for size in (small, large)
+            ]
             for _ in range(arguments.rounds)
         ]
         for action, before, after in zip(("save", "load"), *np.median(runs, axis=0), strict=True):

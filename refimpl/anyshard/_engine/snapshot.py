@@ -114,14 +114,16 @@ class SnapshotBuffer:
 
 def _copy_plain(pairs: list[tuple[Array, Array]], threads: int) -> None:
     """NumPy's own arrays need no plan, which would add a tenth to the pause of a typical model."""
+    # As long as the threads allow: memcpy bypasses the cache, and is faster, only on long copies.
+    most = max(sum([source.nbytes for _, source in pairs]) // (4 * threads), _HOST_BATCH_BYTES)
     jobs = []
     for target, source in pairs:
-        if source.nbytes <= _HOST_BATCH_BYTES:
+        if source.nbytes <= most:
             jobs.append((target, source))
             continue
         if source.flags.c_contiguous:
             target, source = target.reshape(-1), source.reshape(-1)
-        rows = max(len(source) * _HOST_BATCH_BYTES // source.nbytes, 1)
+        rows = max(len(source) * most // source.nbytes, 1)
         jobs += [(target[n : n + rows], source[n : n + rows]) for n in range(0, len(source), rows)]
     jobs.sort(key=lambda job: -job[0].nbytes)  # So that the threads end together.
 

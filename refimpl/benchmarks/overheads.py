@@ -1,0 +1,63 @@
+"""What anyshard costs beside its I/O: memory beyond the arrays, and the start of a command.
+
+Memory is the rise of the peak resident size during one call, in a new process. It needs Linux.
+"""
+
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from harness import argument_parser, describe_run, gpt2_with_adam, in_new_process, seconds
+
+import anyshard
+
+
+def resident_mib(field):
+    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+def extra_mib(action, path, threads):
+    state = gpt2_with_adam()
+    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
+    before = resident_mib("VmRSS")
+    if action == "save":
+        anyshard.save(path, state, threads=threads)
+    else:
+        anyshard.open(path, threads=threads).load_into(state)
+    return resident_mib("VmHWM") - before
+
+
+def start_seconds(rounds, *command):
+    run = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
+    run()  # To warm up, and to let Python write its bytecode.
+    return statistics.median(seconds(run) for _ in range(rounds))
+
+
+def main():
+    arguments = argument_parser(__doc__).parse_args()
+    print(f"{describe_run(arguments)}\n\n| Measure | Result |\n|---|--:|")
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        path, narrow = f"{folder}/gpt2", f"{folder}/bfloat16"
+        for action in ("save", "load"):
+            extra = in_new_process(extra_mib, action, path, arguments.threads)
+            print(f"| memory beyond the arrays: {action} GPT-2 + Adam | {extra:.1f} MiB |")
+        anyshard.save(narrow, {"weight": np.ones((4, 4), ml_dtypes.bfloat16)})
+        program = Path(sys.executable).with_name("anyshard")
+        commands = {
+            "`python -c 'import numpy'`": (sys.executable, "-c", "import numpy"),
+            "`anyshard --help`": (program, "--help"),
+            "`anyshard inspect`, GPT-2 + Adam": (program, "inspect", path),
+            "`anyshard inspect`, one bfloat16 tensor": (program, "inspect", narrow),
+        }
+        for what, command in commands.items():
+            print(f"| {what} | {start_seconds(arguments.rounds, *command):.2f} s |")
+
+
+if __name__ == "__main__":
+    main()
