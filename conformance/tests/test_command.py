@@ -210,7 +210,7 @@ def test_a_run_that_cannot_start_is_not_a_verdict(arguments, words):
 
 def test_list():
     names = [line.split()[0] for line in invoke("list", "VER-1").output.splitlines()[::2]]
-    assert names == ["core/invalid/next-major", "core/invalid/tenth-major"]
+    assert names == [f"core/invalid/{x}" for x in ("next-major", "other-root", "tenth-major")]
 
 
 def test_copy_gives_cases_and_real_checkpoints():

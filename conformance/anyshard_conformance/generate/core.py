@@ -101,6 +101,9 @@ def _roots() -> Iterator[Fault]:
     for name, version in (("next-major", "2.0"), ("tenth-major", "10.0")):
         files = stored(SMALL, root=setting("version", to=version))
         yield Fault(name, "VER-1", "unsupported_version", f"The version is {version}.", files)
+    bare = b'{"attributes": {"anyshard": {"document": "root", "version": "2.0"}}}'
+    description = "The version is 2.0, and the root has no other member of this one."
+    yield Fault("other-root", "VER-1", "unsupported_version", description, {_ROOT: bare})
     files = stored(SMALL, root=setting("features", to=["encryption"]))
     yield Fault("unknown-feature", "VER-2", "unsupported_feature", "A feature is new.", files)
     files = good | {_ROOT: good[_ROOT][:-9]}

@@ -39,8 +39,8 @@ class Root:
         if _kind_of(group) != "root":  # CORE-1
             hint = "; open the folder above it" if _kind_of(group) == "manifest" else ""
             raise Error(Code.NOT_A_CHECKPOINT, f"not the root of an anyshard checkpoint{hint}")
+        features = _parse_format(group["attributes"]["anyshard"])  # VER-1: before all else.
         body = envelope.body_of(group, "root")
-        features = _parse_format(body)
         return cls(
             matching(body.get("save"), keys.SAVE_ID, "'save'"),
             digest(body.get("manifest_sha256"), "'manifest_sha256'"),
