@@ -36,6 +36,7 @@ def _model() -> Iterator[Fault]:
 
     state = {"role": "optimizer", "parameter": "p", "optimizer": "optimizer", "slot": "m"}
     gradient = {"role": "gradient", "parameter": "p"}
+    nan = {"float": "nan"}
     short = {"array": {"dtype": "uint16", "shape": [2], "data": "AAE="}}
     for name, cited, description, body in (
         ("empty-name", "MOD-1", "A name is empty.", tensors({"name": ""})),
@@ -78,6 +79,7 @@ def _model() -> Iterator[Fault]:
             "A map has the keys 1 and true.",
             value({"map": [[1, 0], [True, 0]]}),
         ),
+        ("nan-key-twice", "MOD-7", "Two keys are NaN.", value({"map": [[nan, 0], [nan, 1]]})),
         ("list-as-key", "MOD-7", "A map's key is a list.", value({"map": [[[1], 0]]})),
         ("unpadded-base64", "MOD-7", "Bytes lack their base64 padding.", value({"bytes": "AAE"})),
         ("short-array", "MOD-7", "A small array has too few bytes.", value(short)),

@@ -125,6 +125,8 @@ def _decode_tagged(tag: str, content: Any, depth: int) -> Any:
             digits = envelope.matching(content, _INTEGER, "a tagged int")
             _limits.check("an integer's digits", len(digits.lstrip("-")), _limits.INTEGER_DIGITS)
             return int(digits)
+        case "float" if content == "nan":
+            return math.nan  # One object, so that a map cannot have it as a key twice (MOD-7).
         case "float":
             return float(envelope.matching(content, _FLOAT, "a tagged float"))
         case "bytes":
