@@ -16,6 +16,7 @@ from anyshard_conformance.generate.kit import (
     explicit,
     flat_rows,
     laid_out,
+    mapping,
     mesh,
     on,
     own,
@@ -246,13 +247,15 @@ def _layouts() -> Iterator[Scenario]:
         laid_out(odd, 2, rows(2)),
     )
     deep: Json = 0
-    for _ in range(31):
+    for _ in range(29):
         deep = {"tuple": [deep]}
+    names = {"weight": "q", "scheme": "any", "components": ["e"], "component": "e"}
+    label = mapping(**names, shape=[0], settings=mapping(deep=deep))
     large = content(
         1,
         tensor("w", [2, *[1] * 14, 2], rows(1), aliases=["n" * 4096]),
-        tensor("e", [0], rows(1, sections=1024)),
-        values={"v": deep},
+        tensor("e", [0], rows(1, sections=1024), attributes={"anyshard.quantized": label}),
+        values={"v": {"tuple": [{"tuple": [deep]}]}},
     )
     yield Scenario(
         "at-the-limits",

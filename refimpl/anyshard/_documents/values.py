@@ -116,7 +116,8 @@ def decode(tree: Any, depth: int = 1) -> Any:  # MOD-7
 
 def same(first: Any, second: Any) -> bool:
     """Equality by type and bits: NaN equals NaN, 1 is not 1.0, and a dict's order is no matter."""
-    return bool(_canonical(encode(first)) == _canonical(encode(second)))
+    # From depth 0, since the dict around named values is no part of their nesting (LIM-1).
+    return bool(_canonical(encode(first, 0)) == _canonical(encode(second, 0)))
 
 
 def _decode_tagged(tag: str, content: Any, depth: int) -> Any:
