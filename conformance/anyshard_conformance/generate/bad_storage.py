@@ -63,6 +63,13 @@ def _documents() -> Iterator[Fault]:
             replacing(size, size + b".0"),
         ),
         (
+            "array-format-with-fraction",
+            "DOC-1",
+            "An array's Zarr format is 3.0.",
+            "array",
+            setting("zarr_format", to=3.0),
+        ),
+        (
             "nan-literal",
             "DOC-1",
             "The manifest has a bare NaN.",

@@ -150,6 +150,7 @@ def _parse(data: bytes, carrier: str) -> tuple[int, int, Object]:
     for name, value in expected.items():
         if body.get(name) != value or isinstance(body[name], bool) != isinstance(value, bool):
             raise invalid(f"{name!r} must be {envelope.dump_json(value).decode()}")
+    member(body, "zarr_format", int)  # DOC-1: 3.0 equals 3.
     envelope.optional(body, "attributes", dict)
     codecs = list_of(body, "codecs", dict)
     if len(codecs) != 1 or list_of(body, "storage_transformers", dict):
