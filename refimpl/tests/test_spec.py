@@ -18,7 +18,16 @@ from anyshard._documents.manifest import TOMBSTONE, Declaration, Manifest, Root
 from anyshard._documents.part import Part
 from anyshard._dtypes import NAMES
 from anyshard._errors import Code
-from helpers import REPOSITORY, arange, assert_same, body_of, data_files, save_ranks, save_rows
+from helpers import (
+    REPOSITORY,
+    arange,
+    assert_same,
+    body_of,
+    data_files,
+    refused,
+    save_ranks,
+    save_rows,
+)
 
 SPEC = "\n".join(file.read_text() for file in sorted((REPOSITORY / "spec").glob("*.md")))
 SCHEMAS = {
@@ -204,6 +213,24 @@ def test_the_parser_refuses_whatever_the_schema_refuses(documents, kind):
         else:
             schema.validate(mutated)
     assert refusals > 50
+
+
+def test_each_tied_name_may_have_state_of_its_own(path):
+    def state(name, number):
+        return Shard(np.full(2, number), parameter=name, slot="m")
+
+    def gradient(name):
+        return Shard(np.ones(2), role="gradient", parameter=name)
+
+    tied = {"a": Shard(np.ones(2), aliases=["b", "c"]), "ga": gradient("a"), "gb": gradient("b")}
+    anyshard.save(path, tied | {"ma": state("a", 1), "mb": state("b", 2)})
+    checkpoint = anyshard.open(path)
+    for name, saved, number in (("a", "ma", 1), ("b", "mb", 2), ("c", "ma", 1)):
+        assert checkpoint.slots(name)["m"].name == saved
+        checkpoint.load_into({"target": (target := state(name, 0))}, partial=True)
+        assert target.array.tolist() == [number] * 2
+    with refused("invalid_argument", "tied"):
+        checkpoint.gradient_norm()
 
 
 def test_the_tombstone_satisfies_its_schema():

@@ -326,6 +326,13 @@ def _training() -> Iterator[Scenario]:
             "A tied weight has two names and is stored once, and trainability survives.",
         ),
         (
+            "state-under-tied-names",
+            training.tied_state,
+            _ABOVE_CORE,
+            "MOD-4",
+            "A tied weight has a slot under each of its names, and both are kept.",
+        ),
+        (
             "quantized-words",
             training.quantized,
             _ABOVE_CORE,

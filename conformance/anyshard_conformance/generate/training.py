@@ -108,6 +108,12 @@ def tied(n: int) -> Json:
     return content(n, embed, frozen, tensor("mask", [2], on(mesh(dp=n)), "bool", role="buffer"))
 
 
+def tied_state(n: int) -> Json:
+    embed = tensor("embed", [3], rows(n), aliases=["head"])
+    head = embed | {"name": "head"}
+    return content(n, embed, slot(embed, "exp_avg", 10), slot(head, "exp_avg", 20))
+
+
 def quantized(n: int) -> Json:
     """AWQ and NF4 weights, cut at storage words that are in the middle of a group."""
 

@@ -188,7 +188,7 @@ class Checkpoint:
         catalog = self._reader.catalog
         return {
             slot: info
-            for name in reversed(names_of(catalog, parameter))
+            for name in reversed((parameter, *names_of(catalog, parameter)))  # READ-7
             for slot, info in catalog.slots.get((optimizer, name), {}).items()
         }
 

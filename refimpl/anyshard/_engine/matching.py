@@ -169,7 +169,7 @@ class Matching:
             return None
         parameter = self._renamed(shard.parameter)
         optimizer = shard.optimizer or (DEFAULT_OPTIMIZER if shard.slot else None)
-        for owner in (parameter, *names_of(self._catalog, parameter)):
+        for owner in (parameter, *names_of(self._catalog, parameter)):  # READ-7
             if (info := self._catalog.find_state(optimizer, owner, shard.slot)) is not None:
                 return info
         return None
