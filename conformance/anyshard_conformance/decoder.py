@@ -73,7 +73,7 @@ class _Decoder:
             else:
                 _require(each["name"] in base, f"{each['name']!r} has no layout (MOD-8)")
                 tensors.append(each | {"data": base[each["name"]], "inherited": True})
-        _require(not pieces, f"pieces of {list(pieces)}, which have no layout (IDX-2)")
+        _require(not pieces, f"pieces of {list(pieces)}, which have no layout (IDX-2, IDX-4)")
         return {
             "world_size": manifest["world_size"],
             "tensors": tensors,
@@ -104,7 +104,7 @@ class _Decoder:
         else:
             ranks = tensor["layout"]["ranks"]
             is_listed = ranks == sorted(ranks) and all(rank in ranks for rank, _ in found)
-            _require(is_listed, f"the layout of {name!r} lists the ranks {ranks} (LAY-2)")
+            _require(is_listed, f"the layout of {name!r} lists the ranks {ranks} (LAY-2, IDX-4)")
             tensor["layout"] = {"regions": [{"rank": rank} | region for rank, region in found]}
         return entry(tensor) | {"layout": tensor["layout"], "data": whole.tobytes().hex()}
 

@@ -144,6 +144,13 @@ def faults() -> Iterator[Fault]:
             bucket({"e": flat, "a": ([2], on(dp))})[0],
         ),
         (
+            "idle-member-cut-twice",
+            "LAY-8 LAY-4",
+            _LAYOUT,
+            "A member that no tensor fills is split along its buffer's axis.",
+            bucket({"e": flat, "a": ([2], on(dp, FLATTEN, split("dp")))})[0],
+        ),
+        (
             "not-that-member",
             "LAY-9",
             _LAYOUT,

@@ -89,6 +89,8 @@ def _model() -> Iterator[Fault]:
     yield Fault("no-layout", "MOD-8", _DOCUMENT, "A tensor has no layout, and no base.", files)
     files = stored(content(1, EMPTY), manifest_text=lambda text: text.replace(b'"e"', b'"\\ud800"'))
     yield Fault("lone-surrogate", "MOD-1", _DOCUMENT, "A name is not Unicode text.", files)
+    files = stored(value("?"), manifest_text=lambda text: text.replace(b'"?"', b'"\\ud800"'))
+    yield Fault("surrogate-in-value", "MOD-1", _DOCUMENT, "A string is not Unicode text.", files)
 
 
 def _conventions() -> Iterator[Fault]:

@@ -12,10 +12,12 @@ from anyshard_conformance.generate.kit import (
     content,
     explicit,
     flipped,
+    inherited,
     mesh,
     on,
     setting,
     stored,
+    stored_delta,
 )
 from anyshard_conformance.oracle import Json
 
@@ -158,6 +160,8 @@ def _documents() -> Iterator[Fault]:
     files = stored(SMALL, Storage(compression="zstd"), root=setting("features", to=[]))
     description = "An array is compressed, and the root does not list the feature."
     yield Fault("compression-not-announced", "DOC-4", _DOCUMENT, description, files)
+    files = {key: data for key, data in stored(SMALL).items() if "/declaration-" not in key}
+    yield Fault("no-declaration", "DOC-3", "missing_object", "The declaration is absent.", files)
 
 
 def _arrays() -> Iterator[Fault]:
@@ -281,7 +285,15 @@ def _arrays() -> Iterator[Fault]:
     yield Fault("replica-stored-twice", "IDX-3", "overlap", "Both replicas store a piece.", files)
     files = stored(SMALL, pieces=and_also(tensor=W | {"name": "x"}))
     yield Fault("piece-of-no-tensor", "IDX-2", _DOCUMENT, "A piece's tensor is not listed.", files)
-    whole = content(1, W | {"layout": explicit((0, [[[0, 5]], [[0, 3]]]))})
+    whole = content(2, W | {"layout": explicit((0, [[[0, 5]], [[0, 3]]]))})
+    description = "A rank that an explicit layout does not list has a piece."
+    files = stored(whole, pieces=and_also(rank=1))
+    yield Fault("piece-of-unlisted-rank", "IDX-4", "overlap", description, files)
+    frozen = content(2, inherited(W))
+    piece = {"tensor": W, "rank": 0, "region": {"intervals": [[[0, 1]], [[0, 3]]], "flat": [0, 3]}}
+    files = stored_delta(frozen, SMALL, {"pieces": lambda pieces: pieces.append(piece)})
+    description = "A delta has a piece of a tensor that it leaves to its base."
+    yield Fault("piece-of-inherited-tensor", "IDX-4", "overlap", description, files)
     files = stored(
         whole, pieces=and_also(region={"intervals": [[[0, 5]], [[0, 3]]], "flat": [2, 2]})
     )

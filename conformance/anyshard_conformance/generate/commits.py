@@ -115,6 +115,25 @@ def _commits() -> Iterator[Case]:
         rejected(commit(overwrite=True), "exists", "not_a_checkpoint"),
     )
     yield case(
+        "writer/invalid/overwrite-next-major",
+        "COM-8 VER-1",
+        "A checkpoint of version 2.0 is there.",
+        stored(SMALL, root=lambda root: root.update(version="2.0")),
+        *replacing[:-1],
+        rejected(replacing[-1], "exists", "unsupported_version"),
+        {"absent": f"{PATH}/s2/zarr.json"},
+    )
+    yield case(
+        "writer/invalid/commit-replaced",
+        "COM-9",
+        "A commit is repeated after another save has replaced it.",
+        {},
+        *saved,
+        *replacing,
+        rejected(commit(overwrite=True), "conflict", "missing_rank"),
+        inspect(_NEXT),
+    )
+    yield case(
         "writer/valid/commit-again",
         "COM-9",
         "A commit is repeated, and then finished after a crash.",

@@ -166,6 +166,9 @@ def _disagreements() -> Iterator[Case]:
     def value(tree: Json) -> Json:
         return SMALL | {"values": {"v": tree}}
 
+    def alone(name: str, rank: int, **members: Json) -> Json:
+        return content(2, tensor(name, [2], on(mesh(pp=2), own("pp", rank)), **members))
+
     moments = content(2, W, slot(W, "exp_avg", 1))
     for name, cited, code, description, first, second in (
         (
@@ -249,6 +252,14 @@ def _disagreements() -> Iterator[Case]:
             replica(3),
         ),
         ("slots", "COM-3 WRI-4", "gap", "differ on whether a slot exists", moments, SMALL),
+        (
+            "ties",
+            "COM-11 MOD-1",
+            "invalid_argument invalid_document",
+            "have one name as an alias and as a tensor",
+            alone("embed", 0, aliases=["head"]),
+            alone("head", 1),
+        ),
     ):
         yield case(
             f"writer/invalid/other-{name}",

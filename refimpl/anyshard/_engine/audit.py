@@ -242,7 +242,7 @@ class _Audit:
                 for piece in part.pieces(info):
                     self._add_extent(part, info, piece)
         for name in part.part.pieces:
-            if name not in expected:  # IDX-3
+            if name not in expected:  # IDX-3, IDX-4
                 code = (
                     Code.OVERLAP if name in self.reader.catalog.tensors else Code.INVALID_DOCUMENT
                 )

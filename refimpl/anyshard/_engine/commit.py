@@ -73,7 +73,7 @@ def commit_save(
     catalog, part_digests, features, objects = assemble(store, save_id, receipts)
     if inheritance is not None:
         catalog, features = inheritance.added_to(catalog), features | {BASE}
-    check_catalog(catalog)
+    check_catalog(catalog)  # COM-11
     base = inheritance.base if inheritance else None
     manifest = Manifest(save_id, catalog, part_digests, replaces or None, base).encode()
     if not store.create(key, manifest) and read_if_present(store, key) != manifest:  # COM-7
