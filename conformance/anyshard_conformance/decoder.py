@@ -221,6 +221,7 @@ class _Decoder:
         document = json.loads(
             text, object_pairs_hook=unique, parse_constant=refuse, parse_float=Decimal
         )
+        _require(type(document["zarr_format"]) is int, f"{key}: its format is no integer (DOC-1)")
         is_array = kind in ("array", "index")
         if self._schemas and (fault := schema_fault(kind, document)):
             raise Breach(f"{key} breaks its schema at {fault} ({'ARR-1' if is_array else 'DOC-2'})")
