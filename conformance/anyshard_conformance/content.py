@@ -88,6 +88,23 @@ def entry(tensor: Json) -> Json:
     return {key: value for key, value in tensor.items() if key not in _STORAGE_MEMBERS}
 
 
+def inherited(tensor: Json) -> Json:
+    """The same tensor in a delta that leaves it to the base."""
+    return entry(tensor) | {"data": tensor["data"], "inherited": True}
+
+
+def product_size(intervals: Json) -> int:
+    """The number of elements in a region, before its flat range applies."""
+    return math.prod(sum(stop - start for start, stop in some) for some in intervals)
+
+
+def member_layout(buffer: Json, index: int) -> Json:
+    """The layout of a tensor that fills that member."""
+    layout = buffer["members"][index]["layout"]
+    step = {"step": "member", "buffer": buffer, "index": index}
+    return layout | {"steps": [*layout["steps"], step]}
+
+
 def buffer_of(layout: Json) -> Json:
     """The flat buffer that a layout ends in, or None."""
     return (layout.get("steps") or [{}])[-1].get("buffer")

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from anyshard_conformance import oracle, steps
 from anyshard_conformance.cases import Case
-from anyshard_conformance.content import entry
+from anyshard_conformance.content import entry, inherited
 from anyshard_conformance.encoder import Files, base_pin, encode, under
 from anyshard_conformance.oracle import Json
 from anyshard_conformance.resizing import resized
@@ -24,7 +24,8 @@ Features = Collection[str]
 
 @dataclass(frozen=True)
 class Property:
-    """
+    """A rule that random examples have to satisfy.
+
     Attributes:
         heading: a case with no files or steps, which gives the name, level and requirements.
         share: its weight when a number of examples is shared out.
@@ -161,7 +162,6 @@ def _stored(draw: st.DrawFn, content: Json, features: Features) -> tuple[Json, F
         return content, under(PATH, encode(content, storage))
     frozen = pick(draw, content["tensors"])
     base = encode({"world_size": content["world_size"], "tensors": [frozen]}, storage)
-    inherited = entry(frozen) | {"data": frozen["data"], "inherited": True}
-    tensors = [inherited if tensor is frozen else tensor for tensor in content["tensors"]]
+    tensors = [inherited(tensor) if tensor is frozen else tensor for tensor in content["tensors"]]
     delta = content | {"tensors": tensors}
     return delta, under(PATH, encode(delta, storage, base=base_pin(base))) | under("base", base)

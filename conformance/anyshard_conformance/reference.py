@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 import anyshard
 from anyshard._documents.values import decode_named, encode_named
-
-Json = Any
+from anyshard_conformance.contract import FEATURES, LEVELS
+from anyshard_conformance.oracle import Json
 
 _HINTS = ("compression", "chunk_bytes", "object_bytes", "threads")
 _DETAILS = ("role", "parameter", "optimizer", "slot", "reduction", "trainable", "aliases")
@@ -47,8 +47,7 @@ class Reference:
             return _rejection(error)
 
     def _op_hello(self, request: Json) -> Json:
-        levels = ["core", "full", "writer", "resharder"]
-        return {"levels": levels, "features": ["compression", "base"]}
+        return {"levels": list(LEVELS), "features": list(FEATURES)}
 
     def _op_read(self, request: Json) -> Json:
         layout = _layout(request["layout"]) if "layout" in request else None

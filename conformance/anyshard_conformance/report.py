@@ -14,7 +14,8 @@ from anyshard_conformance.runner import Result
 
 @dataclass
 class Report:
-    """
+    """The results of one run against one implementation.
+
     Attributes:
         replays: by name, the file that each failed property's smallest example was written to.
     """

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from anyshard_conformance.content import inherited
 from anyshard_conformance.encoder import Storage, with_crc
 from anyshard_conformance.generate.kit import (
     EITHER,
@@ -12,7 +13,6 @@ from anyshard_conformance.generate.kit import (
     content,
     explicit,
     flipped,
-    inherited,
     mesh,
     on,
     setting,

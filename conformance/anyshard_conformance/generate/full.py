@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
+from anyshard_conformance.content import inherited
 from anyshard_conformance.encoder import Storage, base_pin, encode, under
 from anyshard_conformance.generate import bad_layouts, bad_models, bad_storage, core, training
 from anyshard_conformance.generate.kit import (
@@ -12,7 +13,6 @@ from anyshard_conformance.generate.kit import (
     case,
     content,
     explicit,
-    inherited,
     laid_out,
     mesh,
     on,

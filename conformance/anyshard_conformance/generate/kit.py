@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from anyshard_conformance.cases import Case
-from anyshard_conformance.content import counting, entry
+from anyshard_conformance.content import counting, member_layout, product_size
+from anyshard_conformance.contract import FEATURES
 from anyshard_conformance.encoder import Edits, Files, Storage, base_pin, encode, under
 from anyshard_conformance.oracle import Json
 from anyshard_conformance.steps import PATH
-from anyshard_conformance.strategies.layouts import member_layout
 
 Edit = Callable[[Any], Any]
 
@@ -36,7 +36,7 @@ def case(
 ) -> Case:
     """The level is the first part of the name, and the features are those that the root lists."""
     root = files.get(f"{PATH}/zarr.json", b"")
-    features = [each for each in ("compression", "base") if json.dumps(each).encode() in root]
+    features = [each for each in FEATURES if json.dumps(each).encode() in root]
     level = name.split("/")[0]
     return Case(
         name, description, level, requirements.split(), files, list(steps), features, optional
@@ -92,10 +92,6 @@ def slot(owner: Json, name: str, first: int, optimizer: str = "optimizer", **mem
     return tensor(f"{optimizer}/{owner['name']}/{name}", first=first, **settings | whose)
 
 
-def inherited(body: Json) -> Json:
-    return entry(body) | {"data": body["data"], "inherited": True}
-
-
 def laid_out(body: Json, world_size: int, *layouts: Json) -> Json:
     """The same content with new layouts: one for each tensor, or one for all."""
     pairs = zip(body["tensors"], layouts * len(body["tensors"]), strict=False)
@@ -147,10 +143,8 @@ def explicit(*regions: tuple[int, Json] | tuple[int, Json, list[int]]) -> Json:
     """An explicit layout, from each region's rank, intervals and, optionally, flat range."""
     listed = []
     for rank, intervals, *flat in regions:
-        size = math.prod(sum(stop - start for start, stop in some) for some in intervals)
-        listed.append(
-            {"rank": rank, "intervals": intervals, "flat": flat[0] if flat else [0, size]}
-        )
+        span = flat[0] if flat else [0, product_size(intervals)]
+        listed.append({"rank": rank, "intervals": intervals, "flat": span})
     return {"regions": listed}
 
 

@@ -1,11 +1,11 @@
 """Contents that hold the kinds of training state, each for a job of `n` ranks."""
 
+from anyshard_conformance.content import inherited
 from anyshard_conformance.generate.kit import (
     FLATTEN,
     bucket,
     content,
     flat_rows,
-    inherited,
     mapping,
     mesh,
     number,

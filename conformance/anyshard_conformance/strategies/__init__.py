@@ -6,21 +6,17 @@ oracle.view(shape, layout, rank=0)
 """
 
 from anyshard_conformance.strategies.contents import contents, placed, storages, write_hints
-from anyshard_conformance.strategies.layouts import buffers, layouts, meshes, partitions, regions
-from anyshard_conformance.strategies.values import dtypes, named_values, shapes, tensor_data
+from anyshard_conformance.strategies.layouts import layouts, meshes, regions
+from anyshard_conformance.strategies.values import dtypes, shapes
 
 __all__ = [
-    "buffers",
     "contents",
     "dtypes",
     "layouts",
     "meshes",
-    "named_values",
-    "partitions",
     "placed",
     "regions",
     "shapes",
     "storages",
-    "tensor_data",
     "write_hints",
 ]

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from hypothesis import strategies as st
 
 from anyshard_conformance import oracle
+from anyshard_conformance.content import member_layout, product_size
 from anyshard_conformance.oracle import Json
 from anyshard_conformance.strategies.choices import between, one_in, pick, several, sizes_of
 
@@ -60,12 +61,6 @@ def buffers(draw: st.DrawFn, shapes: Sequence[Sequence[int]], mesh: Json) -> lis
     return [member_layout(buffer, index) for index in range(len(members))]
 
 
-def member_layout(buffer: Json, index: int) -> Json:
-    layout = buffer["members"][index]["layout"]
-    step = {"step": "member", "buffer": buffer, "index": index}
-    return layout | {"steps": [*layout["steps"], step]}
-
-
 @st.composite
 def regions(draw: st.DrawFn, shape: Sequence[int]) -> Json:
     """Any region, perhaps empty, with intervals in any order."""
@@ -73,7 +68,7 @@ def regions(draw: st.DrawFn, shape: Sequence[int]) -> Json:
     for extent in shape:
         spans = _spans(draw, extent, between(draw, 1, 4))
         intervals.append(several(draw, spans, between(draw, 1, len(spans))))
-    size = _size(intervals)
+    size = product_size(intervals)
     flat = pick(draw, _spans(draw, size, 3)) if one_in(draw, 2) else [0, size]
     return {"intervals": intervals, "flat": flat}
 
@@ -94,7 +89,7 @@ def partitions(draw: st.DrawFn, shape: Sequence[int], world_size: int) -> Json:
         "regions": [
             {"rank": between(draw, 0, world_size - 1), "intervals": block, "flat": flat}
             for block in blocks
-            for flat in _spans(draw, _size(block), between(draw, 1, 2))
+            for flat in _spans(draw, product_size(block), between(draw, 1, 2))
         ]
     }
 
@@ -180,10 +175,6 @@ def _multiples(draw: st.DrawFn) -> Json:
 def _spans(draw: st.DrawFn, total: int, count: int) -> list[list[int]]:
     edges = [0, *itertools.accumulate(sizes_of(draw, total, count))]
     return [list(pair) for pair in itertools.pairwise(edges)]
-
-
-def _size(intervals: Json) -> int:
-    return math.prod(sum(stop - start for start, stop in some) for some in intervals)
 
 
 def _divisors(n: int) -> list[int]:
