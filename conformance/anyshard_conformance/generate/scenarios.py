@@ -249,8 +249,8 @@ def _layouts() -> Iterator[Scenario]:
     deep: Json = 0
     for _ in range(29):
         deep = {"tuple": [deep]}
-    names = {"weight": "q", "scheme": "any", "components": ["e"], "component": "e"}
-    label = mapping(**names, shape=[0], settings=mapping(deep=deep))
+    whose = {"weight": "q", "scheme": "any", "components": ["e"], "component": "e"}
+    label = mapping(**whose, shape=[0], settings=mapping(deep=deep))
     large = content(
         1,
         tensor("w", [2, *[1] * 14, 2], rows(1), aliases=["n" * 4096]),
