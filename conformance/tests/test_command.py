@@ -210,7 +210,8 @@ def test_a_run_that_cannot_start_is_not_a_verdict(arguments, words):
 
 def test_list():
     names = [line.split()[0] for line in invoke("list", "VER-1").output.splitlines()[::2]]
-    assert names == [f"core/invalid/{x}" for x in ("next-major", "other-root", "tenth-major")]
+    core = [f"core/invalid/{name}" for name in ("next-major", "other-root", "tenth-major")]
+    assert names == [*core, "writer/invalid/overwrite-next-major"]
 
 
 def test_copy_gives_cases_and_real_checkpoints():
