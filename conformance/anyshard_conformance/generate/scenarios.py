@@ -16,6 +16,7 @@ from anyshard_conformance.generate.kit import (
     explicit,
     flat_rows,
     laid_out,
+    mapping,
     mesh,
     on,
     own,
@@ -246,13 +247,15 @@ def _layouts() -> Iterator[Scenario]:
         laid_out(odd, 2, rows(2)),
     )
     deep: Json = 0
-    for _ in range(31):
+    for _ in range(29):
         deep = {"tuple": [deep]}
+    whose = {"weight": "q", "scheme": "any", "components": ["e"], "component": "e"}
+    label = mapping(**whose, shape=[0], settings=mapping(deep=deep))
     large = content(
         1,
         tensor("w", [2, *[1] * 14, 2], rows(1), aliases=["n" * 4096]),
-        tensor("e", [0], rows(1, sections=1024)),
-        values={"v": deep},
+        tensor("e", [0], rows(1, sections=1024), attributes={"anyshard.quantized": label}),
+        values={"v": {"tuple": [{"tuple": [deep]}]}},
     )
     yield Scenario(
         "at-the-limits",
@@ -321,6 +324,13 @@ def _training() -> Iterator[Scenario]:
             _ALL,
             "MOD-1",
             "A tied weight has two names and is stored once, and trainability survives.",
+        ),
+        (
+            "state-under-tied-names",
+            training.tied_state,
+            _ABOVE_CORE,
+            "MOD-4",
+            "A tied weight has a slot under each of its names, and both are kept.",
         ),
         (
             "quantized-words",

@@ -1,11 +1,11 @@
 """Contents that hold the kinds of training state, each for a job of `n` ranks."""
 
+from anyshard_conformance.content import inherited
 from anyshard_conformance.generate.kit import (
     FLATTEN,
     bucket,
     content,
     flat_rows,
-    inherited,
     mapping,
     mesh,
     number,
@@ -106,6 +106,12 @@ def tied(n: int) -> Json:
     embed = tensor("embed", [4, 2], rows(n), aliases=["head"], trainable=True)
     frozen = tensor("frozen", [3], rows(n), first=10, trainable=False)
     return content(n, embed, frozen, tensor("mask", [2], on(mesh(dp=n)), "bool", role="buffer"))
+
+
+def tied_state(n: int) -> Json:
+    embed = tensor("embed", [3], rows(n), aliases=["head"])
+    head = embed | {"name": "head"}
+    return content(n, embed, slot(embed, "exp_avg", 10), slot(head, "exp_avg", 20))
 
 
 def quantized(n: int) -> Json:
