@@ -97,7 +97,8 @@ def compressor_codec(name: str, dtype: _dtypes.DType) -> Object:
     """Set for speed. Shuffling groups the exponent bytes, which are what compresses."""
     if name == "zstd":
         return {"name": name, "configuration": {"level": 1, "checksum": False}}
-    settings = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "blocksize": 0}
+    # In its own choice of 32 KiB blocks, Blosc compresses bfloat16 no better than plain zstd.
+    settings = {"cname": "zstd", "clevel": 1, "shuffle": "shuffle", "blocksize": 2**18}
     return {"name": name, "configuration": settings | {"typesize": dtype.itemsize}}
 
 
