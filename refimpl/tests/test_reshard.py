@@ -41,13 +41,14 @@ def test_steps_are_kept(path, reshard):
     assert reshard(world_size=3, layout="fsdp2")["w"] == Mesh(dp=3).split("dp", 0)
 
 
-def test_owners_change_only_on_request_and_state_goes_with_its_parameter(path, reshard):
+@pytest.mark.parametrize("owner", ["{}", "tied.{}"])
+def test_owners_change_only_on_request_and_state_goes_with_its_parameter(path, reshard, owner):
     def owned(rank):
         state = {}
         for name in (f"layer.{n}" for n in range(6 * rank, 6 * rank + 6)):
-            state[name] = Shard(W, W.shape, PAIR.own("dp", rank))
+            state[name] = Shard(W, W.shape, PAIR.own("dp", rank), aliases=[f"tied.{name}"])
             state[f"m.{name}"] = Shard(
-                W + 1, W.shape, PAIR.own("dp", rank), parameter=name, slot="m"
+                W + 1, W.shape, PAIR.own("dp", rank), parameter=owner.format(name), slot="m"
             )
         return state
 

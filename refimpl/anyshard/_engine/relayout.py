@@ -62,7 +62,7 @@ class _Planner:
         mesh = (rule and rule.mesh) or self._mesh_for_kept(old)
         if old.steps and isinstance(last := old.steps[-1], Member):
             return self._buffer(last.buffer, mesh).layout(last.buffer.members[last.index].name)
-        return self._moved(old, mesh, _unit_of(info))
+        return self._moved(old, mesh, _unit_of(info, self._catalog))
 
     def _rule_for(self, info: TensorInfo) -> Rule | None:
         """The first that matches. State that lay as its parameter did goes by the parameter's."""
@@ -182,7 +182,7 @@ class _Planner:
         buffers: dict[FlatBuffer, None] = {}
         for info in self._catalog.tensors.values():
             if isinstance(info.layout, Layout):
-                unit = _unit_of(info)
+                unit = _unit_of(info, self._catalog)
                 if info.layout.steps and isinstance(last := info.layout.steps[-1], Member):
                     unit, buffers[last.buffer] = last.buffer.members[last.index].name, None
                 yield unit, info.layout, info.nbytes
@@ -190,9 +190,10 @@ class _Planner:
             yield from ((name, layout, 0) for name, _, layout in buffer.members)
 
 
-def _unit_of(info: TensorInfo) -> str:
+def _unit_of(info: TensorInfo, catalog: Catalog) -> str:
     """What stays with one owner: a parameter and its state, or a quantized weight's components."""
-    return quantized_weight_of(info) or info.parameter or info.name
+    owner = catalog.find(info.parameter) if info.parameter else info  # Perhaps by an alias.
+    return quantized_weight_of(info) or (owner.name if owner else info.parameter or info.name)
 
 
 def natural(name: str) -> list[tuple[int, str]]:
