@@ -60,6 +60,24 @@ def test_a_plan_moves_exactly_the_common_elements(data, shape):
     assert sum(copy.nbytes for copy in copies) == 4 * np.isin(want, have).sum()
 
 
+@given(st.data(), shapes.filter(len))
+def test_flat_ranges_of_rows_meet_in_one_plain_copy(data, shape):
+    def some_rows():
+        rows = sorted(data.draw(st.sets(st.integers(0, shape[0]), min_size=2, max_size=2)))
+        intervals = [rows, *((0, extent) for extent in shape[1:])]
+        ends = st.integers(0, Region(intervals).size)
+        return Region(intervals, sorted(data.draw(st.tuples(ends, ends))))
+
+    source, target = some_rows(), some_rows()
+    have, want = elements(source, shape).tolist(), elements(target, shape).tolist()
+    common = [each for each in have if each in want]
+    copies = plan_copies(packed(source, 4, 100), packed(target, 4, 200), 4)
+    assert [copy[:4] for copy in copies] == [
+        (100 + 4 * have.index(first), 200 + 4 * want.index(first), 4 * len(common), ())
+        for first in common[:1]
+    ]
+
+
 @settings(max_examples=300)
 @given(st.data(), shapes, st.integers(0, 200), st.integers(1, 60))
 def test_copies_are_cut_without_loss(data, shape, start, length):

@@ -55,8 +55,8 @@ class _Overlap(NamedTuple):
     rank: int
     info: TensorInfo
     region: Region
-    copies: tuple[Copy, ...]
-    memory: Memory
+    copies: tuple[Copy, ...]  # from the start of the piece, to that of the target's placement
+    target: Target
 
 
 class UnknownTensor(Error, KeyError):
@@ -171,17 +171,18 @@ class SaveReader:
             assert base is not None  # The parser has seen to that.
             yield from base._overlaps(target, known)
             return
-        placement, itemsize = target.placement, info.dtype.itemsize
+        # Without its offset, a placement is one that many tensors share.
+        (wanted, _, strides), itemsize = target.placement, info.dtype.itemsize
         found: _Copies | None
         if isinstance(info.layout, Explicit):
-            found = _copies_from(self.explicit_pieces(info), placement, itemsize)
+            found = _copies_from(self.explicit_pieces(info), wanted, strides, itemsize)
         else:
-            key = info.shape, id(info.layout), info.replica, placement, itemsize
+            key = info.shape, id(info.layout), info.replica, wanted, strides, itemsize
             if (found := known.get(key)) is None:
-                near = pieces_near(info.shape, info.layout, info.replica, placement.region)
-                found = known[key] = _copies_from(near, placement, itemsize)
+                near = pieces_near(info.shape, info.layout, info.replica, wanted)
+                found = known[key] = _copies_from(near, wanted, strides, itemsize)
         for rank, region, copies in found:
-            yield _Overlap(self, rank, info, region, copies, target.memory)
+            yield _Overlap(self, rank, info, region, copies, target)
 
     def _explicit_pieces(self, info: TensorInfo) -> dict[Region, tuple[int, StoredPiece]]:
         if info.name not in self._explicit:
@@ -222,7 +223,10 @@ class SaveReader:
         return base
 
 
-def _copies_from(pieces: Iterable[tuple[int, Region]], target: Placement, itemsize: int) -> _Copies:
+def _copies_from(
+    pieces: Iterable[tuple[int, Region]], wanted: Region, strides: tuple[int, ...], itemsize: int
+) -> _Copies:
+    target = Placement(wanted, 0, strides)
     return [
         (rank, region, copies)
         for rank, region in pieces
@@ -233,10 +237,10 @@ def _copies_from(pieces: Iterable[tuple[int, Region]], target: Placement, itemsi
 def _moves(overlaps: Iterable[_Overlap]) -> ReadPlan:
     plan: defaultdict[ArrayReader, list[Move]] = defaultdict(list)
     with blame() as culprit:
-        for save, rank, info, region, copies, memory in overlaps:
+        for save, rank, info, region, copies, (_, placement, memory) in overlaps:
             culprit.tensor = info.name
             piece = save.stored_piece(info, rank, region)
             moves, start = plan[save.part(rank).array_of(piece)], piece.offset * info.dtype.itemsize
             for copy in copies:
-                moves.append(Move(copy.shifted(start, 0), memory, info.name))
+                moves.append(Move(copy.shifted(start, placement.offset), memory, info.name))
     return plan

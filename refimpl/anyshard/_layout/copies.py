@@ -73,11 +73,8 @@ def placed(view: View, strides: Sequence[int], offset: int = 0) -> Placement:
 @lru_cache(maxsize=4096)
 def plan_copies(source: Placement, target: Placement, itemsize: int) -> tuple[Copy, ...]:
     """The copies that move each element common to both regions, once."""
-    region = source.region
-    dense = source.strides == target.strides == c_strides(region.shape, itemsize)
-    if dense and region.size and region == target.region:
-        first = region.flat[0] * itemsize
-        return (Copy(source.offset + first, target.offset + first, region.size * itemsize),)
+    if (plain := _between_rows(source, target, itemsize)) is not None:
+        return plain
     copies = []
     for source_runs, target_runs in product(_runs(source.region), _runs(target.region)):
         for common in product(*map(_common, source_runs, target_runs)):
@@ -134,6 +131,25 @@ def without_gaps(copy: Copy, gap: int) -> Iterator[Copy]:
     inner = [(0, extent) for extent in (*copy.shape[1:], copy.width)]
     for row in range(copy.shape[0]):
         yield from without_gaps(_box_of(copy, ((row, row + 1), *inner)), gap)
+
+
+def _between_rows(source: Placement, target: Placement, itemsize: int) -> tuple[Copy, ...] | None:
+    """The usual case, quickly: both are dense, and differ only in their rows and flat ranges."""
+    ours, theirs = source.region, target.region
+    if not source.strides == target.strides == c_strides(ours.shape, itemsize):
+        return None
+    if ours.intervals == theirs.intervals:
+        ahead = 0  # elements from the start of the source's product to that of the target's
+    elif ours.intervals[1:] == theirs.intervals[1:] and all(
+        len(each.intervals[0]) == 1 for each in (ours, theirs)
+    ):
+        ahead = (theirs.intervals[0][0][0] - ours.intervals[0][0][0]) * math.prod(ours.shape[1:])
+    else:
+        return None
+    first = max(ours.flat[0], ahead + theirs.flat[0])
+    width = (min(ours.flat[1], ahead + theirs.flat[1]) - first) * itemsize
+    starts = source.offset + first * itemsize, target.offset + (first - ahead) * itemsize
+    return (Copy(*starts, width),) if width > 0 else ()
 
 
 def _dot(index: Sequence[int], strides: Sequence[int]) -> int:
