@@ -83,6 +83,7 @@ class Checkpoint:
     """One committed save, from `anyshard.open`. It holds no file open between calls.
 
     Attributes:
+        path: where it is, as an absolute path or a URL.
         id: the save's id. If the path is overwritten, reads fail; they never see the new save.
         world_size: how many ranks the tensors are laid out over.
         tensors: a TensorInfo by name or alias.

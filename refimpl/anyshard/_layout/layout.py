@@ -71,6 +71,10 @@ class Mesh(_Steps):
     """Named axes over ranks, in row-major order: `Mesh(dp=2, tp=4)`.
 
     A mesh spans the whole job, unless `ranks` lists the ones that it spans.
+
+    Attributes:
+        size: the number of ranks that it spans.
+        ranks: those ranks in row-major order, or None for the whole job.
     """
 
     def __init__(
@@ -171,7 +175,11 @@ def _unpickle_mesh(axes: Mapping[str, int], ranks: Iterable[int] | None) -> Mesh
 class Layout(_Steps):
     """How a tensor is spread over a mesh. Axes that no step names hold replicas.
 
-    Build one from a mesh: `mesh.split("tp", dim=1).split("dp", dim=0)`.
+    Build one from a mesh: `mesh.split("tp", dim=1).split("dp", dim=0)`. `Layout(mesh)` has no
+    steps, so every rank holds a replica.
+
+    Attributes:
+        mesh: the ranks that it spreads the tensor over.
     """
 
     def __init__(self, mesh: Mesh, steps: Iterable[Step] = ()) -> None:

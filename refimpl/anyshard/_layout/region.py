@@ -25,13 +25,18 @@ class Region:
 
         Region([[(0, 2), (4, 6)], (0, 3)])      # rows 0, 1, 4, 5 of three columns
         Region([(0, 4), (0, 3)], flat=(5, 12))  # the last seven elements of a 4 x 3 tensor
+
+    Attributes:
+        intervals: for each dimension, its intervals.
+        shape: that of the product, before `flat` applies.
+        flat, size: the positions that it takes of the product, and how many those are.
     """
 
     __slots__ = ("_hash", "flat", "intervals", "shape", "size")
 
     intervals: tuple[Intervals, ...]
     flat: Interval
-    shape: Shape  # of the product, before `flat` applies
+    shape: Shape
     size: int
     _hash: int
 
