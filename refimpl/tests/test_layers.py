@@ -14,7 +14,7 @@ LAYERS = [
     {"_storage", "_devices"},
     {"_engine"},
     {"_formats"},
-    {"__init__"},
+    {"__init__", "_api"},
     {"torch"},
     {"_cli"},
     {"__main__"},

@@ -202,7 +202,7 @@ def test_unusable_targets_are_refused(path):
 
 def test_importing_anyshard_imports_no_framework():
     heavy = "{'torch', 'cupy', 'jax', 'zarr', 'numcodecs', 'ml_dtypes'}"
-    code = f"import sys, anyshard._cli.main; print({heavy} & set(sys.modules))"
+    code = f"import sys, anyshard._api, anyshard._cli.main; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 
