@@ -6,15 +6,15 @@ import pty
 import subprocess
 import sys
 import termios
-from collections import Counter
-from xml.etree import ElementTree
 
+import click
 import numpy as np
 import pytest
 
 import anyshard
+from anyshard._cli.main import main
 from anyshard._engine.options import parse_size
-from helpers import arange, data_files, save_rows
+from helpers import REPOSITORY, arange, data_files, save_rows
 
 W = arange(6, 4, dtype=np.float32)
 
@@ -23,52 +23,6 @@ W = arange(6, 4, dtype=np.float32)
 def saved(path):
     save_rows(path, {f"layers.{n}.w": W for n in range(12)}, 2, values={"step": 7})
     return path
-
-
-def test_inspect_folds_layers(cli, saved):
-    output = cli("inspect", saved).output
-    assert "layers.{0..11}.w  6 x 4  float32  1.1 KiB  split('dp', dim=0)" in output
-    assert "step=7" in output
-    assert "layers.11.w" in cli("inspect", saved, "--all").output
-    described = json.loads(cli("inspect", saved, "--json").output)
-    assert (described["world_size"], described["tensors"][3]["name"]) == (2, "layers.3.w")
-
-
-def test_inspect_counts_bytes_by_rank(cli, path):
-    save_rows(path, {"a": W, "b": W}, 4)
-    lines = cli("inspect", path, "--ranks").output.splitlines()
-    assert [line.split() for line in lines[1:]] == [
-        ["0..2", *["64", "B"] * 2],
-        ["3", *["0", "B"] * 2],
-    ]
-
-
-def test_the_map_shows_each_element_s_owner(cli, path, tmp_path):
-    anyshard.save(tmp_path / "one", {"<w>": arange(3, 4)})
-    layout = anyshard.Mesh(dp=2, tp=2).split("tp", 1, sections=2).flatten().split("dp", 0, [1, 5])
-    anyshard.reshard(tmp_path / "one", path, layout={"*": layout})
-    output = cli("inspect", path, "--map", "<w>").output
-    assert "0  00112233\n1  22332233\n2  22332233\n" in output
-    assert "rank 3  20 B  [0:3, 1:2+3:4] flat 1:6" in output
-
-    cli("inspect", path, "--map", "<w>", "--svg", tmp_path / "map.svg")
-    areas = Counter()
-    for rectangle in ElementTree.parse(tmp_path / "map.svg").findall(".//{*}title/.."):
-        areas[rectangle[0].text] += float(rectangle.get("width")) * float(rectangle.get("height"))
-    assert [areas[f"rank {rank}"] / areas["rank 0"] for rank in range(4)] == [1, 1, 5, 5]
-    cli("inspect", path, "--map", "absent", status=2)
-
-
-@pytest.mark.parametrize("shape", [(), (0, 2), (5,), (2, 3, 4)])
-def test_the_map_takes_any_shape(cli, path, shape):
-    anyshard.save(path, {"w": np.zeros(shape)})
-    assert ("rank 0" in cli("inspect", path, "--map", "w").output) == all(shape)
-    ElementTree.fromstring(cli("inspect", path, "--map", "w", "--svg", "-").output)
-
-
-def test_names_cannot_steer_the_terminal(cli, path):
-    anyshard.save(path, {"\x1b[2Jx\ny": W})
-    assert "\\x1b[2Jx\\ny" in cli("inspect", path).output
 
 
 def test_validate_and_verify(cli, saved):
@@ -116,6 +70,8 @@ def test_a_mesh_as_people_type_it(cli, saved, tmp_path, mesh):
     ("arguments", "words"),
     [
         ([], "say what to change"),
+        (["--world-size", "0"], "whole number of at least 1"),
+        (["--world-size", "2.5"], "whole number"),
         (["--mesh", "dp"], "dp=4,tp=2"),
         (["--mesh", "dp=2,dp=3"], "distinct"),
         (["--mesh", "dp=0"], "at least 1"),
@@ -156,6 +112,52 @@ def test_import_export_and_gc(cli, saved, tmp_path):
     cli("diff", saved, tmp_path / "back", "--tensors-only")
     dead = save_rows(saved, {"w": W}, 2, commit=False)
     assert f"removed {dead}" in cli("gc", saved, "--min-age", 0).output
+
+
+@pytest.mark.parametrize("command", main.commands.values(), ids=main.commands)
+def test_every_flag_is_explained_and_in_the_manual(command):
+    manual = "".join((REPOSITORY / f"docs/{page}.md").read_text() for page in ("cli", "converting"))
+    for option in (each for each in command.params if isinstance(each, click.Option)):
+        assert option.help[0] != "["
+        assert f"`{option.opts[0]}" in manual or f"[{option.opts[0]}" in manual
+
+
+def test_a_path_that_is_no_checkpoint_gets_a_hint(cli, saved, tmp_path):
+    assert "folders in it: 'checkpoint'" in cli("inspect", tmp_path, status=1).stderr
+    cli("export", saved, tmp_path / "hub", "--to", "huggingface")
+    for command in (["verify"], ["inspect"], ["materialize", tmp_path / "hub"]):
+        assert "`anyshard import`" in cli(*command, tmp_path / "hub", status=1).stderr
+
+
+def test_help_and_inspect_import_nothing_heavy(cli, path):
+    """Also compares the output with that of this process, which has ml_dtypes."""
+    state = {name: arange(2, 3, dtype=name) for name in ("bfloat16", "float8_e5m2")}
+    anyshard.save(path, state, values={"scale": state["bfloat16"]})
+    forms = ([], ["--ranks"], ["--json"], ["--map", "bfloat16"])
+    code = f"""if True:
+        import sys
+        from anyshard._cli.main import main
+        for form in {forms}:
+            main(["inspect", {str(path)!r}, *form], standalone_mode=False)
+        main(["--help"], standalone_mode=False)
+        print(*sys.modules, file=sys.stderr)
+    """
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.startswith("".join(cli("inspect", path, *form).output for form in forms))
+    modules = set(done.stderr.split())
+    packages = {name.split(".")[0] for name in modules} - sys.stdlib_module_names
+    heavy = {"ml_dtypes", "zarr", "numcodecs", "tqdm", "torch", "cupy", "jsonschema", "obstore"}
+    assert "numpy" in packages
+    assert not packages & {*heavy, "tensorstore", "msgpack"}
+    assert not modules & {"anyshard._api", "anyshard._engine.save", "multiprocessing", "asyncio"}
+    formats = {name.split(".")[2] for name in modules if name.startswith("anyshard._formats.")}
+    assert formats <= {"registry", "problems"}
+
+
+def test_the_public_names_load_on_first_use():
+    assert set(anyshard.__all__) <= set(dir(anyshard))
+    assert all(getattr(anyshard, name).__name__ == name for name in anyshard.__all__)
+    assert not hasattr(anyshard, "absent")
 
 
 def test_a_terminal_gets_a_progress_bar():

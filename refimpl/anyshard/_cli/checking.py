@@ -9,16 +9,15 @@ from collections.abc import Callable
 import click
 
 import anyshard
+from anyshard._cli.flags import base_option, json_option, threads_option
 from anyshard._cli.terminal import (
     COULD_NOT_RUN,
     INVALID,
-    base_option,
     counted,
+    error_text,
     exit_status,
-    json_option,
     progress_bar,
     say,
-    threads_option,
 )
 
 
@@ -27,8 +26,8 @@ from anyshard._cli.terminal import (
 @base_option
 @json_option
 def validate(path: str, base: str | None, as_json: bool) -> None:
-    """Check a checkpoint's documents against the spec."""
-    _report(path, lambda: anyshard.validate(path, base=base), "the documents are valid", as_json)
+    """Check a checkpoint's metadata, reading no tensor data."""
+    _report(path, lambda: anyshard.validate(path, base=base), "the metadata is valid", as_json)
 
 
 @click.command()
@@ -55,7 +54,7 @@ def verify(path: str, base: str | None, threads: int | None, as_json: bool) -> N
 @threads_option
 @json_option
 def diff(first: str, second: str, tensors_only: bool, threads: int | None, as_json: bool) -> None:
-    """Compare logical content, whatever the sharding.
+    """Compare two checkpoints bit for bit, whatever their sharding.
 
     FIRST and SECOND are checkpoints, or anything that `anyshard import` reads.
     """
@@ -65,7 +64,7 @@ def diff(first: str, second: str, tensors_only: bool, threads: int | None, as_js
                 first, second, tensors_only=tensors_only, threads=threads, progress=progress
             )
     except anyshard.Error as error:  # Status 1 must mean that the two were read, and differ.
-        say(f"error: {error} [{error.code}]", err=True)
+        say(f"error: {error_text(error)}", err=True)
         sys.exit(COULD_NOT_RUN)
     if as_json:
         click.echo(
@@ -91,7 +90,7 @@ def _report(path: str, check: Callable[[], None], success: str, as_json: bool) -
         listed = [{field: getattr(each, field) for field in fields} for each in problems]
         click.echo(json.dumps({"valid": not problems, "problems": listed}))
     elif problems:
-        lines = [f"{each} [{each.code}]" for each in problems]
+        lines = map(error_text, problems)
         say("\n".join([*lines, f"{path}: {counted(len(problems), 'problem')}"]), err=True)
     else:
         say(f"{path}: {success}")

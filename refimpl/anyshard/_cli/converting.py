@@ -7,16 +7,8 @@ from typing import Any
 import click
 
 import anyshard
-from anyshard._cli.inspecting import say_written
-from anyshard._cli.terminal import (
-    Command,
-    base_option,
-    counted,
-    progress_bar,
-    say,
-    streaming_options,
-    writing_options,
-)
+from anyshard._cli.flags import base_option, streaming_options, together, writing_options
+from anyshard._cli.terminal import counted, progress_bar, say, say_written
 from anyshard._formats.registry import EXPORTERS, IMPORTERS
 
 
@@ -31,28 +23,40 @@ def _renames(_: click.Context, __: click.Parameter, rules: tuple[str, ...]) -> d
     return renames
 
 
-def _selecting_options(command: Command) -> Command:
-    pattern: dict[str, Any] = {"multiple": True, "metavar": "PATTERN"}
-    for option in (
-        click.option("--cast", metavar="DTYPE", help="Convert the weights that are floats."),
-        click.option(
-            "--rename",
-            multiple=True,
-            metavar="OLD=NEW",
-            callback=_renames,
-            help="As in 'module.*=*'. Several apply in turn.",
-        ),
-        click.option("--exclude", **pattern, help="Leave out the tensors that match."),
-        click.option("--select", **pattern, help="Keep only the tensors that match."),
-    ):
-        command = option(command)
-    return command
+_selecting_options = together(
+    click.option(
+        "--select",
+        multiple=True,
+        metavar="PATTERN",
+        help="Keep only tensors that match, such as 'layers.0.*'. May be repeated.",
+    ),
+    click.option(
+        "--exclude",
+        multiple=True,
+        metavar="PATTERN",
+        help="Leave out tensors that match. May be repeated.",
+    ),
+    click.option(
+        "--rename",
+        multiple=True,
+        metavar="OLD=NEW",
+        callback=_renames,
+        help="Rename tensors, as in 'module.*=*'. Several apply in turn.",
+    ),
+    click.option("--cast", metavar="DTYPE", help="Convert float weights, to bfloat16 for example."),
+)
 
 
 @click.command("import")
 @click.argument("source")
 @click.argument("destination")
-@click.option("--from", "format", type=click.Choice(list(IMPORTERS)), help="[default: detected]")
+@click.option(
+    "--from",
+    "format",
+    type=click.Choice(sorted(IMPORTERS)),
+    metavar="FORMAT",
+    help=f"One of {', '.join(sorted(IMPORTERS))}.  [default: detected]",
+)
 @_selecting_options
 @writing_options
 def import_(source: str, destination: str, **options: Any) -> None:
@@ -68,20 +72,35 @@ def import_(source: str, destination: str, **options: Any) -> None:
 @click.command()
 @click.argument("source")
 @click.argument("destination")
-@click.option("--to", required=True, type=click.Choice(list(EXPORTERS)))
-@click.option("--everything", is_flag=True, help="Write optimizer state too, not only weights.")
+@click.option(
+    "--to",
+    required=True,
+    type=click.Choice(list(EXPORTERS)),
+    metavar="FORMAT",
+    help=f"One of {', '.join(EXPORTERS)}.",
+)
 @_selecting_options
 @click.option(
-    "--max-file-size", default="5GB", show_default=True, metavar="SIZE", help="In a folder."
+    "--everything",
+    is_flag=True,
+    help="safetensors, huggingface: write optimizer state too, as the others always do.",
 )
-@click.option("--config", metavar="PATH", help="huggingface: a config.json to put beside it.")
+@click.option(
+    "--max-file-size",
+    metavar="SIZE",
+    help="huggingface, dcp: start another file at this size.  [default: 5GB]",
+)
+@click.option("--config", metavar="PATH", help="huggingface: the config.json to include.")
 @click.option("--model-key", metavar="KEY", help="dcp: the model's key.  [default: model]")
-@click.option("--optimizer-key", metavar="KEY", help="dcp: the optimizer's.  [default: optim]")
-@click.option("--raw", is_flag=True, help="zarr: bfloat16 and float8 as bits, not as float32.")
+@click.option("--optimizer-key", metavar="KEY", help="dcp: the optimizer's key.  [default: optim]")
+@click.option("--raw", is_flag=True, help="zarr: write bfloat16 and float8 as bits, not float32.")
 @base_option
 @streaming_options
 def export(source: str, destination: str, **options: Any) -> None:
-    """Convert a checkpoint to another tool's format."""
+    """Convert a checkpoint to another tool's format.
+
+    SOURCE is a checkpoint, or anything that `anyshard import` reads.
+    """
     with progress_bar("export") as progress:
         names = anyshard.export(source, destination, progress=progress, **options)
     say(f"wrote {destination}: {counted(len(names), 'tensor')}")

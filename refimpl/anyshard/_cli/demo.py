@@ -18,6 +18,7 @@ import numpy as np
 import anyshard
 from anyshard._cli.terminal import INVALID, say, size_text
 from anyshard._dtypes import Array, named
+from anyshard._layout.layout import Mesh
 
 Result = TypeVar("Result")
 
@@ -25,7 +26,7 @@ Result = TypeVar("Result")
 _VOCABULARY, _WIDTH, _HIDDEN, _LAYERS = 1001, 128, 347, 4
 _SLOTS = ("exp_avg", "exp_avg_sq", "fp32_master")
 _STEP = 1000
-_SAVERS, _LOADERS = anyshard.Mesh(dp=2, tp=2), anyshard.Mesh(dp=3)
+_SAVERS, _LOADERS = Mesh(dp=2, tp=2), Mesh(dp=3)
 
 
 class _Weight(NamedTuple):
@@ -36,7 +37,7 @@ class _Weight(NamedTuple):
 
 
 @click.command()
-@click.option("--keep", metavar="FOLDER", help="Leave the two checkpoints in this folder.")
+@click.option("--keep", metavar="FOLDER", help="Leave the checkpoints here, replacing a demo's.")
 def demo(keep: str | None) -> None:
     """Save on 4 processes, reshard to 3, and compare every element."""
     import tempfile
@@ -154,6 +155,7 @@ def _on_each_rank(function: Callable[[int], Result], world_size: int) -> list[Re
 def _timed(label: str, work: Callable[[], Result]) -> Result:
     click.echo(f"{label:<68}", nl=False)
     start = time.perf_counter()
-    result = work()
-    click.echo(f"{time.perf_counter() - start:5.2f} s")
-    return result
+    try:
+        return work()
+    finally:  # An error starts on a line of its own.
+        click.echo(f"{time.perf_counter() - start:5.2f} s")

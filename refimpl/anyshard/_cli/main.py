@@ -8,8 +8,8 @@ from typing import Any
 import click
 
 from anyshard import __version__
-from anyshard._cli import checking, converting, demo, inspecting, materializing, resharding
-from anyshard._cli.terminal import COULD_NOT_RUN, exit_status, say
+from anyshard._cli import checking, converting, demo, inspecting, maintaining, resharding
+from anyshard._cli.terminal import COULD_NOT_RUN, error_text, exit_status, say
 from anyshard._documents.manifest import VERSION
 from anyshard._errors import Error
 
@@ -22,7 +22,7 @@ class _Commands(click.Group):
             try:
                 return super().invoke(ctx)
             except Error as error:
-                say(f"error: {error} [{error.code}]", err=True)
+                say(f"error: {error_text(error)}", err=True)
                 ctx.exit(exit_status(error))
             except KeyboardInterrupt:
                 say("interrupted", err=True)
@@ -42,15 +42,17 @@ class _Commands(click.Group):
         checking.verify,
         checking.diff,
         resharding.reshard,
-        materializing.materialize,
         converting.import_,
         converting.export,
-        resharding.gc,
+        maintaining.materialize,
+        maintaining.gc,
     ],
 )
 @click.version_option(__version__, message=f"anyshard %(version)s, format {VERSION}")
 def main() -> None:
     """Training checkpoints that load on any number of ranks.
+
+    A checkpoint is a folder, or a URL that starts with s3://, gs:// or az://.
 
     Exit status: 0 fine, 1 invalid or different, 2 wrong usage or could not run.
     """

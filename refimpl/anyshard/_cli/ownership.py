@@ -1,28 +1,39 @@
-"""Which rank stores which elements of a tensor, on a grid small enough to draw."""
+"""Which rank stores which elements of a tensor, as rectangles in a plane through it."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import product
+from typing import NamedTuple
 
-import numpy as np
-
+from anyshard._cli.notation import axes_text, layout_text, shape_text
+from anyshard._cli.terminal import printable
 from anyshard._documents.catalog import Explicit, TensorInfo
-from anyshard._dtypes import Array
+from anyshard._dtypes import name_of
 from anyshard._engine.reader import SaveReader
-from anyshard._layout.holders import replica_count, stored_pieces
+from anyshard._layout.holders import replica_count, replica_sets, stored_pieces
 from anyshard._layout.layout import Layout
-from anyshard._layout.region import Region, products
+from anyshard._layout.region import Interval, Intervals, Region, products
+
+Colour = tuple[int, int, int]
+
+_FEW_COLOURS = (
+    *((141, 211, 199), (253, 180, 98), (190, 186, 218), (251, 128, 114)),
+    *((128, 177, 211), (179, 222, 105), (252, 205, 229), (255, 237, 111)),
+)  # from ColorBrewer's Set3, by Cynthia Brewer
+_RAMP = ((110, 160, 220), (141, 211, 199), (255, 237, 111), (251, 128, 114))
+
+
+class Rectangle(NamedTuple):
+    rank: int
+    rows: Interval
+    columns: Interval
 
 
 @dataclass(frozen=True)
 class OwnershipMap:
-    """The tensor as a matrix: its last dimension across, and all the others down.
-
-    A cell shows the owner of the element in its middle.
-    """
-
     info: TensorInfo
     pieces: Sequence[tuple[int, Region]]
 
@@ -30,42 +41,82 @@ class OwnershipMap:
     def of(cls, reader: SaveReader, name: str) -> OwnershipMap:
         info = reader.tensor(name)
         if isinstance(info.layout, Layout):
-            pieces = stored_pieces(info.shape, info.layout, info.replica)
-            return cls(info, sorted(pieces, key=lambda piece: piece[0]))
-        if isinstance(info.layout, Explicit):
-            return cls(info, reader.explicit_pieces(info))
-        base = reader.base()
-        assert base is not None
-        return cls.of(base, info.name)
+            pieces = list(stored_pieces(info.shape, info.layout, info.replica))
+        elif isinstance(info.layout, Explicit):
+            pieces = reader.explicit_pieces(info)
+        else:
+            base = reader.base()
+            assert base is not None
+            return cls.of(base, info.name)
+        return cls(info, sorted(pieces, key=lambda piece: piece[0]))
+
+    @cached_property
+    def dims(self) -> list[int]:
+        """The two dimensions to draw, or fewer if it has fewer: the first that are cut."""
+        shape = self.info.shape
+        by_interest = sorted(range(len(shape)), key=lambda d: (d not in self._cut, shape[d] == 1))
+        return sorted(by_interest[:2])
 
     @property
     def extents(self) -> tuple[int, int]:
-        *others, last = self.info.shape or (1,)
-        return math.prod(others), last
+        """Rows and columns. A vector is one row."""
+        *_, rows, columns = (1, 1, *(self.info.shape[dim] for dim in self.dims))
+        return rows, columns
 
-    @property
-    def replicas(self) -> int:
-        return replica_count(self.info.layout) if isinstance(self.info.layout, Layout) else 1
+    @cached_property
+    def rectangles(self) -> list[Rectangle]:
+        """They tile the plane, which lies at index 0 of the other dimensions."""
+        found = []
+        others = [dim for dim in range(len(self.info.shape)) if dim not in self.dims]
+        for rank, box in self._boxes:
+            if all(min(box[dim])[0] == 0 for dim in others):
+                *_, rows, columns = (((0, 1),), ((0, 1),), *(box[dim] for dim in self.dims))
+                found += [Rectangle(rank, *spans) for spans in product(rows, columns)]
+        return found
 
-    def owners(self, most_rows: int, most_columns: int) -> Array:
-        height, width = self.extents
-        positions = _middles(height, most_rows)[:, None] * width + _middles(width, most_columns)
-        index = np.unravel_index(positions, self.info.shape) if self.info.shape else ()
-        owners = np.full(positions.shape, -1)
-        for rank, region in self.pieces:
-            for product in products(region):
-                inside = np.ones(positions.shape, bool)
-                for at, intervals in zip(index, product, strict=True):
-                    inside &= np.searchsorted(np.ravel(sorted(intervals)), at, "right") % 2 == 1
-                owners[inside] = rank
-        return owners
+    @cached_property
+    def colours(self) -> dict[int, Colour]:
+        """A colour for each of a few ranks, and a ramp from first to last for many."""
+        ranks = sorted({rank for rank, _ in self.pieces})
+        if len(ranks) <= len(_FEW_COLOURS):
+            return dict(zip(ranks, _FEW_COLOURS, strict=False))
+        return {rank: _on_ramp(number / len(ranks)) for number, rank in enumerate(ranks)}
+
+    def replicas(self) -> dict[int, list[int]]:
+        """For each rank that stores a piece, the others that held it."""
+        if not isinstance(self.info.layout, Layout):
+            return {}
+        sets = replica_sets(self.info.layout).tolist()
+        return {holders.pop(self.info.replica): holders for holders in sets}
+
+    def caption(self) -> Iterator[str]:
+        info, layout = self.info, self.info.layout
+        yield f"{printable(info.name)}: {shape_text(info.shape)}, {name_of(info.dtype)}"
+        mesh = f"mesh {axes_text(layout.mesh)}: " if isinstance(layout, Layout) else ""
+        yield printable(mesh + layout_text([layout]))
+        if isinstance(layout, Layout) and (count := replica_count(layout)) > 1:
+            yield f"{count:,} ranks held each piece. This shows the one that stores it."
+        if len(info.shape) > 2 and self.pieces:
+            index = [":" if dim in self.dims else "0" for dim in range(len(info.shape))]
+            alike = "" if self._cut - set(self.dims) else ", and every other is the same"
+            yield f"This is the slice [{', '.join(index)}]{alike}."
+
+    @cached_property
+    def _boxes(self) -> list[tuple[int, tuple[Intervals, ...]]]:
+        return [(rank, box) for rank, region in self.pieces for box in products(region)]
+
+    @cached_property
+    def _cut(self) -> set[int]:
+        return {
+            dim
+            for _, box in self._boxes
+            for dim, extent in enumerate(self.info.shape)
+            if box[dim] != ((0, extent),)
+        }
 
 
-def describe_region(region: Region) -> str:
-    dims = ("+".join(f"{start}:{stop}" for start, stop in dim) for dim in region.intervals)
-    return f"[{', '.join(dims)}]" + (" flat {}:{}".format(*region.flat) if region.is_flat else "")
-
-
-def _middles(extent: int, most: int) -> Array:
-    cells = min(extent, most)
-    return np.array([(2 * cell + 1) * extent // (2 * cells) for cell in range(cells)], np.int64)
+def _on_ramp(position: float) -> Colour:
+    stop, share = divmod(position * (len(_RAMP) - 1), 1)
+    ends = zip(_RAMP[int(stop)], _RAMP[int(stop) + 1], strict=True)
+    red, green, blue = (round(low + (high - low) * share) for low, high in ends)
+    return red, green, blue

@@ -1,4 +1,4 @@
-"""reshard and gc."""
+"""reshard."""
 
 from __future__ import annotations
 
@@ -8,17 +8,9 @@ from typing import Any
 import click
 
 import anyshard
-from anyshard._cli.inspecting import say_written
+from anyshard._cli.flags import WholeNumber, base_option, writing_options
 from anyshard._cli.launchers import Worker, parse_worker
-from anyshard._cli.terminal import (
-    base_option,
-    progress_bar,
-    say,
-    size_text,
-    writing_options,
-)
-from anyshard._engine.cleanup import DEFAULT_MIN_AGE
-from anyshard._engine.distributed import is_committed
+from anyshard._cli.terminal import progress_bar, say, say_written
 from anyshard._layout.steps import RULES
 from anyshard._storage.locations import open_store
 
@@ -39,21 +31,28 @@ def _parse_mesh(
 @click.command()
 @click.argument("source")
 @click.argument("destination")
-@click.option(
-    "--world-size", type=click.IntRange(min=1), metavar="N", help="The new size of a one-axis mesh."
-)
+@click.option("--world-size", type=WholeNumber(), help="The new number of ranks, on one axis.")
 @click.option(
     "--mesh", callback=_parse_mesh, metavar="AXES", help="The new mesh, such as dp=4,tp=2."
 )
 @click.option(
-    "--layout", metavar="NAME", help="New steps: fsdp2, flat, replicated, or a rules file."
+    "--layout",
+    metavar="NAME|FILE",
+    help="Cut tensors anew: fsdp2, flat, replicated, or by a JSON file of rules.",
 )
 @click.option(
     "--rebalance", is_flag=True, help="Choose new owners for tensors that only some ranks hold."
 )
-@click.option("--split-rule", type=click.Choice(RULES), help="Replace explicit split sizes.")
 @click.option(
-    "--align", type=click.IntRange(min=1), metavar="N", help="Replace explicit buffer offsets."
+    "--split-rule",
+    type=click.Choice(RULES),
+    metavar="RULE",
+    help=f"Replace explicit split sizes with a rule: {', '.join(RULES)}.",
+)
+@click.option(
+    "--align",
+    type=WholeNumber(),
+    help="Replace a flat buffer's explicit offsets with multiples of N elements.",
 )
 @click.option(
     "--device",
@@ -66,15 +65,25 @@ def _parse_mesh(
     "--worker",
     callback=parse_worker,
     metavar="auto|I/N",
-    help="Write only this worker's share; auto asks torchrun or srun. The last one commits.",
+    help="Write share I of N; auto asks torchrun or srun. The last to finish commits.",
 )
-@click.option("--job", metavar="NAME", help="Workers take up what a job of this name has left.")
+@click.option("--job", metavar="NAME", help="With --worker: resume the job of this name.")
 @base_option
 @writing_options
 def reshard(
     source: str, destination: str, worker: Worker | None, job: str | None, **options: Any
 ) -> None:
-    """Write a checkpoint again, for other ranks."""
+    """Write a checkpoint again, for other ranks.
+
+    Without --layout, each tensor is cut as before, over the new ranks.
+
+    \b
+    anyshard reshard step-1000 on-8 --world-size 8
+    anyshard reshard step-1000 on-8 --mesh dp=4,tp=2
+    anyshard reshard step-1000 on-8 --world-size 8 --layout fsdp2
+    """
+    from anyshard._engine.distributed import is_committed  # Too much for `--help` to import.
+
     if not any(options[name] for name in ("world_size", "mesh", "layout", "compression")):
         raise click.UsageError(
             "say what to change: --world-size, --mesh, --layout or --compression"
@@ -87,22 +96,3 @@ def reshard(
         say_written(destination)
     else:
         say(f"worker {worker.number}/{worker.total} wrote its share; the last to finish commits")
-
-
-@click.command()
-@click.argument("path")
-@click.option(
-    "--min-age",
-    type=click.FloatRange(min=0),
-    default=DEFAULT_MIN_AGE,
-    show_default=True,
-    metavar="SECONDS",
-    help="Leave saves that were written to more recently.",
-)
-@click.option("--dry-run", is_flag=True, help="Only say what would go.")
-def gc(path: str, min_age: float, dry_run: bool) -> None:
-    """Remove saves that were abandoned or replaced."""
-    dead = anyshard.gc(path, min_age=min_age, dry_run=dry_run)
-    verb = "would remove" if dry_run else "removed"
-    lines = [f"{verb} {save.save_id} ({size_text(save.nbytes)})" for save in dead]
-    say("\n".join(lines) or f"no dead saves older than {min_age:g} seconds")

@@ -1,52 +1,26 @@
-"""What all commands share: options, progress bars, and text that is safe to print."""
+"""What all commands share: exit statuses, progress bars, and text that is safe to print."""
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 import click
 
-from anyshard._documents.arrays import COMPRESSORS
+from anyshard._documents.keys import ROOT
+from anyshard._engine.lookup import is_save
 from anyshard._engine.options import Progress
-from anyshard._errors import Code, Error
-
-Command = TypeVar("Command", bound=Callable[..., Any])
+from anyshard._engine.reader import SaveReader
+from anyshard._errors import Code, Error, some
+from anyshard._storage.locations import open_store
 
 INVALID, COULD_NOT_RUN = 1, 2
 _COULD_NOT_RUN = {
     *(Code.NOT_FOUND, Code.EXISTS, Code.CONFLICT, Code.RESIZE_REFUSED, Code.INVALID_ARGUMENT),
     *(Code.UNKNOWN_TENSOR, Code.UNSUPPORTED_SOURCE, Code.STORAGE, Code.DEVICE),
 }
-
-base_option = click.option(
-    "--base", metavar="PATH", help="Where a delta's base is, if it has moved."
-)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-threads_option = click.option(
-    "--threads", type=click.IntRange(min=1), metavar="N", help="[default: the cores, up to 8]"
-)
-
-
-def streaming_options(command: Command) -> Command:
-    command = threads_option(command)
-    command = click.option(
-        "--max-memory",
-        default="256MiB",
-        show_default=True,
-        metavar="SIZE",
-        help="For data buffers.",
-    )(command)
-    return click.option("--overwrite", is_flag=True, help="Replace the destination.")(command)
-
-
-def writing_options(command: Command) -> Command:
-    command = click.option(
-        "--compression", type=click.Choice(COMPRESSORS), help="Compress the chunks."
-    )(command)
-    return streaming_options(command)
 
 
 def exit_status(error: Error) -> int:
@@ -65,6 +39,32 @@ def printable(text: str) -> str:
 def say(text: str, *, err: bool = False) -> None:
     """Print our own lines. A name inside them has been through `repr` or `printable`."""
     click.echo("\n".join(map(printable, text.split("\n"))), err=err)
+
+
+def say_written(path: str) -> None:
+    catalog = SaveReader(open_store(path)).catalog
+    size = size_text(sum(info.nbytes for info in catalog.tensors.values()))
+    tensors, ranks = counted(len(catalog.tensors), "tensor"), counted(catalog.world_size, "rank")
+    say(f"wrote {path}: {tensors}, {size}, {ranks}")
+
+
+def error_text(error: Error) -> str:
+    """The message and code, and for a path that is not a checkpoint, what it is instead."""
+    text = f"{error} [{error.code}]"
+    if error.code == Code.NOT_A_CHECKPOINT and error.file:
+        with suppress(Error, OSError):
+            return text + _hint(error.file)
+    return text
+
+
+def _hint(path: str) -> str:
+    from anyshard._formats.registry import recognised
+
+    if name := recognised(path):
+        return f"\nIt looks like {name}. Convert it with `anyshard import` first."
+    inside = [name for name in os.listdir(path) if os.path.isfile(os.path.join(path, name, ROOT))]
+    inside = sorted(name for name in inside if not is_save(open_store(path), name))
+    return f"\nTry one of the folders in it: {some(map(repr, inside), 4)}" if inside else ""
 
 
 def size_text(nbytes: float) -> str:

@@ -1,118 +1,111 @@
-"""Draw an ownership map, as text or as SVG."""
+"""Draw an ownership map in a terminal: a cell between each two cuts, so no piece is too thin."""
 
 from __future__ import annotations
 
-import string
-from collections.abc import Iterator
-from html import escape
-from itertools import groupby, pairwise
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, product
 
 import click
-import numpy as np
 
-from anyshard._cli.ownership import OwnershipMap, describe_region
-from anyshard._cli.terminal import printable, size_text, table
-from anyshard._dtypes import Array
+from anyshard._cli.notation import ranges
+from anyshard._cli.ownership import OwnershipMap
+from anyshard._cli.terminal import counted, size_text, table
+from anyshard._errors import some
+from anyshard._layout.region import Region
 
-_SYMBOLS = string.digits + string.ascii_lowercase + string.ascii_uppercase
-_COLOURS = (
-    *((141, 211, 199), (253, 180, 98), (190, 186, 218), (251, 128, 114)),
-    *((128, 177, 211), (179, 222, 105), (252, 205, 229), (255, 237, 111)),
-)  # from ColorBrewer's Set3, by Cynthia Brewer
-_MOST_LISTED = 32
-_TEXT_CELLS = (24, 72)
-_SVG_CELLS, _SVG_SIZE, _SVG_MARGIN = (300, 720), (300, 720), 64
+_WIDTH, _WIDEST_CELL, _MOST_BANDS, _MOST_LISTED = 72, 15, 12, 16
+_GAP = -1  # in place of a rank, in the band that stands for those left out
 
 
-def as_text(ownership: OwnershipMap) -> str:
-    lines = list(_caption(ownership))
-    if not ownership.pieces:
-        return "\n".join(lines)
-    owners = ownership.owners(*_TEXT_CELLS)
-    height, width = ownership.extents
-    margin, repeat = len(str(height)), 2 if 2 * owners.shape[1] <= _TEXT_CELLS[1] else 1
-    lines += ["", f"{'':{margin}}  0{width if width > 1 else '':>{owners.shape[1] * repeat - 1}}"]
-    for number, row in enumerate(owners.tolist()):
-        cells = "".join(_painted(rank, len(list(run)) * repeat) for rank, run in groupby(row))
-        lines.append(f"{number * height // len(owners):>{margin}}  {cells}")
-
-    itemsize, listed = ownership.info.dtype.itemsize, ownership.pieces[:_MOST_LISTED]
-    rows = [
-        (f"rank {r}", size_text(region.size * itemsize), describe_region(region))
-        for r, region in listed
-    ]
-    legend = zip(listed, table(rows, right=[1]).split("\n"), strict=True)
-    lines += ["", *(f"{_painted(rank, 1)}  {line}" for (rank, _), line in legend)]
-    if unlisted := len(ownership.pieces) - len(listed):
-        lines.append(f"and {unlisted:,} more pieces; symbols repeat every {len(_SYMBOLS)} ranks")
+def as_text(ownership: OwnershipMap, *, unfolded: bool) -> str:
+    lines = list(ownership.caption())
+    if ownership.pieces and ownership.dims:
+        lines += ["", *_grid(ownership)]
+    if ownership.pieces:
+        lines += ["", _legend(ownership, len(ownership.pieces) if unfolded else _MOST_LISTED)]
     return "\n".join(lines)
 
 
-def as_svg(ownership: OwnershipMap) -> str:
-    caption, (rows, columns) = list(_caption(ownership)), ownership.extents
-    height, width = (min(size, 48 * n) for size, n in zip(_SVG_SIZE, (rows, columns), strict=True))
-    left, top = _SVG_MARGIN, 20 * len(caption) + 44
-    parts = [_text(left, 26 + 20 * n, line, "start") for n, line in enumerate(caption)]
-    if ownership.pieces:
-        owners = ownership.owners(*_SVG_CELLS)
-        cell_height, cell_width = height / owners.shape[0], width / owners.shape[1]
-        for rank, row, column, down, across in _rectangles(owners):
-            x, y = left + column * cell_width, top + row * cell_height
-            w, h = across * cell_width, down * cell_height
-            fill = "#{:02x}{:02x}{:02x}".format(*_COLOURS[rank % len(_COLOURS)])
-            parts.append(
-                f'<rect x="{x:.1f}" y="{y:.1f}" width="{w:.1f}" height="{h:.1f}" fill="{fill}"'
-                f' stroke="white" stroke-width="{min(1, w / 8, h / 8):.2f}">'
-                f"<title>rank {rank}</title></rect>"
-            )
-            if h >= 16 and w >= 10 * len(str(rank)) + 4:
-                label = f"rank {rank}" if w >= 76 else str(rank)
-                parts.append(_text(x + w / 2, y + h / 2 + 4, label, "middle"))
-        parts += [
-            _text(left - 6, top - 6, "0", "end"),
-            _text(left + width, top - 6, str(columns), "end"),
-            _text(left - 6, top + height, str(rows), "end"),
-        ]
-    size = f'width="{_SVG_SIZE[1] + 2 * left}" height="{top + height + 20}"'
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size}'
-            ' font-family="sans-serif" font-size="13">',
-            '<rect width="100%" height="100%" fill="white"/>',
-            *parts,
-            "</svg>\n",
-        ]
-    )
+def _grid(ownership: OwnershipMap) -> Iterator[str]:
+    rectangles, (height, width) = ownership.rectangles, ownership.extents
+    narrowest = max(len(str(width)), len(str(max(ownership.colours))) + 2)
+    rows, row_gap = _edges((each.rows[0] for each in rectangles), height, _MOST_BANDS)
+    most_columns = max(_WIDTH // (narrowest + 1), 3)
+    columns, column_gap = _edges((each.columns[0] for each in rectangles), width, most_columns)
+    owners = [[_GAP] * (len(columns) - 1) for _ in rows[1:]]
+    for rank, down, across in rectangles:
+        spans = (
+            range(*(bisect_left(edges, end) for end in span))
+            for edges, span in ((rows, down), (columns, across))
+        )
+        for row, column in product(*spans):
+            if row != row_gap and column != column_gap:
+                owners[row][column] = rank
+
+    cell = max(narrowest, min(_WIDTH // (len(columns) - 1) - 1, _WIDEST_CELL))
+    labels = [str(edge) if len(ownership.dims) == 2 else "" for edge in rows]
+    margin = len(labels[-1])
+    yield " " * (margin + 1) + "".join(f"{edge:<{cell + 1}}" for edge in columns).rstrip()
+    for label, above, below in zip(labels, [None, *owners], [*owners, None], strict=True):
+        yield f"{label:>{margin}} {_border(above, below, cell)}"
+        if below is not None:
+            yield f"{'':{margin}} {_band(ownership, below, cell)}"
 
 
-def _caption(ownership: OwnershipMap) -> Iterator[str]:
-    info = ownership.info
-    yield f"{printable(info.name)}: {' x '.join(map(str, info.shape)) or 'scalar'}, {info.dtype}"
-    yield printable(str(info.layout))
-    if ownership.replicas > 1:
-        yield f"Each piece has {ownership.replicas} replicas. This shows the one that stores it."
-    if len(info.shape) > 2:
-        yield "Rows run through all dimensions but the last."
+def _edges(starts: Iterable[int], extent: int, most: int) -> tuple[list[int], int | None]:
+    """The edges of at most `most` bands, and which band stands for the middle, if any does."""
+    edges = sorted({*starts, extent})
+    if len(edges) - 1 <= most:
+        return edges, None
+    before, after = min(most - 2, 4), 1 if most < 7 else 2
+    return [*edges[: before + 1], *edges[-after - 1 :]], before
 
 
-def _painted(rank: int, count: int) -> str:
-    colour = _COLOURS[rank % len(_COLOURS)]
-    return click.style(_SYMBOLS[rank % len(_SYMBOLS)] * count, fg=(0, 0, 0), bg=colour)
+def _border(above: Sequence[int] | None, below: Sequence[int] | None, cell: int) -> str:
+    """There is a line wherever the owner changes."""
+    count = len(above or below or ())
+    outside: Sequence[int | None] = [None] * count
+    sides = [[None, *(band or outside), None] for band in (above, below)]
+    text = ""
+    for at in range(count + 1):
+        left, right = (sides[0][n] != sides[1][n] for n in (at, at + 1))
+        is_wall = any(side[at] != side[at + 1] for side in sides)
+        corner = ("+" if is_wall else "-") if left or right else "|" if is_wall else " "
+        text += corner + ("-" if right else " ") * cell
+    return text.rstrip()
 
 
-def _rectangles(owners: Array) -> Iterator[tuple[int, int, int, int, int]]:
-    """Each block of one owner as (rank, row, column, rows, columns)."""
-    growing: dict[tuple[int, int, int], int] = {}  # a run of the row above, and where it began
-    for number, row in enumerate([*owners, None]):
-        runs = []
-        if row is not None:
-            edges = [0, *(np.flatnonzero(np.diff(row)) + 1).tolist(), len(row)]
-            runs = [(int(row[start]), start, stop) for start, stop in pairwise(edges)]
-        continued = {run: growing.pop(run, number) for run in runs}
-        for (rank, start, stop), first in growing.items():
-            yield rank, first, start, number - first, stop - start
-        growing = continued
+def _band(ownership: OwnershipMap, owners: Sequence[int], cell: int) -> str:
+    text = ""
+    for rank, run in groupby(owners):
+        room = len(list(run)) * (cell + 1) - 1
+        if rank == _GAP:
+            text += f"|{'...':^{room}}"
+        else:
+            label = f"rank {rank}" if cell >= len(f"rank {max(ownership.colours)}") + 2 else rank
+            text += "|" + click.style(f"{label:^{room}}", fg=(0, 0, 0), bg=ownership.colours[rank])
+    return text + "|"
 
 
-def _text(x: float, y: float, text: str, anchor: str) -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+def _legend(ownership: OwnershipMap, most: int) -> str:
+    pieces, replicas = ownership.pieces, ownership.replicas()
+    listed = pieces if len(pieces) <= most else [*pieces[:3], pieces[-1]]
+    rows = [
+        (
+            f"rank {rank}",
+            size_text(region.size * ownership.info.dtype.itemsize),
+            _region_text(region),
+            f"also held by {ranges(replicas[rank])}" if replicas.get(rank) else "",
+        )
+        for rank, region in listed
+    ]
+    lines = table(rows, right=[1]).split("\n")
+    if hidden := len(pieces) - len(listed):
+        lines.insert(-1, f"... {counted(hidden, 'more piece')}; --all lists every one")
+    return "\n".join(lines)
+
+
+def _region_text(region: Region) -> str:
+    dims = (some((f"{start}:{stop}" for start, stop in dim), 8, "+") for dim in region.intervals)
+    return f"[{', '.join(dims)}]" + (" flat {}:{}".format(*region.flat) if region.is_flat else "")

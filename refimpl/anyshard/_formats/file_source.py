@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import mul
@@ -18,7 +17,7 @@ from anyshard._devices.host import Scratch, run_copy
 from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._dtypes import Array, DType
 from anyshard._engine.source import Read
-from anyshard._errors import Code, Error, blame
+from anyshard._errors import blame
 from anyshard._formats.checksums import Extent
 from anyshard._layout.copies import Copy, Placement, packed, plan_copies
 from anyshard._layout.integers import Shape, c_strides
@@ -95,18 +94,6 @@ class FileSource:
         if info.name not in self._finders:
             self._finders[info.name] = _Finder(info.shape, pieces)
         return self._finders[info.name].near(region)
-
-
-@contextmanager
-def as_source(path: str) -> Iterator[None]:
-    """Report what our own parsing helpers find as a fault in another tool's file."""
-    try:
-        yield
-    except Error as error:
-        error.file = error.file or path
-        if error.code in (Code.INVALID_DOCUMENT, Code.INVALID_ARGUMENT, Code.INVALID_LAYOUT):
-            error.code = Code.INVALID_SOURCE
-        raise
 
 
 class _Finder:

@@ -10,9 +10,8 @@ from typing import Any
 from anyshard._documents.envelope import member, typed
 from anyshard._dtypes import DType
 from anyshard._engine.rules import read_typed_json
-from anyshard._formats.file_source import as_source
 from anyshard._formats.markers import is_inside, read_text
-from anyshard._formats.problems import malformed
+from anyshard._formats.problems import as_source, malformed
 from anyshard._storage.locations import Location, local_path
 
 FILES_VALUE = "huggingface_files"  # the value that keeps the configuration, by file name

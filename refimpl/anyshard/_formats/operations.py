@@ -67,7 +67,7 @@ def export(
     exclude: Patterns = (),
     rename: Mapping[str, str] | None = None,
     cast: Any = None,
-    max_file_size: int | str = "5GB",
+    max_file_size: int | str | None = None,
     config: Location | None = None,
     model_key: str | None = None,
     optimizer_key: str | None = None,
@@ -85,21 +85,23 @@ def export(
             "boostr", "boostr-consolidated", "ruda" or "ruda-gz".
         everything: in safetensors, write optimizer state and the rest too, not only weights.
         select, exclude, rename, cast: as for `import_checkpoint`.
-        max_file_size: where a Hugging Face or DCP folder starts another file.
+        max_file_size: where a Hugging Face or DCP folder starts another file; 5 GB by default.
         config: a config.json to put in a Hugging Face folder, or a folder that has one.
         model_key, optimizer_key: in DCP, the top-level keys; "model" and "optim" by default.
         raw: in Zarr, write bfloat16 and float8 as unsigned integers of their bits, not as float32.
     """
     if to not in EXPORTERS:
         raise Error(Code.INVALID_ARGUMENT, f"format {to!r} is not one of {', '.join(EXPORTERS)}")
-    for flag, format_name, is_given in (
-        ("--config", "huggingface", config is not None),
-        ("--model-key", "dcp", model_key is not None),
-        ("--optimizer-key", "dcp", optimizer_key is not None),
-        ("--raw", "zarr", raw),
+    for flag, formats, is_given in (
+        ("--max-file-size", ("huggingface", "dcp"), max_file_size is not None),
+        ("--config", ("huggingface",), config is not None),
+        ("--model-key", ("dcp",), model_key is not None),
+        ("--optimizer-key", ("dcp",), optimizer_key is not None),
+        ("--raw", ("zarr",), raw),
     ):
-        if is_given and to != format_name:
-            raise Error(Code.INVALID_ARGUMENT, f"{flag} goes with --to {format_name}, not {to}")
+        if is_given and to not in formats:
+            cause = f"{flag} goes with --to {' or '.join(formats)}, not {to}"
+            raise Error(Code.INVALID_ARGUMENT, cause)
     selection = Selection.of(select, exclude, rename, cast)
     exporter, opened = EXPORTERS[to], selection.apply(open_any(source, base))
     _check_apart(source, destination)
@@ -118,7 +120,7 @@ def export(
             local_path(destination),
             overwrite,
             *within_budget(max_memory, thread_count(threads)),
-            parse_size(max_file_size, "--max-file-size"),
+            parse_size("5GB" if max_file_size is None else max_file_size, "--max-file-size"),
             progress,
             configs_for(opened.catalog.values, config, selection.cast),
             "model" if model_key is None else model_key,

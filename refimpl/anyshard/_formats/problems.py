@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from anyshard._errors import Code, Error
 
@@ -17,3 +19,15 @@ def unsupported(cause: str, *, tensor: str | None = None, file: str | None = Non
 
 def report(message: str) -> None:
     warnings.warn(message, stacklevel=2)
+
+
+@contextmanager
+def as_source(path: str) -> Iterator[None]:
+    """Report what our own parsing helpers find as a fault in another tool's file."""
+    try:
+        yield
+    except Error as error:
+        error.file = error.file or path
+        if error.code in (Code.INVALID_DOCUMENT, Code.INVALID_ARGUMENT, Code.INVALID_LAYOUT):
+            error.code = Code.INVALID_SOURCE
+        raise

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from anyshard._documents import keys
 from anyshard._documents.catalog import check_catalog
@@ -14,11 +14,13 @@ from anyshard._documents.contents import encode_catalog
 from anyshard._engine.reader import SaveReader
 from anyshard._engine.source import Source
 from anyshard._errors import Code, Error
-from anyshard._formats.export_job import ExportJob
-from anyshard._formats.file_source import as_source
+from anyshard._formats.problems import as_source
 from anyshard._layout.region import subrange, whole
 from anyshard._storage.files import reporting
 from anyshard._storage.locations import Location, local_path, open_store
+
+if TYPE_CHECKING:
+    from anyshard._formats.export_job import ExportJob
 
 _HUGE_BYTES = 2**32
 
@@ -67,7 +69,7 @@ def open_foreign(location: Location, format: str | None = None) -> Source:  # no
     if not os.path.exists(path):
         raise Error(Code.NOT_FOUND, "there is nothing at this path", file=path)
     with reporting(path, "read"):
-        name = format or _recognised(path)
+        name = format or recognised(path)
         if name is not None:
             source: Source = _module(IMPORTERS[name]).open_source(path)
             with as_source(path):
@@ -88,7 +90,7 @@ def open_any(location: Location, base: Location | None = None) -> Source:
     path = store.location
     if os.path.exists(path) and not os.path.exists(store.locate(keys.ROOT)):
         with reporting(path, "read"):
-            name = _recognised(path)
+            name = recognised(path)
         if name is not None or os.path.isfile(path):
             return open_foreign(path, name)
     reader = SaveReader(store, base=base)
@@ -104,7 +106,7 @@ def _check_claims(source: Source) -> None:
             source.read_regions([(info, last)], memoryview(bytearray(info.dtype.itemsize)))
 
 
-def _recognised(path: str) -> str | None:
+def recognised(path: str) -> str | None:
     # Weights that were written into a DCP folder hold less than it does.
     is_dcp = os.path.isfile(os.path.join(path, ".metadata"))
     names = [name for name in IMPORTERS if not (is_dcp and name in ("safetensors", "torch"))]

@@ -13,9 +13,10 @@ from anyshard import _dtypes
 from anyshard._documents.catalog import Catalog, TensorInfo, everywhere
 from anyshard._documents.envelope import Object, invalid, list_of, member, parse_json, typed
 from anyshard._errors import Code, Error, blame, some
-from anyshard._formats.file_source import FilePiece, FileSource, as_source
+from anyshard._formats.file_source import FilePiece, FileSource
 from anyshard._formats.huggingface import check_listed, config_values, read_weight_map
 from anyshard._formats.markers import report_unread
+from anyshard._formats.problems import as_source
 from anyshard._layout.copies import packed
 from anyshard._layout.integers import as_shape
 from anyshard._layout.region import whole

@@ -67,6 +67,8 @@ def test_idle_patterns_and_misplaced_flags(cli, path):
     assert "'y' of --rename" in output
     assert "OLD=NEW" in cli("import", source, path, "--rename", "y", status=2).stderr
     assert "--to zarr" in cli("export", path, "out", "--to", "dcp", "--raw", status=2).stderr
+    sized = cli("export", path, "out", "--to", "safetensors", "--max-file-size", "1M", status=2)
+    assert "--to huggingface or dcp" in sized.stderr
     assert (
         "is the source" in cli("export", path, path, "--to", "zarr", "--overwrite", status=2).stderr
     )

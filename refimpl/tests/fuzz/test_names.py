@@ -53,7 +53,7 @@ def test_reports_are_plain_text(named, cli, tmp_path):
     assert_plain(cli("diff", named, tmp_path / "other", status=1).output)
     assert_plain(cli("reshard", named, tmp_path / "x", "--mesh", "dp=2").output)
     for name in ("w", *NAMES[5:10]):
-        cli("inspect", named, "--map", name, "--svg", tmp_path / "map.svg")
+        (tmp_path / "map.svg").write_text(cli("inspect", named, "--map", name, "--svg").output)
         assert not any(
             "script" in each.tag for each in ElementTree.parse(tmp_path / "map.svg").iter()
         )

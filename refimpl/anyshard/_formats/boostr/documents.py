@@ -11,7 +11,7 @@ from typing import Any
 from anyshard import _limits
 from anyshard._documents.envelope import Object, count, invalid, list_of, member, optional, typed
 from anyshard._engine.rules import read_typed_json
-from anyshard._formats.file_source import as_source
+from anyshard._formats.problems import as_source
 
 META, STATE = "sharding_meta.json", "training_state.json"
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"

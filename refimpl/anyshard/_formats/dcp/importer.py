@@ -6,9 +6,10 @@ import os
 
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA, is_finished, read_items
 from anyshard._formats.dcp.ownership import lay_out
-from anyshard._formats.file_source import FileSource, as_source
+from anyshard._formats.file_source import FileSource
 from anyshard._formats.inventory import nested
 from anyshard._formats.markers import chosen_step, newest_step, report_unread
+from anyshard._formats.problems import as_source
 from anyshard._formats.pytorch.state_dicts import read_state
 
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from anyshard import _dtypes
 from anyshard._errors import Code, Error, blame
-from anyshard._formats.file_source import FilePiece, StoredTensor, as_source
+from anyshard._formats.file_source import FilePiece, StoredTensor
 from anyshard._formats.inventory import Path
 from anyshard._formats.markers import is_inside
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.problems import as_source, malformed, unsupported
 from anyshard._formats.pytorch.allow_list import BUILDERS, TensorView, dtype_of
 from anyshard._formats.pytorch.archive import Archive
 from anyshard._formats.pytorch.inert import (

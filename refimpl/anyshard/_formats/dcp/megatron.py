@@ -13,7 +13,7 @@ from anyshard._engine.rules import read_typed_json
 from anyshard._errors import some
 from anyshard._formats.dcp.items import is_finished, read_items
 from anyshard._formats.dcp.ownership import lay_out
-from anyshard._formats.file_source import FileSource, StoredTensor, as_source
+from anyshard._formats.file_source import FileSource, StoredTensor
 from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_step, as_values, children
 from anyshard._formats.markers import (
     chosen_step,
@@ -22,7 +22,7 @@ from anyshard._formats.markers import (
     report_unread,
     step_folder,
 )
-from anyshard._formats.problems import report, unsupported
+from anyshard._formats.problems import as_source, report, unsupported
 from anyshard._formats.pytorch.inert import expect
 from anyshard._formats.pytorch.optimizers import optimizer_of
 from anyshard._formats.pytorch.plain import simplified

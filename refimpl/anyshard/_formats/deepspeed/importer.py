@@ -8,10 +8,9 @@ from anyshard._engine.source import Source
 from anyshard._formats.deepspeed import universal, zero
 from anyshard._formats.deepspeed.folder import UNIVERSAL, find_step, is_checkpoint
 from anyshard._formats.deepspeed.model import Model
-from anyshard._formats.file_source import as_source
 from anyshard._formats.inventory import Inventory
 from anyshard._formats.markers import report_unread
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.problems import as_source, malformed, unsupported
 
 
 def recognises(path: str) -> bool:

@@ -14,9 +14,9 @@ from anyshard._documents.values import same
 from anyshard._engine.source import Source
 from anyshard._errors import blame, some
 from anyshard._formats.adapted import AdaptedSource, is_float
-from anyshard._formats.file_source import FileSource, StoredTensor, as_source
+from anyshard._formats.file_source import FileSource, StoredTensor
 from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_values
-from anyshard._formats.problems import malformed, report, unsupported
+from anyshard._formats.problems import as_source, malformed, report, unsupported
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import expect, expect_counts, get, get_all, get_count
 from anyshard._formats.pytorch.plain import simplified

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshard._documents.catalog import Optimizer
-from anyshard._formats.file_source import as_source
 from anyshard._formats.inventory import MASTER_SLOT, as_step, as_values, tensors_in
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.problems import as_source, malformed, unsupported
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import expect, expect_count, get, get_all
 from anyshard._formats.pytorch.optimizers import optimizer_of

@@ -10,10 +10,10 @@ from anyshard._documents.catalog import DEFAULT_OPTIMIZER
 from anyshard._errors import blame, some
 from anyshard._formats.deepspeed.model import Model, flat_layout, master_fits_weight
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
-from anyshard._formats.file_source import StoredTensor, as_source
+from anyshard._formats.file_source import StoredTensor
 from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_step
 from anyshard._formats.markers import is_inside
-from anyshard._formats.problems import malformed, report
+from anyshard._formats.problems import as_source, malformed, report
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import get
 from anyshard._formats.pytorch.plain import simplified

@@ -17,9 +17,9 @@ from anyshard._formats.deepspeed.model import (
     master_fits_weight,
 )
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
-from anyshard._formats.file_source import StoredTensor, as_source
+from anyshard._formats.file_source import StoredTensor
 from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_values
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.problems import as_source, malformed, unsupported
 from anyshard._formats.pytorch.inert import get
 from anyshard._formats.pytorch.saved import Saved
 from anyshard._layout.buffer import FlatBuffer

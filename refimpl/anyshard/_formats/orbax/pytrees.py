@@ -12,10 +12,9 @@ from anyshard._documents.envelope import Object, list_of, member, parse_json, ty
 from anyshard._documents.values import check_text
 from anyshard._engine.rules import read_typed_json
 from anyshard._errors import Error, blame
-from anyshard._formats.file_source import as_source
 from anyshard._formats.inventory import Inventory, dotted
 from anyshard._formats.orbax.arrays import ArrayOpener
-from anyshard._formats.problems import malformed, report
+from anyshard._formats.problems import as_source, malformed, report
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.steps import Split
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from anyshard._formats.file_source import FileSource, as_source
+from anyshard._formats.file_source import FileSource
 from anyshard._formats.huggingface import check_listed, config_values, read_weight_map
 from anyshard._formats.markers import report_unread
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.problems import as_source, malformed, unsupported
 from anyshard._formats.pytorch.inert import Instance, expect
 from anyshard._formats.pytorch.plain import simplified
 from anyshard._formats.pytorch.saved import is_saved, read_saved

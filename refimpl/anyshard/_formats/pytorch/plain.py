@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from anyshard import _dtypes, _limits
-from anyshard._formats.file_source import as_source
-from anyshard._formats.problems import malformed, report, unsupported
+from anyshard._formats.problems import as_source, malformed, report, unsupported
 from anyshard._formats.pytorch.allow_list import Storage, TensorView
 from anyshard._formats.pytorch.inert import Global, Instance, expect, expect_counts
 from anyshard._formats.pytorch.saved import Saved

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshard._formats.checksums import Extent
-from anyshard._formats.file_source import FilePiece, StoredTensor, as_source
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.file_source import FilePiece, StoredTensor
+from anyshard._formats.problems import as_source, malformed, unsupported
 from anyshard._formats.pytorch.allow_list import BUILDERS, Storage, TensorView, storage_of
 from anyshard._formats.pytorch.archive import MAGIC, Archive
 from anyshard._formats.pytorch.inert import expect, get

@@ -13,8 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 from anyshard._documents.envelope import invalid
-from anyshard._formats.file_source import as_source
-from anyshard._formats.problems import report, unsupported
+from anyshard._formats.problems import as_source, report, unsupported
 from anyshard._formats.ruda import models, optimizers
 from anyshard._formats.ruda.record import Record
 from anyshard._formats.ruda.wire import read_tree

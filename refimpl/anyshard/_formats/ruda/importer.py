@@ -21,8 +21,8 @@ from anyshard._documents.layouts import LayoutTables
 from anyshard._documents.values import same
 from anyshard._dtypes import DType
 from anyshard._errors import blame, some
-from anyshard._formats.file_source import FilePiece, FileSource, as_source
-from anyshard._formats.problems import malformed
+from anyshard._formats.file_source import FilePiece, FileSource
+from anyshard._formats.problems import as_source, malformed
 from anyshard._formats.ruda import folder, groups, models, naming
 from anyshard._formats.ruda.groups import Group, Ranked
 from anyshard._formats.ruda.optimizers import AXIS_MUON, FLAT_MUON, SPLIT_MUON

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, as_names
 from anyshard._documents.envelope import typed
 from anyshard._engine.rules import read_typed_json
-from anyshard._formats.file_source import as_source
+from anyshard._formats.problems import as_source
 from anyshard._formats.ruda.folder import RANK_IN_NAME
 from anyshard._formats.ruda.groups import Ranked
 from anyshard._formats.ruda.record import NAMES_FILE, Record, by_id

@@ -1,0 +1,65 @@
+"""The flags that several commands take, so that each is spelled and explained once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from anyshard._documents.arrays import COMPRESSORS
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+class WholeNumber(click.ParamType):  # type: ignore[type-arg, unused-ignore]
+    name = "n"
+
+    def __init__(self, least: int = 1) -> None:
+        self._least = least
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        text = str(value).strip()
+        if not (text.isdecimal() and len(text) < 20 and int(text) >= self._least):
+            self.fail(f"{value!r} is not a whole number of at least {self._least}", param, ctx)
+        return int(text)
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    """One decorator for several options, which the help lists in this order."""
+
+    def add(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add
+
+
+base_option = click.option(
+    "--base", metavar="PATH", help="Where a delta's base is, if it has moved."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+threads_option = click.option(
+    "--threads", type=WholeNumber(), help="Threads to use.  [default: the cores, up to 8]"
+)
+streaming_options = together(
+    click.option("--overwrite", is_flag=True, help="Replace DESTINATION if it exists."),
+    click.option(
+        "--max-memory",
+        default="256MiB",
+        show_default=True,
+        metavar="SIZE",
+        help="The most to hold in data buffers.",
+    ),
+    threads_option,
+)
+writing_options = together(
+    click.option(
+        "--compression",
+        type=click.Choice(COMPRESSORS),
+        metavar="NAME",
+        help=f"Compress with {' or '.join(COMPRESSORS)}.  [default: none]",
+    ),
+    streaming_options,
+)
