@@ -18,7 +18,7 @@ FILES_VALUE = "huggingface_files"  # the value that keeps the configuration, by 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 CONFIG_FILES = (CONFIG, "generation_config.json", ADAPTER_CONFIG)
 
-_DTYPE = re.compile(r'("(?:torch_)?dtype"\s*:\s*")b?float[0-9]+')
+_DTYPE = re.compile(r'("(?:torch_)?dtype"\s*:\s*")b?float\w+')
 
 
 def read_weight_map(path: str) -> dict[str, str]:

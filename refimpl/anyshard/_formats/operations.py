@@ -166,5 +166,5 @@ def diff(
 def _check_apart(source: Location, destination: Location) -> None:
     """An export that replaced its source would lose what the other format cannot hold."""
     ours, theirs = os.path.expanduser(source), os.path.expanduser(destination)
-    if os.path.isdir(ours) and os.path.isdir(theirs) and os.path.samefile(ours, theirs):
+    if os.path.exists(ours) and os.path.exists(theirs) and os.path.samefile(ours, theirs):
         raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=theirs)

@@ -14,7 +14,7 @@ from anyshard._documents.contents import encode_catalog
 from anyshard._engine.reader import SaveReader
 from anyshard._engine.source import Source
 from anyshard._errors import Code, Error
-from anyshard._formats.problems import as_source
+from anyshard._formats.problems import as_source, malformed
 from anyshard._layout.region import subrange, whole
 from anyshard._storage.files import reporting
 from anyshard._storage.locations import Location, local_path, open_store
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from anyshard._formats.export_job import ExportJob
 
 _HUGE_BYTES = 2**32
+_FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
 
 
 class Exporter(NamedTuple):
@@ -68,6 +69,8 @@ def open_foreign(location: Location, format: str | None = None) -> Source:  # no
         )
     if not os.path.exists(path):
         raise Error(Code.NOT_FOUND, "there is nothing at this path", file=path)
+    if format in _FOLDERS and not os.path.isdir(path):
+        raise malformed(f"it is a file, and a {format} checkpoint is a folder", file=path)
     with reporting(path, "read"):
         name = format or recognised(path)
         if name is not None:

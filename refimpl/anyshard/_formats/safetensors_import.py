@@ -7,16 +7,17 @@ whole files where an import has to stream. The tests hold both directions agains
 from __future__ import annotations
 
 import os
+import re
 from typing import Any
 
 from anyshard import _dtypes
 from anyshard._documents.catalog import Catalog, TensorInfo, everywhere
 from anyshard._documents.envelope import Object, invalid, list_of, member, parse_json, typed
-from anyshard._errors import Code, Error, blame, some
+from anyshard._errors import blame, some
 from anyshard._formats.file_source import FilePiece, FileSource
 from anyshard._formats.huggingface import check_listed, config_values, read_weight_map
 from anyshard._formats.markers import report_unread
-from anyshard._formats.problems import as_source
+from anyshard._formats.problems import as_source, malformed, unsupported
 from anyshard._layout.copies import packed
 from anyshard._layout.integers import as_shape
 from anyshard._layout.region import whole
@@ -43,6 +44,7 @@ DTYPES = {
 
 _MOST_HEADER_BYTES = 100_000_000  # as in the library
 _USUAL_NAMES = (f"model{SUFFIX}", f"model{INDEX_SUFFIX}")
+_SHARD = re.compile(r"[0-9]-of-[0-9]+\.safetensors$")
 _LAYOUT = everywhere(1)
 
 Header = dict[str, tuple[TensorInfo, FilePiece]]
@@ -109,7 +111,7 @@ def read_header(path: str) -> tuple[Header, dict[str, str]]:
 def _parse_entry(name: str, body: Object) -> tuple[int, TensorInfo]:
     code = member(body, "dtype", str)
     if code not in DTYPES:
-        raise Error(Code.UNSUPPORTED_SOURCE, f"dtype {code!r} is not supported")
+        raise unsupported(f"dtype {code!r} is not supported")
     shape = as_shape(member(body, "shape", list))
     info = TensorInfo(name, shape, _dtypes.named(DTYPES[code]), _LAYOUT)
     offsets = list_of(body, "data_offsets", int, required=True)
@@ -119,19 +121,15 @@ def _parse_entry(name: str, body: Object) -> tuple[int, TensorInfo]:
 
 
 def _entry_point(folder: str) -> str:
-    names = sorted(os.listdir(folder))
-    found = [name for name in names if name.endswith(INDEX_SUFFIX)]
-    found += [name for name in names if name.endswith(SUFFIX) and "-of-" not in name]
+    names = [name for name in sorted(os.listdir(folder)) if name.endswith((SUFFIX, INDEX_SUFFIX))]
+    found = [name for name in names if not _SHARD.search(name)]
     usual = [name for name in found if name in _USUAL_NAMES]
-    if len(found) > 1 == len(usual):  # as beside an adapter, or a copy for another library
+    if len(usual) == 1:  # as beside an adapter, or a copy for another library
         found = usual
-    if len(found) != 1:
-        cause = (
-            f"it holds {some(found)}; name the one to import"
-            if found
-            else f"it has no *{INDEX_SUFFIX}"
-        )
-        raise Error(Code.INVALID_SOURCE, cause, file=folder)
+    if len(found) > 1:
+        raise malformed(f"it holds {some(found)}; name the one to import", file=folder)
+    if not found:
+        raise malformed(f"it has no *{INDEX_SUFFIX if names else SUFFIX} file", file=folder)
     return os.path.join(folder, found[0])
 
 
@@ -143,9 +141,7 @@ def _read_index(path: str) -> tuple[Header, dict[str, str]]:
         for file in sorted(set(places.values())):
             held, own_metadata = read_header(os.path.join(os.path.dirname(path), file))
             if twice := held.keys() & tensors.keys():
-                raise Error(
-                    Code.INVALID_SOURCE, f"it is in {file} and in another file", tensor=min(twice)
-                )
+                raise malformed(f"it is in {file} and in another file", tensor=min(twice))
             tensors |= held
             metadata = own_metadata | metadata
         check_listed(places, tensors)

@@ -18,6 +18,7 @@ from anyshard._documents.catalog import (
     gradient_name,
     slot_name,
 )
+from anyshard._documents.conventions import QUANTIZED
 from anyshard._engine.source import Source
 from anyshard._errors import Code, Error, some
 from anyshard._formats.adapted import AdaptedSource, is_float
@@ -127,6 +128,7 @@ class Selection:
         else:
             name, *aliases = dict.fromkeys(map(renaming, names))
         is_weight = info.role in WEIGHT_ROLES and is_float(info.dtype)
+        is_weight &= QUANTIZED not in info.attributes  # Its scheme fixes a component's dtype.
         dtype = self.cast if is_weight and self.cast is not None else info.dtype
         return replace(info, name=name, aliases=tuple(aliases), parameter=parameter, dtype=dtype)
 

@@ -15,6 +15,8 @@ from anyshard._storage.files import reporting, sync_directory
 @contextmanager
 def staged_file(path: str, *, overwrite: bool) -> Iterator[str]:
     """Yields a path to write, which becomes `path` when the block ends well."""
+    if os.path.isdir(path):
+        raise Error(Code.EXISTS, "it is a folder, and this format is one file", file=path)
     _check_free(path, overwrite)
     with _workspace(path) as workspace:
         yield os.path.join(workspace, "file")
@@ -29,8 +31,11 @@ def staged_folder(path: str, *, overwrite: bool, is_stale: Callable[[str], bool]
     When overwriting, the folder keeps its other files (a tokenizer, say), and loses those that
     `is_stale` names as belonging to an earlier export.
     """
-    if not (os.path.isdir(path) and not os.listdir(path)):
-        _check_free(path, overwrite)
+    if os.path.isfile(path):
+        raise Error(Code.EXISTS, "it is a file, and this format is a folder", file=path)
+    with reporting(path, "write"):
+        if not os.path.isdir(path) or os.listdir(path):
+            _check_free(path, overwrite)
     with _workspace(path) as workspace:
         yield workspace
         sync_directory(workspace)

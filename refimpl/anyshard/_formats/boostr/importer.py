@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -15,7 +16,8 @@ from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
 from anyshard._formats.file_ranges import same_bytes
 from anyshard._formats.file_source import FilePiece, FileSource
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.markers import report_unread
+from anyshard._formats.problems import malformed, report, unsupported
 from anyshard._formats.safetensors_import import read_header
 from anyshard._formats.splits import split_into
 from anyshard._layout.copies import packed
@@ -58,6 +60,7 @@ def open_source(path: str) -> FileSource:
         if tensors.setdefault(info.name, info) is not info:
             cause = "a model tensor has the name that an optimizer tensor would get"
             raise unsupported(cause, tensor=info.name, file=path)
+    _report_unread(path, folders)
     catalog = Catalog(sharding.world_size, tensors, values=values, value_ranks=len(by_rank))
     return FileSource(catalog, {info.name: pieces for info, pieces in joined}, by_rank)
 
@@ -76,6 +79,14 @@ def _ranks(path: str) -> tuple[Sharding, list[str]]:
     if absent := [os.path.relpath(file, path) for file in needed if not os.path.exists(file)]:
         raise malformed(f"the save is not complete: it lacks {some(absent)}", file=path)
     return sharding, folders
+
+
+def _report_unread(path: str, folders: Sequence[str]) -> None:
+    for folder in folders:
+        report_unread(folder, (MODEL, OPTIMIZER))
+    ranks = {name for name in os.listdir(path) if re.fullmatch(r"rank_[0-9]+", name)}
+    if extra := sorted(ranks - set(map(os.path.basename, folders))):
+        report(f"{path} also holds {some(extra)}, past its {len(folders)} ranks; not imported")
 
 
 def _values(

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
@@ -47,7 +47,7 @@ def read_state(tree: Any) -> Inventory:
                 f"optimizer {dotted(optimizer.path)!r} has {some(names.values(), 2)}, and the model"
                 " no such names; its state is kept under the optimizer's"
             )
-        names = {key: owners.get(name, name) for key, name in names.items()}
+        names = _by_owner(names, owners, optimizer.state)
         label = DEFAULT_OPTIMIZER if len(optimizers) == 1 else dotted(optimizer.path)
         optimizer.add_to(inventory, label, names)
     mark_trained(inventory)
@@ -143,6 +143,15 @@ def _add_tensors(
     for name, stored in others:
         inventory.add(f"other/{name}" if name in taken else name, stored, role="other")
     return owners
+
+
+def _by_owner(
+    names: Mapping[str, str], owners: Mapping[str, str], with_state: Collection[str]
+) -> dict[str, str]:
+    """An alias gives way to its tensor's name, unless several of the names have state."""
+    owned = {key: owners.get(name, name) for key, name in names.items()}
+    uses = Counter(name for key, name in owned.items() if key in with_state)
+    return {key: name if uses[name] < 2 else names[key] for key, name in owned.items()}
 
 
 def _guessed_names(optimizer: OptimizerState, inventory: Inventory, alone: bool) -> dict[str, str]:
