@@ -13,8 +13,9 @@ from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._dtypes import Array, DType
 from anyshard._engine.casting import cast_into
 from anyshard._engine.source import Read, Source, nbytes_of
+from anyshard._formats.boxes import runs
 from anyshard._formats.problems import report
-from anyshard._layout.region import Region, subrange
+from anyshard._layout.region import Region
 
 _LEAST_BYTES = 2**16
 
@@ -54,9 +55,7 @@ class AdaptedSource:
         scratch = np.empty(max(len(buffer) // 2, _LEAST_BYTES), np.uint8)
         for info, region in reads:
             origin = self.origins[info.name]
-            step = len(scratch) // origin.dtype.itemsize
-            for start in range(0, region.size, step):
-                part = subrange(region, start, min(start + step, region.size))
+            for part in runs(region, len(scratch) // origin.dtype.itemsize):
                 saved = scratch[: part.size * origin.dtype.itemsize]
                 self.inner.read_regions([(origin, part)], saved.data)
                 self._cast(

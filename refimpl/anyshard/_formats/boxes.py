@@ -1,4 +1,4 @@
-"""Cut a tensor into a grid of boxes, each of which is contiguous in C order."""
+"""Cut a tensor into boxes or runs, each of which is contiguous in C order."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from anyshard._layout.integers import Shape, ceil_div
-from anyshard._layout.region import Region
+from anyshard._layout.region import Region, subrange
 
 
 def box_shape(shape: Shape, most_elements: int) -> Shape:
@@ -22,6 +22,12 @@ def box_shape(shape: Shape, most_elements: int) -> Shape:
 
 def grid_indexes(shape: Shape, box: Shape) -> Iterator[tuple[int, ...]]:
     return product(*(range(ceil_div(n, step)) for n, step in zip(shape, box, strict=True)))
+
+
+def runs(region: Region, most_elements: int) -> Iterator[Region]:
+    """A region's elements in order, so many at a time."""
+    for start in range(0, region.size, most_elements):
+        yield subrange(region, start, min(start + most_elements, region.size))
 
 
 def box_at(shape: Shape, box: Shape, index: tuple[int, ...]) -> Region:

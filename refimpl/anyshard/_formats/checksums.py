@@ -1,4 +1,4 @@
-"""Check another tool's bytes against the CRC-32 that it stored for them."""
+"""Check another tool's bytes against their replica, or the CRC-32 that it stored for them."""
 
 from __future__ import annotations
 
@@ -14,6 +14,17 @@ _WINDOW_BYTES = 2**18  # stays in cache between the read and the CRC
 
 def zip_crc(data: bytes | memoryview, crc: int = 0) -> int:
     return crc32.iso_hdlc(data, crc)
+
+
+def same_bytes(first: tuple[str, int], second: tuple[str, int], nbytes: int) -> bool:
+    """Whether `nbytes` from two (path, offset) places are equal."""
+    for done in range(0, nbytes, _WINDOW_BYTES):
+        ours, theirs = (bytearray(min(_WINDOW_BYTES, nbytes - done)) for _ in range(2))
+        files.read_into(first[0], first[1] + done, [memoryview(ours)])
+        files.read_into(second[0], second[1] + done, [memoryview(theirs)])
+        if ours != theirs:
+            return False
+    return True
 
 
 class Extent:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from anyshard._documents.catalog import TensorInfo
 from anyshard._engine.options import Meter, Progress
@@ -20,10 +20,10 @@ class ExportJob:
     batch_bytes: int
     max_file_bytes: int
     progress: Progress | None
-    configs: Mapping[str, str] = field(default_factory=dict)  # Hugging Face's, by file name
-    model_key: str = "model"
-    optimizer_key: str = "optim"
-    raw: bool = False
+    configs: Mapping[str, str]  # Hugging Face's, by file name
+    model_key: str
+    optimizer_key: str
+    raw: bool
 
     def meter(self, written: Iterable[TensorInfo]) -> Meter:
         return Meter(self.progress, sum(info.nbytes for info in written))

@@ -9,8 +9,7 @@ from typing import Any
 
 from anyshard._documents.envelope import member, typed
 from anyshard._dtypes import DType
-from anyshard._engine.rules import read_typed_json
-from anyshard._formats.markers import is_inside, read_text
+from anyshard._formats.markers import is_inside, read_object, read_text
 from anyshard._formats.problems import as_source, malformed
 from anyshard._storage.locations import Location, local_path
 
@@ -24,7 +23,7 @@ _DTYPE = re.compile(r'("(?:torch_)?dtype"\s*:\s*")b?float\w+')
 def read_weight_map(path: str) -> dict[str, str]:
     """The file that holds each tensor."""
     with as_source(path):
-        index = typed(read_typed_json(path), dict, "the index")
+        index = read_object(path)
         places: dict[str, Any] = member(index, "weight_map", dict)
         for file in places.values():
             if not is_inside(typed(file, str, "a file's name")):

@@ -1,4 +1,4 @@
-"""Find the way around a run's folder: files such as `latest`, and numbered steps."""
+"""Find the way around a run's folder: small files such as `latest`, and numbered steps."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import os
 import re
 from collections.abc import Callable, Iterable
 
+from anyshard._documents.envelope import Object, typed
+from anyshard._engine.rules import read_typed_json
 from anyshard._errors import some
-from anyshard._formats.problems import malformed, report
+from anyshard._formats.problems import as_source, malformed, report
 from anyshard._storage import files
 
 _MOST_BYTES = 2**24
@@ -26,6 +28,11 @@ def read_text(path: str) -> str:
         return data.decode(json.detect_encoding(data))
     except UnicodeError:
         raise malformed("it is not Unicode text", file=path) from None
+
+
+def read_object(path: str) -> Object:
+    with as_source(path):
+        return typed(read_typed_json(path), dict, "its content")
 
 
 def read_marker(path: str) -> str:

@@ -1,4 +1,4 @@
-"""How importers refuse a source, and how they say what they could not carry over."""
+"""How importers and exporters refuse, and how they say what they could not carry over."""
 
 from __future__ import annotations
 
@@ -15,6 +15,11 @@ def malformed(cause: str, *, tensor: str | None = None, file: str | None = None)
 
 def unsupported(cause: str, *, tensor: str | None = None, file: str | None = None) -> Error:
     return Error(Code.UNSUPPORTED_SOURCE, cause, tensor=tensor, file=file)
+
+
+def refused(cause: str, tensor: str | None = None) -> Error:
+    """What was asked for cannot be done, though nothing is wrong with the source."""
+    return Error(Code.INVALID_ARGUMENT, cause, tensor=tensor)
 
 
 def report(message: str) -> None:

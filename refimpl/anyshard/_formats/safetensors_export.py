@@ -13,9 +13,9 @@ from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.envelope import Object, dump_json
 from anyshard._engine.options import Meter
 from anyshard._engine.source import Read, Source, in_batches, nbytes_of
-from anyshard._errors import Code, Error
 from anyshard._formats.export_job import ExportJob
 from anyshard._formats.huggingface import ADAPTER_CONFIG, CONFIG
+from anyshard._formats.problems import refused
 from anyshard._formats.safetensors_import import DTYPES, METADATA_VALUE
 from anyshard._formats.staging import staged_file, staged_folder, write_whole
 from anyshard._threads import share_out
@@ -120,7 +120,7 @@ def _header(tensors: Named, metadata: Mapping[str, str]) -> bytes:
         code = _CODES.get(_dtypes.name_of(info.dtype))
         if code is None or name == "__metadata__":
             cause = "safetensors reserves this name" if code else f"safetensors has no {info.dtype}"
-            raise Error(Code.INVALID_ARGUMENT, cause, tensor=name)
+            raise refused(cause, tensor=name)
         header[name] = {
             "dtype": code,
             "shape": info.shape,

@@ -22,7 +22,7 @@ from anyshard._documents.conventions import QUANTIZED
 from anyshard._engine.source import Source
 from anyshard._errors import Code, Error, some
 from anyshard._formats.adapted import AdaptedSource, is_float
-from anyshard._formats.problems import report
+from anyshard._formats.problems import refused, report
 
 Patterns = str | Iterable[str]
 Rename = Callable[[str], str]
@@ -41,9 +41,9 @@ class _Renaming:
         self._rules = []
         for old, new in rules.items():
             if not isinstance(old, str) or not isinstance(new, str):
-                raise _refused(f"rename takes text for text, not {new!r} for {old!r}")
+                raise refused(f"rename takes text for text, not {new!r} for {old!r}")
             if new.count("*") > old.count("*"):
-                raise _refused(f"--rename {old}={new} has more stars on the right than on the left")
+                raise refused(f"--rename {old}={new} has more stars on the right than on the left")
             pattern = re.compile("(.*?)".join(map(re.escape, old.split("*"))), re.DOTALL)
             self._rules.append((old, pattern, new.split("*")))
 
@@ -89,10 +89,10 @@ class Selection:
                 new = self._changed(info, kept[info.name], renaming, parameter_name)
                 if new.name in tensors:
                     cause = f"{origins[new.name].name!r} and {info.name!r} both get this name"
-                    raise Error(Code.INVALID_ARGUMENT, cause, tensor=new.name)
+                    raise refused(cause, tensor=new.name)
                 tensors[new.name], origins[new.name] = new, info
         if old.tensors and not tensors:
-            raise _refused("--select and --exclude leave no tensor")
+            raise refused("--select and --exclude leave no tensor")
         gone = {name for name, names in kept.items() if not names}
         gone -= {info.parameter for info in origins.values()}
         optimizers = {
@@ -172,7 +172,7 @@ def _matches(name: str, patterns: Sequence[str]) -> bool:
 def _patterns(given: Patterns) -> list[str]:
     patterns = [given] if isinstance(given, str) else list(given)
     if not all(isinstance(pattern, str) for pattern in patterns):
-        raise _refused(f"patterns are text, not {patterns!r}")
+        raise refused(f"patterns are text, not {patterns!r}")
     return patterns
 
 
@@ -182,9 +182,5 @@ def _float_type(cast: Any) -> _dtypes.DType | None:
     name = getattr(cast, "__name__", None) or str(cast).strip().lower().removeprefix("torch.")
     name = _SHORT_NAMES.get(name, name)
     if name not in _FLOATS:
-        raise _refused(f"--cast {cast!r} is not one of {', '.join(_FLOATS)}")
+        raise refused(f"--cast {cast!r} is not one of {', '.join(_FLOATS)}")
     return _dtypes.named(name)
-
-
-def _refused(cause: str) -> Error:
-    return Error(Code.INVALID_ARGUMENT, cause)

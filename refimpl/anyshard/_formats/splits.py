@@ -1,10 +1,15 @@
-"""The layout for pieces of known sizes."""
+"""The layouts that several formats have in common."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from anyshard._layout.layout import Layout, Mesh
+
+
+def flat_layout(mesh: Mesh) -> Layout:
+    """How ZeRO stage 3 and ruda hold each parameter."""
+    return mesh.flatten().pad(axis="dp").split("dp")
 
 
 def split_into(

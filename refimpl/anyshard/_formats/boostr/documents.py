@@ -10,7 +10,7 @@ from typing import Any
 
 from anyshard import _limits
 from anyshard._documents.envelope import Object, count, invalid, list_of, member, optional, typed
-from anyshard._engine.rules import read_typed_json
+from anyshard._formats.markers import read_object
 from anyshard._formats.problems import as_source
 
 META, STATE = "sharding_meta.json", "training_state.json"
@@ -47,7 +47,7 @@ def rank_folder(rank: int) -> str:
 
 def read_sharding(path: str) -> Sharding:
     with as_source(path):
-        body = typed(read_typed_json(path), dict, "the metadata")
+        body = read_object(path)
         member(body, "version", int)
         world_size = count(member(body, "world_size", int), "'world_size'", 1, _limits.RANKS)
         entries = [body] if "strategy" in body or "shards" not in body else []
@@ -76,7 +76,7 @@ def read_sharding(path: str) -> Sharding:
 def read_state(path: str) -> dict[str, Any]:
     """The training state as values, with boostr's defaults and any keys that it would ignore."""
     with as_source(path):
-        body: Object = typed(read_typed_json(path), dict, "the training state")
+        body: Object = read_object(path)
         for name, value in {"version": 1, "epoch": 0, "learning_rate": 0.0}.items():
             body.setdefault(name, value)
         for name in ("version", "step", "epoch"):

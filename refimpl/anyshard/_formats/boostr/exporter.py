@@ -13,12 +13,13 @@ from typing import Any, NamedTuple
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo
 from anyshard._engine.options import Meter
 from anyshard._engine.source import Read, Source
-from anyshard._errors import Code, Error, blame, some
+from anyshard._errors import blame, some
 from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
 from anyshard._formats.export_job import ExportJob
-from anyshard._formats.problems import report
+from anyshard._formats.problems import refused, report
 from anyshard._formats.safetensors_export import write_file
+from anyshard._formats.selection import WEIGHT_ROLES
 from anyshard._formats.staging import staged_folder, write_whole
 from anyshard._layout.holders import holder_grid, replica_count
 from anyshard._layout.layout import Layout
@@ -122,12 +123,12 @@ def _entries(tensors: Sequence[TensorInfo], world_size: int) -> list[_Entry]:
     for info in tensors:
         with blame(tensor=info.name):
             if info.dtype.name not in (*_DTYPES, *_NOT_READ_BACK):
-                raise _refused(f"boostr has no {info.dtype}")
+                raise refused(f"boostr has no {info.dtype}")
             regions, dim = _spread(info, world_size)
             for file, key in _keys(info):
                 first = entries.setdefault((file, key), _Entry(file, key, info, regions, dim))
                 if first.info is not info:
-                    raise _refused(f"it and {first.info.name!r} would both be {key!r} in {file}")
+                    raise refused(f"it and {first.info.name!r} would both be {key!r} in {file}")
     return list(entries.values())
 
 
@@ -138,7 +139,7 @@ def _keys(info: TensorInfo) -> list[tuple[str, str]]:
     if info.role == "optimizer":
         whose = "" if info.optimizer == DEFAULT_OPTIMIZER else f"{info.optimizer}."
         return [(OPTIMIZER, f"{info.parameter}.{whose}{info.slot}")]
-    file = MODEL if info.role in ("parameter", "buffer") else OPTIMIZER
+    file = MODEL if info.role in WEIGHT_ROLES else OPTIMIZER
     return [(file, name) for name in (info.name, *info.aliases)]
 
 
@@ -164,7 +165,7 @@ def _spread(info: TensorInfo, world_size: int) -> tuple[dict[int, Region], int |
             ):
                 regions = {rank: layout.region(info.shape, rank) for rank in holders}
                 return regions, dim % len(info.shape)
-    raise _refused(
+    raise refused(
         f"boostr holds a tensor whole, or split once over all ranks, and not as {layout};"
         " reshard with --layout fsdp2 first, or export --to boostr-consolidated"
     )
@@ -175,8 +176,8 @@ def _sharding(entries: Sequence[_Entry], catalog: Catalog, world_size: int) -> S
     dims: dict[str, int | None] = {}
     for each in entries:
         if dims.setdefault(each.key, each.dim) != each.dim:
-            with blame(tensor=each.info.name):
-                raise _refused(f"boostr would split it as it does the model's {each.key!r}")
+            cause = f"boostr would split it as it does the model's {each.key!r}"
+            raise refused(cause, each.info.name)
     if split_dims := {key: dim for key, dim in dims.items() if dim is not None}:
         return Sharding(world_size, documents.TENSOR_PARALLEL, split_dims)
     dealt = {each.file for each in entries if len(each.regions) < world_size}
@@ -213,7 +214,7 @@ def _training_state(source: Source, rank: int, world_size: int) -> dict[str, Any
         and all(isinstance(text, str) for pair in metadata.items() for text in pair),
     }.items():
         if not fits:
-            raise _refused(f"boostr cannot hold {state[name]!r:.80} as its {name!r}")
+            raise refused(f"boostr cannot hold {state[name]!r:.80} as its {name!r}")
     numbers = {"step": int(state["step"]), "epoch": int(state["epoch"])}
     return state | numbers | {"learning_rate": float(rate)}
 
@@ -245,7 +246,3 @@ def _has_attributes(info: TensorInfo) -> bool:
 
 def _write_json(path: str, document: Mapping[str, Any]) -> None:
     write_whole(path, json.dumps(document, indent=2, ensure_ascii=False).encode())
-
-
-def _refused(cause: str) -> Error:
-    return Error(Code.INVALID_ARGUMENT, cause)

@@ -14,7 +14,7 @@ from anyshard._documents.values import same
 from anyshard._errors import blame, some
 from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
-from anyshard._formats.file_ranges import same_bytes
+from anyshard._formats.checksums import same_bytes
 from anyshard._formats.file_source import FilePiece, FileSource
 from anyshard._formats.markers import report_unread
 from anyshard._formats.problems import malformed, report, unsupported

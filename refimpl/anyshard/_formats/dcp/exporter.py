@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._engine.options import Meter
-from anyshard._errors import Code, Error
-from anyshard._formats.boxes import box_at, box_shape, grid_indexes
+from anyshard._formats.boxes import box_at, box_shape, grid_indexes, runs
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA
 from anyshard._formats.dcp.state_dict import SmallTensor, flat_state
 from anyshard._formats.export_job import ExportJob
 from anyshard._formats.inventory import Path
+from anyshard._formats.problems import refused
 from anyshard._formats.pytorch.archive import ArchiveWriter
 from anyshard._formats.pytorch.inert import Call, Global, Instance
 from anyshard._formats.pytorch.pickling import (
@@ -27,7 +27,7 @@ from anyshard._formats.pytorch.pickling import (
 )
 from anyshard._formats.staging import staged_folder, write_whole
 from anyshard._layout.integers import Shape, ceil_div
-from anyshard._layout.region import Region, subrange, whole
+from anyshard._layout.region import Region, whole
 from anyshard._threads import map_threads
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -85,7 +85,7 @@ def _records(flat: dict[str, tuple[Path, Any]]) -> Iterator[_Record]:
         elif item.name in keys_of:
             keys_of[item.name].append(key)
         elif item.dtype.name in _NOT_IN_TORCH:
-            raise Error(Code.INVALID_ARGUMENT, f"PyTorch has no {item.dtype}", tensor=item.name)
+            raise refused(f"PyTorch has no {item.dtype}", tensor=item.name)
         else:
             keys_of[item.name] = keys = [key]
             box = box_shape(item.shape, _CHUNK_BYTES // item.dtype.itemsize)
@@ -110,9 +110,7 @@ def _write_file(path: str, records: Sequence[_Record], job: ExportJob, meter: Me
     scratch, lengths, end = Scratch(), [], 0
 
     def batches(info: TensorInfo, region: Region) -> Iterator[memoryview]:
-        step = job.batch_bytes // info.dtype.itemsize
-        for start in range(0, region.size, step):
-            part = subrange(region, start, min(start + step, region.size))
+        for part in runs(region, job.batch_bytes // info.dtype.itemsize):
             buffer = scratch.take(part.size * info.dtype.itemsize).data
             job.source.read_regions([(info, part)], buffer)
             yield buffer

@@ -121,9 +121,8 @@ def _parse(metadata: Any) -> tuple[dict[str, _Declared | None], list[_Wanted]]:
         key = get(index, "fqn", str)
         offset = expect(index, Instance, "an index").state.get("offset")
         with blame(tensor=key):
-            places[key, None if offset is None else expect_counts(offset, "an offset")] = _place(
-                info
-            )
+            start = None if offset is None else expect_counts(offset, "an offset")
+            places[key, start] = _place(info)
     declared: dict[str, _Declared | None] = {}
     wanted = []
     covers: set[tuple[Any, ...]] = set()

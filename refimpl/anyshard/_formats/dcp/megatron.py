@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
-from anyshard._documents.envelope import member, typed
-from anyshard._engine.rules import read_typed_json
+from anyshard._documents.envelope import member
 from anyshard._errors import some
 from anyshard._formats.dcp.items import is_finished, read_items
 from anyshard._formats.dcp.ownership import lay_out
@@ -19,6 +18,7 @@ from anyshard._formats.markers import (
     chosen_step,
     newest_step,
     read_marker,
+    read_object,
     report_unread,
     step_folder,
 )
@@ -88,7 +88,7 @@ def _check_backend(folder: str) -> None:
         raise unsupported(f"{cause}; save it with --ckpt-format torch_dist", file=folder)
     path = os.path.join(folder, _CONFIG)
     with as_source(path):
-        config = typed(read_typed_json(path), dict, "its content")
+        config = read_object(path)
         backend = member(config, "sharded_backend", str), config.get("sharded_backend_version", 1)
         if backend != ("torch_dist", 1):
             raise unsupported("its backend is {!r}, version {}, not torch_dist 1".format(*backend))

@@ -11,10 +11,9 @@ import numpy as np
 
 from anyshard._documents.catalog import Optimizer
 from anyshard._dtypes import Array
-from anyshard._errors import Code, Error
 from anyshard._formats.export_job import ExportJob
 from anyshard._formats.inventory import Path, children, dotted
-from anyshard._formats.problems import report
+from anyshard._formats.problems import refused, report
 from anyshard._formats.selection import WEIGHT_ROLES
 
 # What the package anyshard.torch puts in a checkpoint. Importing it would import PyTorch.
@@ -46,7 +45,7 @@ def flat_state(job: ExportJob) -> dict[str, tuple[Path, Any]]:
                 flat[dotted(path)] = path, flat[dotted(path)][1]
             else:
                 cause = "two items get this key in DCP; change one with --rename or --model-key"
-                raise Error(Code.INVALID_ARGUMENT, cause, tensor=dotted(path))
+                raise refused(cause, tensor=dotted(path))
 
     add(_tensors(job, roots))
     holders = {key.rpartition(".")[0] for key in flat}

@@ -21,6 +21,7 @@ from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import expect, expect_counts, get, get_all, get_count
 from anyshard._formats.pytorch.plain import simplified
 from anyshard._formats.pytorch.saved import Saved
+from anyshard._formats.splits import flat_layout
 from anyshard._layout.integers import Shape, as_shape, ceil_div
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.region import Region, subrange, whole
@@ -31,11 +32,6 @@ _STRUCTURE = {
 }
 _SAMPLE_ELEMENTS = 64
 _SAME_ON_ALL_RANKS = ("global_steps", "global_samples", "dp_world_size", "param_shapes")
-
-
-def flat_layout(world_size: int) -> Layout:
-    """How stage 3 holds each parameter."""
-    return Mesh(dp=world_size).flatten().pad(axis="dp").split("dp")
 
 
 def flat_share(shape: Shape, rank: int, world_size: int) -> Region:
@@ -68,6 +64,10 @@ class Model:
         ours = _summary(first)
         for other in ranks[1:]:
             check_same_save(first, other, ours, _summary(other))
+
+    @property
+    def flat_layout(self) -> Layout:
+        return flat_layout(Mesh(dp=self.world_size))
 
     @property
     def is_partitioned(self) -> bool:
@@ -142,11 +142,11 @@ class Model:
             if not is_float(view.dtype):
                 raise unsupported(f"it is trained in {view.dtype}")
             self._rounded.add(name)
-            layout = flat_layout(self.world_size)
-            inventory.add(name, StoredTensor(shape, view.dtype, ()), layout, trainable=True)
+            stored = StoredTensor(shape, view.dtype, ())
+            inventory.add(name, stored, self.flat_layout, trainable=True)
         elif name in self._frozen:
-            layout = flat_layout(self.world_size)
-            inventory.add(name, self._fragments(name, shape, view), layout, trainable=False)
+            stored = self._fragments(name, shape, view)
+            inventory.add(name, stored, self.flat_layout, trainable=False)
         else:
             report(f"the checkpoint names the parameter {name!r} but does not hold it")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
 from anyshard._errors import blame, some
-from anyshard._formats.deepspeed.model import Model, flat_layout, master_fits_weight
+from anyshard._formats.deepspeed.model import Model, master_fits_weight
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
 from anyshard._formats.file_source import StoredTensor
 from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_step
@@ -28,7 +28,7 @@ _ALWAYS = ("fp32.pt", "exp_avg.pt", "exp_avg_sq.pt")
 def add_optimizer(inventory: Inventory, folder: str, model: Model) -> Partitions:
     saved = read_saved(os.path.join(folder, _COMMON))
     common = read_partitions(saved, saved.content, len(model.flat_buffers))
-    layout = flat_layout(model.world_size)
+    layout = model.flat_layout
     state: dict[str, dict[str, Any]] = {}
     for shapes, scalars in zip(model.flat_buffers, common.scalars, strict=True):
         for name, shape in shapes.items():

@@ -12,7 +12,6 @@ from anyshard._formats.deepspeed.folder import StepFolder
 from anyshard._formats.deepspeed.model import (
     Model,
     check_same_save,
-    flat_layout,
     flat_share,
     master_fits_weight,
 )
@@ -22,6 +21,7 @@ from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_values
 from anyshard._formats.problems import as_source, malformed, unsupported
 from anyshard._formats.pytorch.inert import get
 from anyshard._formats.pytorch.saved import Saved
+from anyshard._formats.splits import flat_layout
 from anyshard._layout.buffer import FlatBuffer
 from anyshard._layout.integers import Shape, ceil_div, round_up
 from anyshard._layout.layout import Layout, Mesh
@@ -114,7 +114,7 @@ def _stage_3(
         start += ceil_div(math.prod(shape), len(ranks))
     for rank in ranks:
         _check_lengths(rank, number, {start})
-    return fragments, dict.fromkeys(shapes, flat_layout(len(ranks)))
+    return fragments, dict.fromkeys(shapes, flat_layout(Mesh(dp=len(ranks))))
 
 
 def _stage_1_or_2(
@@ -132,6 +132,8 @@ def _stage_1_or_2(
     length = round_up(end, _PER_RANK * len(ranks)) // len(ranks)
     for rank, own in enumerate(ranks):
         _check_lengths(own, number, {length, min(max(end - rank * length, 0), length)})
+    if not shapes:
+        return {}, {}
     fragments: Fragments = {}
     for name, shape in shapes.items():
         start, stop = offsets[name], offsets[name] + math.prod(shape)
@@ -140,8 +142,6 @@ def _stage_1_or_2(
             low, high = max(start, rank * length), min(stop, (rank + 1) * length)
             region = subrange(whole(shape), low - start, high - start)
             fragments[name].append(_Fragment(rank, low - rank * length, region))
-    if not shapes:
-        return {}, {}
     align = next((each for each in _ALIGNMENTS if _is_aligned(shapes, offsets, each)), 1)
     mesh = Mesh(dp=len(ranks))
     buffer = FlatBuffer(f"group{number}", mesh, shapes, axis="dp", align=align, per_rank=_PER_RANK)

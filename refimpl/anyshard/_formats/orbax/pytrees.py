@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from anyshard._documents.envelope import Object, list_of, member, parse_json, typed
 from anyshard._documents.values import check_text
-from anyshard._engine.rules import read_typed_json
 from anyshard._errors import Error, blame
 from anyshard._formats.inventory import Inventory, dotted
+from anyshard._formats.markers import read_object
 from anyshard._formats.orbax.arrays import ArrayOpener
 from anyshard._formats.problems import as_source, malformed, report
 from anyshard._layout.layout import Layout, Mesh
@@ -40,7 +40,7 @@ class Leaves(NamedTuple):
 def read_leaves(folder: str) -> Leaves:
     path = os.path.join(folder, METADATA)
     with as_source(path):
-        metadata = typed(read_typed_json(path), dict, "its content")
+        metadata = read_object(path)
         tree = member(metadata, "tree_metadata", dict)
         entries = [_entry(typed(entry, dict, "a leaf")) for entry in tree.values()]
     has_database = os.path.exists(os.path.join(folder, "manifest.ocdbt"))
@@ -50,8 +50,8 @@ def read_leaves(folder: str) -> Leaves:
         zarr3=bool(metadata.get("use_zarr3")),
         every_chunk=bool(metadata.get("store_array_data_equal_to_fill_value")),
     )
-    recorded = _read_object(os.path.join(folder, "_sharding"))
-    strings = _read_object(os.path.join(folder, "_strings.json"))
+    recorded = _read_if_present(os.path.join(folder, "_sharding"))
+    strings = _read_if_present(os.path.join(folder, "_strings.json"))
     leaves = Leaves({}, {})
     for keys, kind, skipped in entries:
         name = dotted(keys)
@@ -102,9 +102,8 @@ def _entry(entry: Object) -> tuple[Path, str, bool]:
     return path, member(value, "value_type", str), bool(value.get("skip_deserialize"))
 
 
-def _read_object(path: str) -> Object:
-    with as_source(path):
-        return typed(read_typed_json(path), dict, "its content") if os.path.exists(path) else {}
+def _read_if_present(path: str) -> Object:
+    return read_object(path) if os.path.exists(path) else {}
 
 
 def _sharding(text: Any, dimensions: int) -> Sharding | None:

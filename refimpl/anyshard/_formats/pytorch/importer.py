@@ -44,15 +44,11 @@ def _entry_point(folder: str) -> str | None:
 
 def _read_tree(path: str) -> Any:
     saved = read_saved(path)
-    content = saved.content
-    if isinstance(content, Instance) and "_modules" in _attributes(content):
-        cause = f"it holds a whole {content.kind}, which takes code to rebuild"
-        raise unsupported(f"{cause}; save its state_dict()", file=path)
-    return simplified(content, saved)
-
-
-def _attributes(instance: Instance) -> dict[Any, Any]:
-    return instance.state if isinstance(instance.state, dict) else {}
+    match saved.content:
+        case Instance(kind=kind, state={"_modules": _}):
+            cause = f"it holds a whole {kind}, which takes code to rebuild"
+            raise unsupported(f"{cause}; save its state_dict()", file=path)
+    return simplified(saved.content, saved)
 
 
 def _read_index(path: str) -> dict[Any, Any]:

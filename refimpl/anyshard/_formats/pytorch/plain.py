@@ -15,7 +15,7 @@ from anyshard._formats.pytorch.inert import Global, Instance, expect, expect_cou
 from anyshard._formats.pytorch.saved import Saved
 from anyshard._layout.integers import as_shape
 
-CLASS_KEY = "__class__"
+_CLASS_KEY = "__class__"
 
 _MOST_DEPTH = _limits.VALUE_DEPTH - 8  # The caller may nest the result a little further.
 _LEAST_PARTS, _PARTS_PER_BYTE = 2**12, 4
@@ -75,7 +75,7 @@ class _Simplifier:
             return array.item() if value.kind.name == "scalar" else array
         parts = {"args": value.args, "state": value.state}
         parts |= {"items": value.items, "entries": value.entries}
-        return {CLASS_KEY: self.tree(value.kind)} | {
+        return {_CLASS_KEY: self.tree(value.kind)} | {
             name: self.tree(part) for name, part in parts.items() if part not in (None, (), [], {})
         }
 

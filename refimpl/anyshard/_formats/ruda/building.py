@@ -11,9 +11,10 @@ from anyshard._documents.catalog import Optimizer, TensorInfo
 from anyshard._documents.conventions import Accumulation
 from anyshard._dtypes import DType
 from anyshard._errors import blame
+from anyshard._formats.problems import refused
 from anyshard._formats.ruda import optimizers
 from anyshard._formats.ruda.models import WORKING, is_representable
-from anyshard._formats.ruda.placing import Placed, details_of, refused
+from anyshard._formats.ruda.placing import Placed, details_of
 from anyshard._formats.ruda.states import MASTER, build_state, working_dtype
 from anyshard._formats.ruda.wire import CODES, id_text
 from anyshard._formats.ruda.writing import Payload

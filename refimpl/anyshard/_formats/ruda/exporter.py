@@ -18,11 +18,11 @@ from anyshard._engine.matching import check_tied_state, names_of
 from anyshard._engine.source import Source
 from anyshard._errors import Code, Error, some
 from anyshard._formats.export_job import ExportJob
-from anyshard._formats.problems import report
+from anyshard._formats.problems import refused, report
 from anyshard._formats.ruda import building
 from anyshard._formats.ruda.muon_building import muon_item
 from anyshard._formats.ruda.optimizers import ADAPTOR, AXIS_MUON, FLAT_MUON, STATE_DTYPE
-from anyshard._formats.ruda.placing import Placed, details_of, place_parameters, refused
+from anyshard._formats.ruda.placing import Placed, details_of, place_parameters
 from anyshard._formats.ruda.record import DETAILS, ID_ATTRIBUTE, NAMES_FILE
 from anyshard._formats.ruda.states import STEP, VELOCITY, WRAPPERS
 from anyshard._formats.ruda.wire import id_text

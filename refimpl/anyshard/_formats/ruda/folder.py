@@ -19,7 +19,7 @@ from anyshard._formats.ruda.record import Record
 from anyshard._formats.ruda.wire import read_tree
 from anyshard._storage.files import reporting
 
-SUFFIXES = (".mpk", ".mpk.gz")
+_SUFFIXES = (".mpk", ".mpk.gz")
 RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_.]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
 
 _OTHER_RECORDERS = {
@@ -96,9 +96,9 @@ def _visible(folder: str) -> list[str]:
 
 
 def _is_record(path: str) -> bool:
-    if not path.endswith((*SUFFIXES, *_OTHER_RECORDERS)) or not os.path.isfile(path):
+    if not path.endswith((*_SUFFIXES, *_OTHER_RECORDERS)) or not os.path.isfile(path):
         return False
-    if path.endswith(SUFFIXES):
+    if path.endswith(_SUFFIXES):
         return True
     try:
         with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as file:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 from anyshard._documents.catalog import everywhere
 from anyshard._documents.values import same
 from anyshard._errors import Error, some
-from anyshard._formats.file_ranges import same_bytes
+from anyshard._formats.checksums import same_bytes
 from anyshard._formats.problems import malformed
 from anyshard._formats.ruda.record import Held, Parameter, Record
-from anyshard._formats.splits import split_into
+from anyshard._formats.splits import flat_layout, split_into
 from anyshard._layout.layout import Layout, Mesh
 
 
@@ -42,10 +42,6 @@ class Group:
     def slots(self) -> dict[str, list[Held]]:
         held = [member.record.tensors.get(self.number, {}) for member in self.members]
         return {slot: [each[slot] for each in held] for slot in held[0]}
-
-
-def flat_layout(mesh: Mesh) -> Layout:
-    return mesh.flatten().pad(axis="dp").split("dp")
 
 
 def holders_by_id(records: Sequence[Ranked]) -> dict[int, list[Ranked]]:

@@ -6,7 +6,7 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anyshard._documents.catalog import (
@@ -19,8 +19,9 @@ from anyshard._documents.catalog import (
 )
 from anyshard._documents.layouts import LayoutTables
 from anyshard._documents.values import same
-from anyshard._dtypes import DType
+from anyshard._dtypes import Array
 from anyshard._errors import blame, some
+from anyshard._formats.adapted import AdaptedSource
 from anyshard._formats.file_source import FilePiece, FileSource
 from anyshard._formats.problems import as_source, malformed
 from anyshard._formats.ruda import folder, groups, models, naming
@@ -39,17 +40,28 @@ from anyshard._formats.ruda.record import (
     Parameter,
     Record,
 )
-from anyshard._formats.ruda.source import RudaSource
+from anyshard._formats.ruda.wire import convert
+from anyshard._formats.splits import flat_layout
 from anyshard._layout.copies import packed
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.view import resolve
+
+
+@dataclass(frozen=True)
+class _Narrowed(AdaptedSource):
+    """A recorder may have widened the payloads from their real dtypes."""
+
+    spool: folder.Spool  # Decompressed files last as long as this does.
+
+    def _cast(self, info: TensorInfo, saved: Array, target: Array) -> None:
+        convert(saved, target)
 
 
 def recognises(path: str) -> bool:
     return bool(folder.record_files(path))
 
 
-def open_source(path: str) -> RudaSource:
+def open_source(path: str) -> AdaptedSource:
     files = folder.record_files(path) if os.path.isdir(path) else [path]
     if not files:
         raise malformed("it holds no .mpk or .mpk.gz file", file=path)
@@ -59,13 +71,13 @@ def open_source(path: str) -> RudaSource:
         assembly = _Assembly([Ranked(naming.rank_of(each, path), each) for each in records], path)
         catalog = assembly.catalog()
     source = FileSource(catalog, assembly.pieces, assembly.rank_values)
-    return RudaSource(source, assembly.payload_dtypes, spool)
+    return _Narrowed(source, catalog, assembly.payloads, spool)
 
 
 class _Assembly:
     def __init__(self, records: Sequence[Ranked], root: str) -> None:
         self.pieces: dict[str, list[FilePiece]] = {}
-        self.payload_dtypes: dict[str, DType] = {}
+        self.payloads: dict[str, TensorInfo] = {}  # each tensor in the dtype of its files
         self.rank_values: list[dict[str, Any]] = []
         self._records: defaultdict[str, list[Ranked]] = defaultdict(list)
         for ranked in records:
@@ -244,7 +256,8 @@ class _Assembly:
         assert isinstance(info.layout, Layout)
         if self._tensors.setdefault(info.name, info) is not info:
             raise malformed("two tensors would have this name", tensor=info.name)
-        dtype = self.payload_dtypes[info.name] = held[0].payload.dtype
+        dtype = held[0].payload.dtype
+        self.payloads[info.name] = replace(info, dtype=dtype)
         regions = [resolve(info.shape, info.layout, rank).region for rank in ranks]
         self.pieces[info.name] = [
             FilePiece(blob.path, packed(region, dtype.itemsize, blob.offset))
@@ -273,7 +286,7 @@ class _Assembly:
             described |= {key: value for key, value in facts_known.items() if value is not None}
         seated = (group.layout for group in accounts if group.parameter.seat)
         layout = next(seated, accounts[0].layout)
-        if layout != groups.flat_layout(Mesh(dp=self._world_size)):
+        if layout != flat_layout(Mesh(dp=self._world_size)):
             # A reshard moves only tensors, so it follows one that shares its group.
             alike = (name for name, info in self._tensors.items() if info.layout == layout)
             (tables := LayoutTables()).number(layout)

@@ -11,7 +11,7 @@ import numpy as np
 from anyshard._documents.conventions import Accumulation
 from anyshard._documents.envelope import invalid, member, typed
 from anyshard._dtypes import DType
-from anyshard._formats.file_ranges import same_bytes
+from anyshard._formats.checksums import same_bytes
 from anyshard._formats.problems import unsupported
 from anyshard._formats.ruda.record import (
     DELTA,

@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anyshard._errors import Code, Error
+from anyshard._formats.problems import refused
 from anyshard._formats.ruda.building import States, state_tree
 from anyshard._formats.ruda.optimizers import FLAT_MUON, MUON, SPLIT_MUON, STATE_DTYPE
-from anyshard._formats.ruda.placing import Placed, refused
+from anyshard._formats.ruda.placing import Placed
 from anyshard._formats.ruda.record import Seat
 from anyshard._formats.ruda.states import MASTER
 from anyshard._formats.ruda.wire import CODES, id_text

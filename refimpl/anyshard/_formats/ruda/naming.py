@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from urllib.parse import unquote
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, as_names
-from anyshard._documents.envelope import typed
-from anyshard._engine.rules import read_typed_json
+from anyshard._formats.markers import read_object
 from anyshard._formats.problems import as_source
 from anyshard._formats.ruda.folder import RANK_IN_NAME
 from anyshard._formats.ruda.groups import Ranked
@@ -35,7 +34,7 @@ def parameter_names(records: Sequence[Ranked], root: str) -> dict[int, tuple[str
             names[number] |= dict.fromkeys(record.names.get(number, ()))
     if os.path.isfile(path := os.path.join(root, NAMES_FILE)):
         with as_source(path):
-            given = by_id(typed(read_typed_json(path), dict, "the names"), "the names")
+            given = by_id(read_object(path), "the names")
             for number in given.keys() & names.keys():
                 listed = given[number] if type(given[number]) is list else [given[number]]
                 names[number] = dict.fromkeys(as_names(listed, "a name"))

@@ -17,10 +17,11 @@ from anyshard._documents.layouts import parse_layouts
 from anyshard._documents.schemes import SCHEMES, check_component
 from anyshard._dtypes import DType
 from anyshard._errors import Code, Error, blame
-from anyshard._formats.ruda.groups import flat_layout
+from anyshard._formats.problems import refused
 from anyshard._formats.ruda.record import DETAILS, ID_ATTRIBUTE, Seat
 from anyshard._formats.ruda.wire import CODES, FLOATS, PACKED
 from anyshard._formats.ruda.writing import Payload
+from anyshard._formats.splits import flat_layout
 from anyshard._layout.integers import Shape, as_shape
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.steps import Flatten, Own, Pad, Split
@@ -123,10 +124,6 @@ def place_parameters(catalog: Catalog) -> dict[str, Placed]:
     by_name = {name: by_id[number] for number in sorted(by_id) for name in by_id[number].names}
     _check_packed_layers(catalog, by_name)
     return by_name
-
-
-def refused(cause: str, tensor: str | None = None) -> Error:
-    return Error(Code.INVALID_ARGUMENT, cause, tensor=tensor)
 
 
 def _check_packed_layers(catalog: Catalog, by_name: Mapping[str, Placed]) -> None:

@@ -12,11 +12,12 @@ import numpy as np
 
 from anyshard._documents.envelope import count, invalid
 from anyshard._dtypes import DType
-from anyshard._errors import Code, Error
+from anyshard._formats.problems import refused
 
 STEP, MASTER, WRAPPERS = "step", "master", "ruda_wrappers"
 VELOCITY = "momentum_buffer"
 _BRANCHES = ("Left", "Right")
+_ADAN = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
 
 
 class State(NamedTuple):
@@ -68,9 +69,6 @@ def _parse_bare(tree: Any) -> State:
     raise invalid(f"{tree!r:.120} is not the state of Adam, SGD, AdaGrad, RMSProp or Adan")
 
 
-_ADAN = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
-
-
 def _is_one(tree: Any, name: str) -> bool:
     return type(tree) is dict and type(tree.get(name)) is dict
 
@@ -84,7 +82,7 @@ def build_state(slots: Mapping[str, Any], scalars: Mapping[str, Any]) -> Any:
         and [each for each in wrappers if each not in _BRANCHES] == [MASTER] * (MASTER in slots)
         and (tree is not None or wrappers[-1:] == [MASTER])
     ):
-        raise Error(Code.INVALID_ARGUMENT, f"the slots {list(slots)} do not fit {wrappers!r:.80}")
+        raise refused(f"the slots {list(slots)} do not fit {wrappers!r:.80}")
     for wrapper in reversed(wrappers):
         tree = [slots[MASTER], tree] if wrapper == MASTER else {wrapper: tree}
     return tree
@@ -118,7 +116,7 @@ def _build_bare(slots: Mapping[str, Any], scalars: Mapping[str, Any]) -> Any:
             "max_moment_2": slots.get("max_exp_avg_sq"),
         }
         return {"momentum": {"time": _time(scalars), **moments}}
-    raise Error(Code.INVALID_ARGUMENT, f"no optimizer of ruda has the slots {sorted(names)}")
+    raise refused(f"no optimizer of ruda has the slots {sorted(names)}")
 
 
 def _time(scalars: Mapping[str, Any]) -> int:
@@ -126,5 +124,5 @@ def _time(scalars: Mapping[str, Any]) -> int:
     step = scalars.get(STEP)
     step = step.item() if getattr(step, "size", 0) == 1 and step is not None else step
     if not isinstance(step, int | float) or not 0 <= step < 2**64 or step % 1:
-        raise Error(Code.INVALID_ARGUMENT, f"ruda needs its step count, and it is {step!r:.80}")
+        raise refused(f"ruda needs its step count, and it is {step!r:.80}")
     return int(step)

@@ -17,6 +17,7 @@ from anyshard._dtypes import DType
 from anyshard._engine.options import Meter
 from anyshard._errors import Code, Error
 from anyshard._formats.export_job import ExportJob
+from anyshard._formats.problems import refused
 from anyshard._formats.ruda.wire import CODES, convert
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import Region, subrange
@@ -41,17 +42,17 @@ class _Gap(NamedTuple):
     dtype: DType
 
 
-def payloads_in(tree: Any) -> Iterator[Payload]:
+def _payloads_in(tree: Any) -> Iterator[Payload]:
     if isinstance(tree, Payload):
         yield tree
     elif isinstance(tree, dict | list):
         for child in tree.values() if isinstance(tree, dict) else tree:
-            yield from payloads_in(child)
+            yield from _payloads_in(child)
 
 
 def write_record(path: str, item: Any, job: ExportJob, meter: Meter) -> None:
     """At full precision, or at double precision where that would round a float64."""
-    converted = (each.info.dtype for each in payloads_in(item) if not each.is_exact)
+    converted = (each.info.dtype for each in _payloads_in(item) if not each.is_exact)
     bits, settings = (64, "Double") if np.dtype("float64") in converted else (32, "Full")
     is_gzip = path.endswith(".gz")
     recorder = f"NamedMpk{'Gz' * is_gzip}FileRecorder"
@@ -86,7 +87,7 @@ class _Outline:
             import msgpack
         except ImportError:
             cause = "writing ruda's records needs msgpack: pip install 'anyshard[formats]'"
-            raise Error(Code.INVALID_ARGUMENT, cause) from None
+            raise refused(cause) from None
         self.gaps: list[_Gap] = []
         self._file, self._precision, self._packer = file, precision, msgpack.Packer()
 
