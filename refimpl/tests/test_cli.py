@@ -154,6 +154,15 @@ def test_help_and_inspect_import_nothing_heavy(cli, path):
     assert formats <= {"registry", "problems"}
 
 
+def test_the_entry_point_leaves_the_collector_on():
+    code = (
+        "import atexit, gc; from anyshard._cli.start import start\n"
+        "atexit.register(lambda: print(gc.isenabled())); start()"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, "--version"], text=True)
+    assert output == f"anyshard {anyshard.__version__}, format 1.0\nTrue\n"
+
+
 def test_the_public_names_load_on_first_use():
     assert set(anyshard.__all__) <= set(dir(anyshard))
     assert all(getattr(anyshard, name).__name__ == name for name in anyshard.__all__)

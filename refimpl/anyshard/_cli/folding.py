@@ -38,7 +38,7 @@ def tensor_table(tensors: Collection[TensorInfo], *, unfolded: bool) -> str:
     else:
         text = table(rows, right=[1, 4])
     if hidden := len(tensors) - sum(map(len, shown)):
-        size = size_text(_nbytes(tensors) - sum(map(_nbytes, shown)))
+        size = size_text(sum(map(_nbytes, groups)) - sum(map(_nbytes, shown)))
         text += f"\nand {counted(hidden, 'more tensor')}, {size}; --all lists every one"
     return text
 
@@ -86,8 +86,8 @@ def _place(group: Group) -> tuple[int, str]:
     return ROLES.index(first.role), _NUMBER.sub(lambda number: number[0].zfill(9), first.name)
 
 
-def _nbytes(tensors: Collection[TensorInfo]) -> int:
-    return sum([info.nbytes for info in tensors])
+def _nbytes(group: Group) -> int:
+    return len(group) * group[0].nbytes
 
 
 def _notes(info: TensorInfo) -> str:

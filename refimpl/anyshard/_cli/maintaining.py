@@ -36,7 +36,7 @@ def materialize(source: str, destination: str, **options: Any) -> None:
 )
 @click.option("--dry-run", is_flag=True, help="Only list what would be removed.")
 def gc(path: str, min_age: int, dry_run: bool) -> None:
-    """Remove the abandoned and replaced saves in a checkpoint's folder.
+    """Remove a checkpoint's abandoned and replaced saves.
 
     The committed save always stays. PATH is one checkpoint, not a folder of steps.
     """
