@@ -19,8 +19,9 @@ from anyshard._documents.catalog import (
     slot_name,
 )
 from anyshard._documents.conventions import QUANTIZED
+from anyshard._documents.schemes import check_component
 from anyshard._engine.source import Source
-from anyshard._errors import Code, Error, some
+from anyshard._errors import Code, Error, blame, some
 from anyshard._formats.adapted import AdaptedSource, is_float
 from anyshard._formats.problems import refused, report
 
@@ -128,8 +129,10 @@ class Selection:
         else:
             name, *aliases = dict.fromkeys(map(renaming, names))
         is_weight = info.role in WEIGHT_ROLES and is_float(info.dtype)
-        is_weight &= QUANTIZED not in info.attributes  # Its scheme fixes a component's dtype.
         dtype = self.cast if is_weight and self.cast is not None else info.dtype
+        if dtype != info.dtype and QUANTIZED in info.attributes:
+            with blame(tensor=info.name):
+                check_component(replace(info, dtype=dtype))
         return replace(info, name=name, aliases=tuple(aliases), parameter=parameter, dtype=dtype)
 
     def _check_patterns(self, catalog: Catalog) -> None:

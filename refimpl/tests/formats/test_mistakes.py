@@ -51,15 +51,15 @@ def test_a_destination_of_the_wrong_kind(saved, tmp_path, overwrite):
         anyshard.export(saved, tmp_path / "file", to="dcp", overwrite=overwrite)
 
 
-def test_a_cast_spares_the_components_of_a_quantized_weight(path, tmp_path):
+def test_a_cast_does_not_take_a_quantized_weight_out_of_its_scheme(path, tmp_path):
     weight = Quantized("k", "nf4", (2, 4), ["packed", "scales"], {"block_size": 4})
     parts = {"packed": arange(4, dtype=np.uint8), "scales": np.float32([0.1, 0.3])}
     state = {name: Shard(a, attributes=weight.attributes(name)) for name, a in parts.items()}
     anyshard.save(path, {"w": W, **state}, fsync=False)
-    anyshard.export(path, tmp_path / "out", to="safetensors", cast="bf16", exclude="packed")
-    written = read_safetensors(tmp_path / "out")
-    assert_same(written["scales"], parts["scales"])
-    assert written["w"].dtype == "bfloat16"
+    with refused("invalid_argument", "'scales'", "float32"):
+        anyshard.export(path, tmp_path / "out", to="safetensors", cast="bf16")
+    anyshard.export(path, tmp_path / "out", to="safetensors", cast="bf16", select="w")
+    assert read_safetensors(tmp_path / "out")["w"].dtype == "bfloat16"
 
 
 def test_a_cast_replaces_the_whole_dtype_in_a_config(saved, tmp_path):
