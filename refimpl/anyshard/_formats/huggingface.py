@@ -9,23 +9,21 @@ from typing import Any
 
 from anyshard._documents.envelope import member, typed
 from anyshard._dtypes import DType
-from anyshard._engine.rules import read_typed_json
-from anyshard._formats.file_source import as_source
-from anyshard._formats.markers import is_inside, read_text
-from anyshard._formats.problems import malformed
+from anyshard._formats.markers import is_inside, read_object, read_text
+from anyshard._formats.problems import as_source, malformed
 from anyshard._storage.locations import Location, local_path
 
 FILES_VALUE = "huggingface_files"  # the value that keeps the configuration, by file name
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 CONFIG_FILES = (CONFIG, "generation_config.json", ADAPTER_CONFIG)
 
-_DTYPE = re.compile(r'("(?:torch_)?dtype"\s*:\s*")b?float[0-9]+')
+_DTYPE = re.compile(r'("(?:torch_)?dtype"\s*:\s*")b?float\w+')
 
 
 def read_weight_map(path: str) -> dict[str, str]:
     """The file that holds each tensor."""
     with as_source(path):
-        index = typed(read_typed_json(path), dict, "the index")
+        index = read_object(path)
         places: dict[str, Any] = member(index, "weight_map", dict)
         for file in places.values():
             if not is_inside(typed(file, str, "a file's name")):

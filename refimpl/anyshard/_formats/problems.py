@@ -1,8 +1,10 @@
-"""How importers refuse a source, and how they say what they could not carry over."""
+"""How importers and exporters refuse, and how they say what they could not carry over."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from anyshard._errors import Code, Error
 
@@ -15,5 +17,22 @@ def unsupported(cause: str, *, tensor: str | None = None, file: str | None = Non
     return Error(Code.UNSUPPORTED_SOURCE, cause, tensor=tensor, file=file)
 
 
+def refused(cause: str, tensor: str | None = None) -> Error:
+    """What was asked for cannot be done, though nothing is wrong with the source."""
+    return Error(Code.INVALID_ARGUMENT, cause, tensor=tensor)
+
+
 def report(message: str) -> None:
     warnings.warn(message, stacklevel=2)
+
+
+@contextmanager
+def as_source(path: str) -> Iterator[None]:
+    """Report what our own parsing helpers find as a fault in another tool's file."""
+    try:
+        yield
+    except Error as error:
+        error.file = error.file or path
+        if error.code in (Code.INVALID_DOCUMENT, Code.INVALID_ARGUMENT, Code.INVALID_LAYOUT):
+            error.code = Code.INVALID_SOURCE
+        raise

@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 
 from anyshard import _dtypes, _limits
-from anyshard._formats.file_source import as_source
-from anyshard._formats.problems import malformed, report, unsupported
+from anyshard._formats.problems import as_source, malformed, report, unsupported
 from anyshard._formats.pytorch.allow_list import Storage, TensorView
 from anyshard._formats.pytorch.inert import Global, Instance, expect, expect_counts
 from anyshard._formats.pytorch.saved import Saved
 from anyshard._layout.integers import as_shape
 
-CLASS_KEY = "__class__"
+_CLASS_KEY = "__class__"
 
 _MOST_DEPTH = _limits.VALUE_DEPTH - 8  # The caller may nest the result a little further.
 _LEAST_PARTS, _PARTS_PER_BYTE = 2**12, 4
@@ -76,7 +75,7 @@ class _Simplifier:
             return array.item() if value.kind.name == "scalar" else array
         parts = {"args": value.args, "state": value.state}
         parts |= {"items": value.items, "entries": value.entries}
-        return {CLASS_KEY: self.tree(value.kind)} | {
+        return {_CLASS_KEY: self.tree(value.kind)} | {
             name: self.tree(part) for name, part in parts.items() if part not in (None, (), [], {})
         }
 
