@@ -1,4 +1,4 @@
-from anyshard._cli.main import main
+from anyshard._cli.start import start
 
 if __name__ == "__main__":
-    main()
+    start()

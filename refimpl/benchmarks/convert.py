@@ -1,6 +1,6 @@
 """Time and peak memory of import and export, beside torch's dcp_to_torch_save.
 
-Each run is a process of its own. Seconds leave out its start and `import torch`; the peak is that
+Each run is a process of its own. Seconds leave out its start and its imports; the peak is that
 of the whole process.
 """
 
@@ -20,6 +20,7 @@ import anyshard
 
 BUDGET = "256MiB"
 PEER = "dcp_to_torch_save"
+IMPORT = "import anyshard; anyshard.open"  # The first use imports the API.
 TIMED = """
 import json, re, sys, time
 {setup}
@@ -87,7 +88,7 @@ def measure(work, models, arguments):
 
     def importing(path):
         call = f"anyshard.import_checkpoint(source, destination, {options})"
-        return contender("import anyshard", call, path, result)
+        return contender(IMPORT, call, path, result)
 
     def timed(contenders):
         return interleaved(arguments.rounds, contenders).items()
@@ -102,7 +103,7 @@ def measure(work, models, arguments):
     remove(source)
     for to in ("huggingface", "dcp", "zarr"):
         call = f"anyshard.export(source, destination, to={to!r}, everything=True, {options})"
-        yield from timed({f"export {to}": contender("import anyshard", call, result, source)})
+        yield from timed({f"export {to}": contender(IMPORT, call, result, source)})
         check_export(source, to, result)
     yield from timed({"import torch.save": importing(saved)})
     check_import(result, shapes)
