@@ -2,7 +2,9 @@ import gc
 import subprocess
 import sys
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -173,3 +175,33 @@ assert "torch" not in sys.modules
     )
     assert (ended.returncode, ended.stderr) == (0, "")
     assert_same(anyshard.open(path).read("w"), np.arange(100_000))
+
+
+def test_threads_that_share_a_saver_never_get_each_others_arrays(tmp_path, monkeypatch):
+    saver, copy = anyshard.AsyncSaver(), snapshot.SnapshotBuffer.copy
+    saver.save(tmp_path / "first", {"w": np.full(4, -1)}).wait()
+    monkeypatch.setattr(snapshot.SnapshotBuffer, "copy", lambda *a: (copy(*a), time.sleep(0.05))[0])
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda n: saver.save(tmp_path / str(n), {"w": np.full(4, n)}).wait(), (0, 1)))
+    for number in (0, 1):
+        assert_same(anyshard.open(tmp_path / str(number)).read("w"), np.full(4, number))
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_save(tmp_path):
+    script = """
+import os, signal, sys, threading, numpy, anyshard
+
+gate, run = threading.Event(), anyshard.PendingSave._run
+anyshard.PendingSave._run = lambda *arguments: (gate.wait(), run(*arguments))
+manager, state = anyshard.Manager(sys.argv[1]), {"w": numpy.zeros(2)}
+manager.save(1, state)
+manager.save_async(2, state)
+if not os.fork():
+    signal.alarm(20)
+    os._exit(manager.resume(state))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+gate.set()
+print(manager.resume(state))
+"""
+    command = [sys.executable, "-c", script, tmp_path]
+    assert subprocess.run(command, capture_output=True, timeout=120).stdout.split() == [b"1", b"2"]

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack
 
@@ -85,12 +87,13 @@ class AsyncSaver:
     """Saves in the background, one at a time, from a host buffer that it reuses.
 
     Each call first waits for the save before it. If that one failed and no `wait` has said so, the
-    call raises its error and saves nothing. Use a saver from one thread.
+    call raises its error and saves nothing.
     """
 
     def __init__(self) -> None:
         self._buffer = SnapshotBuffer()
         self._pending: PendingSave[Any] | None = None
+        self._process, self._lock = os.getpid(), threading.RLock()
 
     def save(
         self, path: Location, state: State, **options: Unpack[SaveOptions]
@@ -114,34 +117,50 @@ class AsyncSaver:
 
     def wait(self) -> None:
         """Wait for the save in progress, and raise its error unless that has been raised before."""
-        if self._pending is not None:
-            self._pending._ended.wait()  # If this is interrupted, the buffer is still in use.
-            pending, self._pending = self._pending, None
-            if not pending._reported:
-                pending.wait()
+        with self._alone():
+            if self._pending is not None:
+                self._pending._ended.wait()  # If this is interrupted, the buffer is still in use.
+                pending, self._pending = self._pending, None
+                if not pending._reported:
+                    pending.wait()
 
     def close(self) -> None:
         """Wait, and free the buffer. A later save makes a new one."""
-        try:
-            self.wait()
-        finally:
-            self._buffer.release()
+        with self._alone():
+            try:
+                self.wait()
+            finally:
+                self._buffer.release()
 
     def _save_with(
         self, write: Callable[..., Result], state: State, given: Mapping[str, Any]
     ) -> PendingSave[Result]:
-        self.wait()
         options = copy_of(given)
         if options.get("base") is not None:
             options["base"] = settled(options["base"])
         if options.get("inherit") is not None:
             options["inherit"] = as_names(options["inherit"], "an inherited name")
-        snapshot = self._buffer.copy_state(state, thread_count(options.get("threads")))
-        return self._start(partial(write, snapshot, **options))
+        threads = thread_count(options.get("threads"))
+        return self._start(
+            lambda buffer: partial(write, buffer.copy_state(state, threads), **options)
+        )
 
-    def _start(self, write: Callable[[], Result]) -> PendingSave[Result]:
-        self._pending = pending = PendingSave(write)
+    def _start(
+        self, snapshot: Callable[[SnapshotBuffer], Callable[[], Result]]
+    ) -> PendingSave[Result]:
+        """`snapshot` fills the buffer, and returns the work for the background."""
+        with self._alone():
+            self.wait()
+            self._pending = pending = PendingSave(snapshot(self._buffer))
         return pending
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Another thread's snapshot would overwrite one that is being written."""
+        if self._process != os.getpid():  # After a fork, the parent's save would never end here.
+            self._process, self._lock, self._pending = os.getpid(), threading.RLock(), None
+        with self._lock:
+            yield
 
     def __enter__(self) -> Self:
         return self

@@ -16,6 +16,7 @@ from anyshard._engine.delta import inherit_from
 from anyshard._engine.options import WriteOptions, WriteSettings
 from anyshard._engine.part_writer import Receipt
 from anyshard._engine.save import save_part
+from anyshard._engine.snapshot import SnapshotBuffer
 from anyshard._errors import Code, Error
 from anyshard._storage.locations import Location, open_store
 from anyshard.torch._description import Described, Description
@@ -98,8 +99,11 @@ class CollectiveSave:
             self._description = Description(team, state, buffers=buffers, gradients=gradients)
 
     def start(self) -> PendingSave[str]:
-        self._description.snapshot(saver._buffer, self._settings.threads, set(self._inherit or ()))
-        return saver._start(self.run)
+        def snapshot(buffer: SnapshotBuffer) -> Callable[[], str]:
+            self._description.snapshot(buffer, self._settings.threads, set(self._inherit or ()))
+            return self.run
+
+        return saver._start(snapshot)
 
     def run(self) -> str:
         team = self._team
