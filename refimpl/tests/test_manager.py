@@ -179,3 +179,36 @@ def test_a_copied_run_prunes_its_own_steps(tmp_path):
 def test_a_faulty_policy_is_refused(path, options):
     with refused("invalid_argument", "keep_last"):
         anyshard.Manager(path, **options)
+
+
+def test_a_linked_step_keeps_its_base_and_its_owners_unfinished_save(tmp_path):
+    manager = anyshard.Manager(tmp_path / "run", keep_last=1)
+    manager.save(0, {"frozen": np.ones(2), **state_at(0)})
+    anyshard.save(tmp_path / "other", state_at(1), base=manager.path(0))
+    (tmp_path / "run/step-1").symlink_to(tmp_path / "other")
+    save_id = save_ranks(tmp_path / "other", [state_at(9)], commit=False)
+    manager.save(2, state_at(2))
+    assert_same(anyshard.open(tmp_path / "other").read("frozen"), np.ones(2))
+    anyshard.commit(tmp_path / "other", save_id=save_id, overwrite=True)
+
+
+def test_a_resume_that_would_not_take_the_newest_work_is_logged(path, caplog):
+    manager = anyshard.Manager(path)
+    (path / "step-900").mkdir(parents=True)
+    (path / "step-900/__0_0.distcp").touch()
+    (path / "step-3").touch()
+    assert manager.resume(state_at(0)) is None
+    assert "no anyshard commit in step-900, step-3; starting afresh" in caplog.text
+    manager.save(50, state_at(50))
+    assert manager.resume(state_at(0)) == 50 and "would take" not in caplog.text
+    assert "no anyshard commit in step-900; resuming from step 50" in caplog.text
+    manager.save(10, state_at(10))
+    assert "step 10 is saved, but a resume would take step 50" in caplog.text
+    assert "pruning failed" not in caplog.text and folders(manager) == [3, 10, 50, 900]
+
+
+def test_faulty_arguments_are_refused_before_they_matter(path):
+    with pytest.raises(TypeError, match="strcit"):
+        anyshard.Manager(path).resume(state_at(0), strcit=False)
+    with refused("invalid_argument", "the step"):
+        anyshard.Manager(path).save_async(-1, state_at(0))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable
 from functools import partial
 from typing import Any, Unpack
@@ -34,6 +35,7 @@ class Manager(StepFolders):
         self, step: int, state: State, **options: Unpack[SaveOptions]
     ) -> PendingSave[str]:
         """As `save`, but return after a snapshot, as `AsyncSaver.save` does."""
+        self.path(step)  # Refuses a faulty step now.
         return self._saver._save_with(partial(self._save, step), state, options)
 
     def commit(
@@ -67,8 +69,10 @@ class Manager(StepFolders):
 
         The options are those of `Checkpoint.load_into`.
         """
+        # A misspelt option must fail at the first launch, and not at the first restart.
+        inspect.signature(checkpoint.Checkpoint.load_into).bind(None, state, **options)
         self.wait()
-        step = self.latest()
+        step = self._step_to_resume()
         if step is not None:
             checkpoint.open(self.path(step)).load_into(state, **options)
         return step

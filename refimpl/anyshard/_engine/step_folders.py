@@ -13,7 +13,7 @@ from anyshard._engine.background import AsyncSaver, log
 from anyshard._engine.cleanup import DEFAULT_MIN_AGE, gc, remove_save
 from anyshard._engine.lookup import current_root, is_save, read_if_present
 from anyshard._engine.reader import SaveReader
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, some
 from anyshard._layout.integers import integer
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import Store
@@ -23,13 +23,7 @@ _DAMAGE = (Code.NOT_A_CHECKPOINT, Code.INVALID_DOCUMENT, Code.CORRUPT, Code.MISS
 
 
 class StepFolders:
-    """What every manager shares. There is no pointer to the latest step: the commits are the truth.
-
-    Args:
-        directory: holds a folder `step-N` for each checkpoint. One run writes to it at a time.
-        keep_last: how many of the newest steps to keep. None keeps all.
-        keep_every: also keep each step that is a multiple of this.
-    """
+    """What every manager shares. No pointer names the latest step: the commits are the truth."""
 
     def __init__(
         self, directory: Location, *, keep_last: int | None = None, keep_every: int | None = None
@@ -86,8 +80,18 @@ class StepFolders:
             if read_if_present(open_store(self.path(step)), keys.ROOT) is not None:
                 yield step
 
+    def _step_to_resume(self) -> int | None:
+        """What is passed over may be another tool's checkpoint, or one that was half copied."""
+        latest = self.latest()
+        if later := [f"step-{n}" for n in self._folders() if latest is None or n > latest]:
+            outcome = "starting afresh" if latest is None else f"resuming from step {latest}"
+            log.warning("%s has no anyshard commit in %s; %s", self.directory, some(later), outcome)
+        return latest
+
     def _prune_after(self, step: int) -> None:
         try:
+            if (latest := self.latest()) != step:
+                log.warning("step %d is saved, but a resume would take step %s", step, latest)
             self._prune(step, finished=True)
         except Error as error:  # The commit stands, and the next one prunes again.
             log.warning("step %d is saved, but pruning failed: %s", step, error)
@@ -99,15 +103,16 @@ class StepFolders:
         expired = [
             step
             for step in (earlier[self._keep_last :] if self._keep_last else [])
-            if not (self._keep_every and step % self._keep_every == 0)
+            if not (self._keep_every and step % self._keep_every == 0) and self._owns(step)
         ]
         needed = {self._bases[committed[step]] for step in committed.keys() - expired}
         expired = [step for step in expired if committed[step] not in needed]
         # Deltas go before their bases, so that a crash here leaves none without its base.
         expired.sort(key=lambda step: self._bases[committed[step]] is None)
-        removed = [step for step in expired if _remove(open_store(self.path(step)))]
+        for step in expired:
+            _remove(open_store(self.path(step)))
 
-        for step in self._folders():
+        for step in filter(self._owns, self._folders()):
             store = open_store(self.path(step))
             is_past = current is not None and step < current + finished
             if step not in committed and read_if_present(store, keys.ROOT) is not None:
@@ -116,7 +121,11 @@ class StepFolders:
                 _remove(store)
             elif len(store.children() or []) > 2 * (step in committed):  # Beside root and save.
                 gc(store.location, min_age=0 if is_past else DEFAULT_MIN_AGE)
-        return sorted(removed)
+        return sorted(expired)
+
+    def _owns(self, step: int) -> bool:
+        """A file with a step's name is someone else's, and so is what a symlink points to."""
+        return not (os.path.islink(self.path(step)) or os.path.isfile(self.path(step)))
 
     def _survey(self) -> dict[int, str]:
         """The digests of the committed steps' manifests, newest first. Fills in their bases."""
@@ -154,10 +163,8 @@ class StepFolders:
         return f"<{type(self).__name__} {self.directory!r}>"
 
 
-def _remove(store: Store) -> bool:
+def _remove(store: Store) -> None:
     """The root goes first, so a step is never seen as committed with its data half gone."""
-    if os.path.islink(store.location):  # What it points to belongs to someone else.
-        return False
     store.delete([keys.ROOT])
     store.flush()
     names = store.children() or []
@@ -167,7 +174,6 @@ def _remove(store: Store) -> bool:
     for save_id in saves:
         remove_save(store, save_id)
     store.remove_if_empty()
-    return True
 
 
 def _count(value: int, what: str, least: int) -> int:

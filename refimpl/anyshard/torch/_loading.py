@@ -61,14 +61,21 @@ def load(path: Location, state: JobState, **options: Unpack[LoadOptions]) -> Loa
     """
     team = Team("load", options)
     with team.reporting():
+        check_options(options)
         saver.wait()
         return load_with(team, path, state, options)
 
 
-@torch.no_grad()
-def load_with(team: Team, path: Location, state: JobState, options: LoadOptions) -> LoadReport:
+def check_options(options: LoadOptions) -> None:
     if unknown := options.keys() - LoadOptions.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if (policy := options.get("policy")) not in (None, *checkpoint._POLICIES):
+        cause = f"policy is one of {checkpoint._POLICIES}, not {policy!r}"
+        raise Error(Code.INVALID_ARGUMENT, cause)
+
+
+@torch.no_grad()
+def load_with(team: Team, path: Location, state: JobState, options: LoadOptions) -> LoadReport:
     strict, cast = options.get("strict", True), options.get("cast", False)
     saved = _open_together(team, path, options)
     targets, asked = _targets_of(team, saved, Entries(state), options)

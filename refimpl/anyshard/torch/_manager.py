@@ -8,7 +8,7 @@ from typing import Unpack
 from anyshard._engine.background import AsyncSaver, PendingSave
 from anyshard._engine.step_folders import StepFolders
 from anyshard.torch._entries import JobState
-from anyshard.torch._loading import LoadOptions, load_with
+from anyshard.torch._loading import LoadOptions, check_options, load_with
 from anyshard.torch._saving import CollectiveSave, SaveOptions, saver
 from anyshard.torch._team import Team
 
@@ -43,8 +43,9 @@ class Manager(StepFolders):
         """Load the latest step into `state` and return it. If there is none, change nothing."""
         team = Team("resume", options)
         with team.reporting():
+            check_options(options)  # At the first launch too, when there is nothing to load.
             self.wait()
-            step: int | None = team.ask_first("find the latest step", self.latest)
+            step: int | None = team.ask_first("find the latest step", self._step_to_resume)
             if step is not None:
                 load_with(team, self.path(step), state, options)
         team.leave()
