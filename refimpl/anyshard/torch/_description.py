@@ -13,6 +13,7 @@ from anyshard._engine.shards import Shard
 from anyshard._engine.snapshot import SnapshotBuffer
 from anyshard._errors import Code, Error, blame
 from anyshard.torch._entries import (
+    KEY_ATTRIBUTE,
     MODEL,
     PER_RANK_ATTRIBUTE,
     Entries,
@@ -25,7 +26,7 @@ from anyshard.torch._layouts import Copies, Held, Layouts, find_copies, local
 from anyshard.torch._modules import Models, ModelTensor
 from anyshard.torch._optimizers import LiveOptimizer, OptimizerRecord, name_groups
 from anyshard.torch._team import Team
-from anyshard.torch._values import Path, to_value
+from anyshard.torch._values import Keep, Path, to_value
 
 BUFFER_RULES = ("same", "first", "per_rank")
 
@@ -60,9 +61,10 @@ class Description:
             self._add_model_tensor(each, buffers, gradients)
         for module in models.states:
             for key, name in module.values.items():
-                self._add_value(name, to_value(module.state_dict[key]), per_rank=False)
+                self._add_value(name, module.state_dict[key], per_rank=False)
         self._records = [OptimizerRecord(LiveOptimizer(e, models)) for e in entries.optimizers]
         for record in self._records:
+            record.live.check_is_within(team.global_ranks)
             for parameter, slot, tensor in record.slots:
                 optimizer = record.live.name
                 name = slot_name(parameter, slot, optimizer)
@@ -72,9 +74,9 @@ class Description:
             self._add(entry.name, entry.item, role=role, attributes=attributes_for(entry.key))
         for entry in entries.objects:
             keep = None if entry.per_rank else partial(self._keep, entry)
-            self._add_value(entry.name, to_value(entry.item.state_dict(), keep), entry.per_rank)
+            self._add_value(entry.name, entry.item.state_dict(), entry.per_rank, keep)
         for entry in entries.values:
-            self._add_value(entry.name, to_value(entry.item), entry.per_rank)
+            self._add_value(entry.name, entry.item, entry.per_rank)
 
     def snapshot(self, buffer: SnapshotBuffer, threads: int, skipped: Container[str]) -> None:
         names = [name for name in self._tensors if name not in skipped]
@@ -93,6 +95,9 @@ class Description:
         shards = {}
         for name, held in self._tensors.items():
             own, details = copies.get(name, ()), self._details[name]
+            if details.get("role") == "gradient" and own != copies.get(details["parameter"], ()):
+                cause = "only some replicas of its parameter have it; call average_gradients()"
+                raise Error(Code.DISAGREEMENT, cause, tensor=name)
             if name in self._from_first_rank:
                 details = details | {"source_rank": own[0][0] if own else 0}
             shards[name] = self._layouts.shard(held, own, **details)
@@ -113,12 +118,12 @@ class Description:
             self._from_first_rank.add(name)
         if rule == "per_rank" and local(tensor) is tensor:
             attributes |= {PER_RANK_ATTRIBUTE: True}
-            self._add_value(name, to_value(tensor), per_rank=True)
+            self._add_value(name, tensor, per_rank=True)
         self._add(name, tensor, role="buffer", aliases=aliases, attributes=attributes)
 
     def _keep(self, entry: Entry, path: Path, tensor: torch.Tensor) -> str:
         name = joined(entry.name, *path)
-        self._add(name, tensor, role="other", attributes=attributes_for(entry.key))
+        self._add(name, tensor, role="other", attributes={KEY_ATTRIBUTE: entry.key})
         return name
 
     def _add(self, name: str, tensor: torch.Tensor, **details: Any) -> None:
@@ -129,10 +134,11 @@ class Description:
         with blame(tensor=name):
             self._tensors[name], self._details[name] = self._layouts.held(tensor), details
 
-    def _add_value(self, name: str, value: Any, per_rank: bool) -> None:
+    def _add_value(self, name: str, value: Any, per_rank: bool, keep: Keep | None = None) -> None:
         if name in self._values or name in self._rank_values:
             raise Error(Code.INVALID_ARGUMENT, f"the state has two values named {name!r}")
-        (self._rank_values if per_rank else self._values)[name] = value
+        with blame(tensor=name):
+            (self._rank_values if per_rank else self._values)[name] = to_value(value, keep)
 
 
 def _as_numpy(tensor: torch.Tensor) -> Any:

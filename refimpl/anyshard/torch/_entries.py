@@ -12,6 +12,7 @@ from torch import nn
 
 from anyshard._documents.values import check_name
 from anyshard._errors import Code, Error
+from anyshard.torch import _custom
 from anyshard.torch._rng import RNG, GeneratorState
 
 JobState = Mapping[str, Any] | nn.Module
@@ -56,6 +57,20 @@ class Entries:
         self.keys = [check_name(key, "a key of the state") for key in state]
         for key, item in state.items():
             self._add(Entry(key, key, item, replace=_setter(state, key)))
+        # Last, because another object may draw numbers as it gives or takes its state.
+        self.objects.sort(key=lambda entry: isinstance(entry.item, RNG | GeneratorState))
+        self._check_nothing_is_hidden()
+
+    def _check_nothing_is_hidden(self) -> None:
+        given = [(entry.name, each) for entry in self.optimizers for each in entry.item]
+        for name, optimizer in given:
+            for attribute, inner in _custom.inner_optimizers(optimizer):
+                if not any(inner is each for _, each in given):
+                    raise Error(
+                        Code.INVALID_ARGUMENT,
+                        f"optimizer {name!r} keeps state in its {attribute!r}, which its"
+                        " state_dict() leaves out; put that in the state too",
+                    )
 
     def _add(self, entry: Entry) -> None:
         item = entry.item
@@ -66,10 +81,14 @@ class Entries:
         if isinstance(item, RNG | torch.Generator):
             generator = item if isinstance(item, RNG) else GeneratorState(item)
             self.objects.append(entry._replace(item=generator, per_rank=True))
-        elif not entry.per_rank and all(isinstance(each, nn.Module) for each in several):
+        elif not entry.per_rank and all(map(_custom.is_usual_module, several)):
             self.modules.append(entry._replace(item=several))
-        elif not entry.per_rank and all(isinstance(o, torch.optim.Optimizer) for o in several):
+        elif not entry.per_rank and all(map(_custom.is_usual_optimizer, several)):
             self.optimizers.append(entry._replace(item=several))
+            for number, each in enumerate(several):
+                if _custom.has_own_dict(each):
+                    name = joined(entry.name, "_extra_state", *([number] if number else []))
+                    self.objects.append(Entry(entry.key, name, _custom.ExtraState(each)))
         elif _is_stateful(item):
             self.objects.append(entry)
         elif isinstance(item, torch.Tensor) and not entry.per_rank:

@@ -56,8 +56,8 @@ class LoadOptions(TeamOptions, total=False):
 def load(path: Location, state: JobState, **options: Unpack[LoadOptions]) -> LoadReport:
     """Restore `state` from a checkpoint of any number of ranks. Every rank calls this.
 
-    Modules, optimizers, stateful objects and tensors are filled in place, and plain values are
-    replaced in the dict. No rank changes anything unless the checks pass on all of them.
+    Modules, optimizers, stateful objects, tensors and containers are filled in place, and other
+    values are replaced in the dict. No rank changes anything unless the checks pass on all of them.
     """
     team = Team("load", options)
     with team.reporting():
@@ -97,9 +97,12 @@ def load_with(team: Team, path: Location, state: JobState, options: LoadOptions)
         file=saved.path,
     )
 
-    sharing = ReadingOnce(team, targets.tensors if options.get("broadcast") else {})
+    sharing = ReadingOnce(
+        team, targets.tensors if options.get("broadcast") else {}, targets.sources
+    )
     wanted = [each for each in matching.wanted if each.name not in sharing.received]
     fill(saved._reader, wanted, [], saved._fetch(options.get("progress")))
+    team.barrier("read its share")  # What follows may run collectives, which a failure would hang.
     sharing.broadcast()
     for step in targets.afterwards:
         step()

@@ -28,7 +28,7 @@ class ModelTensor:
 
 @dataclass
 class ModuleState:
-    """A module whose state dict holds more than its own tensors, and so must be given it back."""
+    """A module's state dict, which may hold more than the module's own tensors."""
 
     module: nn.Module
     state_dict: dict[str, Any]
@@ -71,36 +71,28 @@ class Models:
                         )
 
     def _add_module(self, entry: Entry, root: nn.Module) -> None:
-        modules = list(_walk(root, "", "", False))
+        modules = list(_walk(root, "", ""))
         self._modules += [module for module, *_ in modules]
         state_dict = root.state_dict(keep_vars=True)  # This makes FSDP2 put its shards back.
-        prefixes = {raw: (clean, in_ddp) for _, raw, clean, in_ddp in modules}
-        own = {
-            id(tensor)
-            for module, *_ in modules
-            for tensor in (*module._parameters.values(), *module._buffers.values())
-        }
-        values, is_plain = {}, True
+        prefixes = {raw: clean for _, raw, clean in modules}
+        broadcast = {id(buffer) for module, *_ in modules for buffer in _broadcast_by(module)}
+        values = {}
         for key, item in state_dict.items():
             cut = key.rfind(".") + 1
             while key[:cut] not in prefixes:  # A hook has made the key up.
                 cut = key.rfind(".", 0, cut - 1) + 1
-            prefix, in_ddp = prefixes[key[:cut]]
-            name = joined(entry.name, prefix + key[cut:])
+            name = joined(entry.name, prefixes[key[:cut]] + key[cut:])
             if isinstance(item, torch.Tensor) and not key.endswith("_extra_state"):
-                self._add_tensor(entry.key, name, item, in_ddp)
+                self._add_tensor(entry.key, name, item, id(item) in broadcast)
             else:
                 values[key] = name
-            is_plain &= id(item) in own and key not in values
-        if not is_plain:
-            self.states.append(ModuleState(root, state_dict, values))
+        self.states.append(ModuleState(root, state_dict, values))
 
-    def _add_tensor(self, key: str, name: str, tensor: torch.Tensor, in_ddp: bool) -> None:
+    def _add_tensor(self, key: str, name: str, tensor: torch.Tensor, is_broadcast: bool) -> None:
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             cause = "it has no memory yet; call to_empty(), or run a lazy module once"
             raise Error(Code.INVALID_ARGUMENT, cause, tensor=name)
-        is_parameter = isinstance(tensor, nn.Parameter)
-        new = ModelTensor(key, [], tensor, is_parameter, in_ddp and not is_parameter)
+        new = ModelTensor(key, [], tensor, isinstance(tensor, nn.Parameter), is_broadcast)
         known = self._by_place.setdefault(_place_of(tensor), new)
         if known is new:
             self.tensors.append(new)
@@ -111,17 +103,14 @@ class Models:
         self._by_identity.setdefault(id(tensor), known if known.tensor is tensor else new)
 
 
-def _walk(
-    module: nn.Module, raw: str, clean: str, in_ddp: bool
-) -> Iterator[tuple[nn.Module, str, str, bool]]:
-    """Each module, its prefix in the state dict and without wrappers, and whether DDP syncs it."""
+def _walk(module: nn.Module, raw: str, clean: str) -> Iterator[tuple[nn.Module, str, str]]:
+    """Each module, its prefix in the state dict, and its prefix without wrappers."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel):
         cause = "FullyShardedDataParallel is not supported; use fully_shard (FSDP2)"
         raise Error(Code.INVALID_ARGUMENT, cause)
-    yield module, raw, clean, in_ddp
+    yield module, raw, clean
     is_parallel = isinstance(module, DistributedDataParallel | DataParallel)
-    in_ddp |= isinstance(module, DistributedDataParallel) and bool(module.broadcast_buffers)
     for name, child in module._modules.items():
         if child is None:
             continue
@@ -131,8 +120,15 @@ def _walk(
             child,
             raw if hidden else f"{raw}{name}.",
             clean if is_wrapped else f"{clean}{name}.",
-            in_ddp,
         )
+
+
+def _broadcast_by(module: nn.Module) -> list[torch.Tensor]:
+    """The buffers that DDP overwrites with its first rank's before each forward pass."""
+    if not (isinstance(module, DistributedDataParallel) and module.broadcast_buffers):
+        return []
+    buffers = module.module.named_buffers()
+    return [buffer for name, buffer in buffers if name not in module.parameters_to_ignore]
 
 
 def _place_of(tensor: torch.Tensor) -> object:

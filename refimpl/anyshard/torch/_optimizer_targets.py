@@ -55,14 +55,17 @@ class OptimizerTargets:
         self._is_native = FROM_TORCH in self._saved.attributes
 
         saved_kind, kind = self._saved.algorithm, live.kind.__name__
-        if self._is_native and targets.renamed(kind) != saved_kind:
+        if self._is_native and kind != saved_kind and targets.renamed(kind) != saved_kind:
             targets.refuse(
                 f"optimizer {live.name!r} is {kind}, but {saved_kind} was saved;"
                 f" if their state is alike, pass rename={{{kind!r}: {saved_kind!r}}}"
             )
             return
+        self._unmatched = {id(group): group for group in self._saved.groups.values()}
+        self._filled: dict[int, object] = {}
         for group in live.groups:
             self._add_group(group)
+        self._add_empty_groups()
         for stepper in live.steppers:
             other = from_value(self._saved.attributes.get(OTHER_STATE, {}))
             targets.afterwards.append(partial(stepper.state.update, other))
@@ -79,6 +82,7 @@ class OptimizerTargets:
             self._add_state(group, member, name or names[0])
             if name in self._group_of:
                 settings = self._group_of[name].hyperparameters
+                self._unmatched.pop(id(self._group_of[name]), None)
                 first = first or (member.names[0], settings)
                 if first[1] is not settings and (key := _difference(first[1], settings)):
                     self._targets.refuse(
@@ -87,7 +91,17 @@ class OptimizerTargets:
                         member.names[0],
                     )
         if first is not None:
-            self._targets.afterwards.append(partial(_set_hyperparameters, group, first[1]))
+            self._add_settings(group, first[1])
+
+    def _add_empty_groups(self) -> None:
+        """A scheduler works on from their rates too, and all ranks must agree on its state."""
+        empty = [group for group in self._live.groups if not group.members]
+        if len(empty) == len(self._unmatched):
+            for group, saved in zip(empty, self._unmatched.values(), strict=True):
+                self._add_settings(group, saved.hyperparameters)
+
+    def _add_settings(self, group: LiveGroup, saved: Mapping[str, Any]) -> None:
+        self._targets.afterwards.append(partial(_set_hyperparameters, group, saved, self._filled))
 
     def _add_state(self, group: LiveGroup, member: Member, name: str) -> None:
         parameter, slots = member.parameter, dict(self._slots.get(name, {}))
@@ -151,9 +165,13 @@ def _set_state(states: dict[Any, Any], parameter: torch.Tensor, state: dict[str,
         states.pop(parameter, None)
 
 
-def _set_hyperparameters(group: LiveGroup, saved: Mapping[str, Any]) -> None:
+def _set_hyperparameters(
+    group: LiveGroup, saved: Mapping[str, Any], filled: dict[int, object]
+) -> None:
     def replacing(old: Any, new: Any) -> Any:
         if isinstance(old, torch.Tensor) and isinstance(new, int | float):
+            if filled.setdefault(id(old), new) != new:  # Groups share an optimizer's default.
+                return torch.full_like(old, new)
             return old.fill_(new)  # A compiled or captured step reads this very tensor.
         if isinstance(old, tuple) and isinstance(new, tuple | list) and len(old) == len(new):
             return tuple(map(replacing, old, new))

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from anyshard._documents.catalog import Optimizer, ParameterGroup
 from anyshard._documents.values import encode_named
 from anyshard._errors import Code, Error
+from anyshard.torch._custom import is_zero
 from anyshard.torch._entries import Entry
 from anyshard.torch._layouts import local
 from anyshard.torch._modules import Models
@@ -44,6 +45,7 @@ class LiveOptimizer:
         self.name = entry.name
         self.steppers = [_stepper(optimizer) for optimizer in entry.item]
         self.kind = type(self.steppers[0])
+        self._sharded_over = [each.process_group for each in entry.item if is_zero(each)]
         if others := {type(each).__name__ for each in self.steppers} - {self.kind.__name__}:
             kinds = f"{self.kind.__name__} and {min(others)}"
             cause = f"{self.name!r} has both {kinds}; give each its own key"
@@ -57,6 +59,16 @@ class LiveOptimizer:
                     for parameter in group["params"]
                 ]
                 self.groups.append(LiveGroup([group, own], members, inner.state))
+
+    def check_is_within(self, ranks: Sequence[int]) -> None:
+        """No rank declares the state that ZeRO keeps elsewhere, so no commit would miss it."""
+        for group in self._sharded_over:
+            if outside := set(dist.get_process_group_ranks(group)).difference(ranks):
+                raise Error(
+                    Code.INVALID_ARGUMENT,
+                    f"optimizer {self.name!r} keeps some of its state on rank {min(outside)},"
+                    " which takes no part in this save",
+                )
 
     def _names(self, parameter: torch.Tensor, models: Models) -> list[str]:
         if (names := models.names_of(parameter)) is None:
@@ -149,8 +161,7 @@ def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:
 
 def _stepper(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """The optimizer that holds this rank's state."""
-    zero = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    if zero is None or not isinstance(optimizer, zero.ZeroRedundancyOptimizer):
+    if not is_zero(optimizer):
         return optimizer
     inner = getattr(optimizer, "optim", None)
     if not isinstance(inner, torch.optim.Optimizer):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,19 +22,24 @@ class ReadingOnce:
         received: the names that this rank need not read.
     """
 
-    def __init__(self, team: Team, tensors: Mapping[str, torch.Tensor]) -> None:
+    def __init__(
+        self, team: Team, tensors: Mapping[str, torch.Tensor], sources: Mapping[str, str]
+    ) -> None:
         self._team = team
         self._sends: list[tuple[dist.ProcessGroup, int, list[torch.Tensor]]] = []
         self.received: set[str] = set()
         groups = {name: self._replicas(tensor) for name, tensor in tensors.items()}
         claim = [
-            (name, dist.get_process_group_ranks(group) if group is not team.group else None)
+            (
+                name,
+                f"{sources[name]} {tensors[name].dtype}",  # Each rank has its own rename and cast.
+                dist.get_process_group_ranks(group) if group is not team.group else None,
+            )
             for name, group in groups.items()
             if group is not None
         ]
-        shared, self._any = _own_share(team, claim)
         by_group: defaultdict[dist.ProcessGroup, list[str]] = defaultdict(list)
-        for name in sorted(shared):  # One order on all ranks, for the groups too.
+        for name in sorted(_own_share(team, claim)):  # One order on all ranks, for the groups too.
             by_group[groups[name]].append(name)  # type: ignore[index]
         for group, names in by_group.items():
             total, done = sum(local(tensors[name]).nbytes for name in names) or 1, 0
@@ -49,8 +54,6 @@ class ReadingOnce:
             self._sends += [(group, reader, shards) for reader, shards in readers.items()]
 
     def broadcast(self) -> None:
-        if self._any:
-            self._team.barrier("read its share")  # A failed read must not leave others waiting.
         for group, reader, shards in self._sends:
             broadcast_tensors(shards, reader, group, BUCKET_BYTES)
 
@@ -60,22 +63,20 @@ class ReadingOnce:
         if isinstance(tensor, DTensor):
             mesh, placements = tensor.device_mesh, enumerate(tensor.placements)
             dims = [dim for dim, placement in placements if isinstance(placement, Replicate)]
-            group = mesh.get_group(max(dims, key=mesh.size)) if dims else None
+            is_member = mesh.get_coordinate() is not None
+            group = mesh.get_group(max(dims, key=mesh.size)) if dims and is_member else None
         if group is None or group.size() == 1:
             return None
         return group if f"{tensor.device.type}:" in dist.get_backend_config(group) else None
 
 
-def _own_share(team: Team, claim: list[Any]) -> tuple[list[str], bool]:
-    """The names claimed that all of their group has, and whether any rank claimed one."""
+def _own_share(team: Team, claim: list[Any]) -> set[str]:
+    """The names claimed for which all of their group wants the same elements."""
 
-    def incomplete(claims: list[Any]) -> list[Any]:
-        counts: defaultdict[tuple[str, tuple[int, ...]], int] = defaultdict(int)
-        for each in claims:
-            for name, ranks in each:
-                counts[name, tuple(ranks or ())] += 1
-        short = {name for (name, ranks), n in counts.items() if n != (len(ranks) or team.size)}
-        return [sorted(short), bool(counts)]
+    def incomplete(claims: list[Any]) -> list[str]:
+        counts = Counter(
+            (name, wanted, tuple(ranks or ())) for each in claims for name, wanted, ranks in each
+        )
+        return [name for (name, _, ranks), n in counts.items() if n != (len(ranks) or team.size)]
 
-    short, anything = team.meet("check its state", claim, incomplete)
-    return list({name for name, _ in claim}.difference(short)), anything
+    return {name for name, *_ in claim}.difference(team.meet("check its state", claim, incomplete))

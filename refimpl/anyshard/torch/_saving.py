@@ -90,6 +90,7 @@ class CollectiveSave:
         if base is None and inherit is not None:
             raise Error(Code.INVALID_ARGUMENT, "inherit= needs base=")
         self._base = None if base is None else settled(base)
+        team.operation += "" if base is None else " with base="  # It has one meeting more.
         self._inherit = None if inherit is None else as_names(inherit, "an inherited name")
         buffers, gradients = options.pop("buffers", None), options.pop("gradients", False)
         self._options = cast(WriteOptions, options)
@@ -155,4 +156,6 @@ class CollectiveSave:
                 error.cause = error.cause.replace(_CORE_ADVICE, _ADVICE)
                 if "the shared value" in error.cause:
                     error.cause += "; if each rank has its own, wrap it in PerRank"
+            elif error.code == Code.MISSING_RANK:  # Each has said that it did.
+                error.cause += "; all ranks must give one path, on storage that they share"
             raise

@@ -11,11 +11,12 @@ from torch.distributed.tensor import DTensor
 
 from anyshard._documents.catalog import TensorInfo, gradient_name
 from anyshard._errors import Code, Error
+from anyshard.torch._custom import ExtraState
 from anyshard.torch._entries import KEY_ATTRIBUTE, PER_RANK_ATTRIBUTE, Entry, joined
 from anyshard.torch._imported import ABSENT, mended, value_named
 from anyshard.torch._modules import ModelTensor, ModuleState
 from anyshard.torch._targets import Targets, new_like
-from anyshard.torch._values import Path, from_value, torch_dtype
+from anyshard.torch._values import Path, from_value, refilled, torch_dtype
 
 
 def add_model_tensor(targets: Targets, each: ModelTensor, master: TensorInfo | None) -> None:
@@ -50,7 +51,7 @@ def add_gradient(targets: Targets, each: ModelTensor) -> None:
 
 
 def add_module_state(targets: Targets, each: ModuleState) -> None:
-    """Extra state, and tensors that a hook computed, go back through `load_state_dict`."""
+    """`load_state_dict` takes extra state and computed tensors, and runs the module's hooks."""
     for key, name in each.values.items():
         if (value := value_named(targets.saved.values, targets.renamed(name))) is not ABSENT:
             each.state_dict[key] = from_value(value)
@@ -87,6 +88,8 @@ def add_object(targets: Targets, entry: Entry) -> None:
         return tensor
 
     def decode(value: Any) -> Any:
+        if value is ABSENT and isinstance(entry.item, ExtraState) and not present:
+            return {}
         value = mended(value, present, imported)
         return value if value is ABSENT else from_value(value, tensor_for)
 
@@ -101,13 +104,20 @@ def add_value(targets: Targets, entry: Entry) -> None:
             targets.refuse("this rank saved it with another shape or dtype", entry.name)
         return tensor
 
+    replace, info = entry.replace, targets.find(entry.name)
     if isinstance(entry.item, torch.Tensor):
         _restore(targets, entry, checked, entry.item.copy_)
-    elif entry.replace is not None:
-        _restore(targets, entry, from_value, entry.replace)
-    else:
+    elif replace is None:
         cause = f"{entry.name!r} cannot be replaced where it is; keep it in a dict or a list"
         raise Error(Code.INVALID_ARGUMENT, cause)
+    elif info is not None and info.attributes.get(KEY_ATTRIBUTE) == entry.key:
+        # Such as a best loss, which starts as a number and then becomes a tensor.
+        tensor = torch.empty(info.shape, dtype=torch_dtype(info.dtype))
+        targets.add(entry.name, tensor, info)
+        targets.afterwards.append(partial(replace, tensor))
+    else:
+        seen = targets.refilled
+        _restore(targets, entry, from_value, lambda new: replace(refilled(entry.item, new, seen)))
 
 
 def _restore(

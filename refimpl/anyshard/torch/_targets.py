@@ -21,6 +21,7 @@ class Targets:
     missing: what the job has and the checkpoint lacks.
     passed_over: saved tensors that are knowingly left out.
     afterwards: what to do once the tensors are filled.
+    refilled: the ids of the containers that have taken a saved value.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Targets:
         self.problems: list[Error] = []
         self.passed_over: set[str] = set()
         self.afterwards: list[Callable[[], object]] = []
+        self.refilled: set[int] = set()
         self._rename = rename or {}
 
     def renamed(self, name: str) -> str:

@@ -67,7 +67,7 @@ class Team:
         self.rank = self.group.rank() if self.group else 0
         self.size = self.group.size() if self.group else 1
         self.global_ranks = [dist.get_rank() if is_distributed() else 0]
-        self._operation = operation
+        self.operation = operation
         self._meeting = 0
         self._ended = self.size == 1
         self._failure: CalledOff | None = None
@@ -89,7 +89,7 @@ class Team:
             return combine([payload])
         key = self._key()
         with self._using_store():
-            self._store.set(f"{key}/{self.rank}", _packed([self._operation, payload]))
+            self._store.set(f"{key}/{self.rank}", _packed([self.operation, payload]))
             if self._store.add(f"{key}/arrived", 1) == self.size:
                 self._announce(key, lambda: combine(self._payloads(key)))
             return self._result(key, stage, lambda: self._absent(key))
@@ -229,7 +229,7 @@ class Team:
 
     def _timed_out(self, stage: str, absent: list[int]) -> dict[str, Any]:
         who = f"rank {some(absent)}" if absent else "the last rank to arrive"
-        cause = f"the {self._operation} was given up: {who} did not {stage} in {self._timeout:g} s"
+        cause = f"the {self.operation} was given up: {who} did not {stage} in {self._timeout:g} s"
         return _verdict_of(Error(Code.MISSING_RANK, cause), "")
 
     def _poll(self, is_done: Callable[[], bool], timeout: float) -> bool:
@@ -248,7 +248,7 @@ class Team:
             yield
         except dist.DistError as error:
             cause = (
-                f"the {self._operation} was given up: the process group's store does not answer,"
+                f"the {self.operation} was given up: the process group's store does not answer,"
                 f" so rank 0 or the launcher that hosts it has ended ({str(error).splitlines()[0]})"
             )
             raise Error(Code.MISSING_RANK, cause) from error

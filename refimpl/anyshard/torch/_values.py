@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from anyshard._engine.snapshot import copy_of
 from anyshard._errors import Code, Error
 
 Path = tuple[Any, ...]
+Keep = Callable[[Path, torch.Tensor], str]
 
 STORED_TENSOR = "stored tensor"
 
@@ -26,9 +29,7 @@ _MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 _SETS = {"set": set, "frozenset": frozenset}
 
 
-def to_value(
-    value: Any, keep: Callable[[Path, torch.Tensor], str] | None = None, path: Path = ()
-) -> Any:
+def to_value(value: Any, keep: Keep | None = None, path: Path = ()) -> Any:
     """A copy. Tensors are held in it, unless `keep` stores each elsewhere and returns its name."""
     match value:
         case None | bool() | int() | float() | str():
@@ -88,9 +89,41 @@ def from_value(
     raise Error(Code.INVALID_DOCUMENT, f"a value holds a {kind!r:.80}, which cannot be restored")
 
 
+def refilled(old: Any, new: Any, seen: set[int]) -> Any:
+    """`old` with the contents of `new` where it can take them, since the job may refer to it.
+
+    `seen` has those filled so far: one empty list may have stood in for several.
+    """
+    if not isinstance(old, type(new)) or id(old) in seen:
+        return new
+    seen.add(id(old))
+    if isinstance(new, dict):
+        items = {key: refilled(old.get(key), each, seen) for key, each in new.items()}
+        old.clear()
+        for key, each in items.items():  # A Counter's `update` would add.
+            old[key] = each
+    elif isinstance(new, list):
+        old[:] = map(partial(refilled, seen=seen), chain(old[:], repeat(None)), new)
+    elif isinstance(new, set):
+        old.clear()
+        old.update(new)
+    elif isinstance(new, deque) and old.maxlen == new.maxlen:
+        old.clear()
+        old.extend(new)
+    elif isinstance(new, np.ndarray) and _can_take(old, new):
+        old[...] = new
+    else:
+        return new
+    return old
+
+
+def _can_take(old: _dtypes.Array, new: _dtypes.Array) -> bool:
+    return old.flags.writeable and (old.shape, old.dtype) == (new.shape, new.dtype)
+
+
 def to_array(tensor: torch.Tensor) -> _dtypes.Array:
     if isinstance(tensor, DTensor):
-        raise Error(Code.INVALID_ARGUMENT, "a DTensor cannot be stored inside this value")
+        raise Error(Code.INVALID_ARGUMENT, "a DTensor cannot be stored inside a value or a PerRank")
     dtype = _dtypes.named(dtype_name(tensor.dtype))
     host = tensor.detach().cpu().resolve_conj().resolve_neg()
     array: _dtypes.Array = host.view(dtype_named(_dtypes.carrier_of(dtype))).numpy().view(dtype)

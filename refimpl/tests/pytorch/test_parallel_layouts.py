@@ -58,6 +58,18 @@ def any_placements(rank, path):
     with refused("invalid_argument", "'p'", "redistribute"):
         save(path, {"p": DTensor.from_local(expected, mesh["dp"], [Partial()])}, overwrite=True)
 
+    expected = torch.arange(48.0).view(24, 2)  # Three fused sections, cut by TP and then by FSDP2.
+    fused = nn.Module()
+    sections = [_StridedShard(0, split_factor=3)]
+    fused.qkv = nn.Parameter(distribute_tensor(expected, mesh["tp"], sections))
+    save(path.with_name("fused"), fully_shard(fused, mesh=mesh["dp"]))
+    assert np.array_equal(anyshard.open(path.with_name("fused")).read("qkv"), expected.numpy())
+
+    pair = DeviceMesh("cpu", [0, 1])
+    own = distribute_tensor(-expected, pair, [Replicate()], src_data_rank=None)
+    load(path.with_name("fused"), {"qkv": own}, broadcast=True)
+    assert own.to_local().tolist() == (expected.tolist() if rank < 2 else [])
+
 
 def test_any_placements_save_and_load_into_any_other(path):
     on_ranks(4, any_placements, path)
@@ -193,9 +205,26 @@ def unlike_ranks(rank, folder):
         load(folder / "buffers", target := normed(-1))
         assert target.running_mean.tolist() == [mean] * 2
 
+    ignoring = normed(5 + rank)
+    ignoring._ddp_params_and_buffers_to_ignore = ["running_mean"]
+    with refused("disagreement", "'running_mean'", "buffers="):
+        save(folder / "ignored", DistributedDataParallel(ignoring))
+
+    model = layers()
+    model[0].bias.grad = torch.ones(5) if rank else None
+    with refused("disagreement", "'gradient/0.bias'", "average_gradients"):
+        save(folder / "gradient", model, gradients=True)
+
+    state = {"model": model, "optimizer": ZeroRedundancyOptimizer(model.parameters(), optim.Adam)}
+    with refused("invalid_argument", f"on rank {1 - rank}"):
+        save(folder / f"zero {rank}", state, distributed=False)
+
 
 def one_expert_each(rank, folder):
     load(folder / "experts", model := experts([rank], [-1]))
+    options = {"rename": {"e.0": f"e.{rank}"}, "broadcast": True}
+    load(folder / "experts", numbered_locally := experts([0], [-1]), **options)
+    assert numbered_locally["e"]["0"].tolist() == [rank] * 2
     save(folder / "cursors", {"cursor": PerRank(10 + rank)})
     pair = [dist.new_group([0, 1]), dist.new_group([2, 3])][rank // 2]
     state = {"cursor": PerRank(-1)}

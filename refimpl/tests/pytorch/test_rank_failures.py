@@ -80,6 +80,19 @@ def failing(rank, path):
     save(path.parent / "other", state_at(3))
     with refused("conflict", "rank 2 found"):
         load(path.parent / "other" if rank == 2 else path, state_at(0))
+    with refused("missing_rank", "rank 2", "one path"):
+        save(path.parent / f"place {rank // 2}", state_at(3))
+    with refused("disagreement", "rank 2 began a save with base="):
+        save(path.parent / "delta", state_at(3), base=path if rank == 2 else None)
+
+    def unreadable(done, total):
+        raise ZeroDivisionError("no read today")
+
+    state = state_at(0) | {"object": Faulty(False)}
+    state["object"].load_state_dict = lambda state: pytest.fail("a collective here would hang")
+    with pytest.raises(ZeroDivisionError) if rank == 1 else refused("missing_rank", "rank 1"):
+        load(path, state, progress=unreadable if rank == 1 else None)
+
     load(path, state := state_at(0))
     return save_id, state["w0"].tolist()
 
