@@ -94,11 +94,18 @@ class Entries:
         elif isinstance(item, torch.Tensor) and not entry.per_rank:
             self.tensors.append(entry)
         elif not isinstance(item, torch.Tensor) and _is_live(item):
-            for key, each in item.items() if isinstance(item, Mapping) else enumerate(item):
-                name = joined(entry.name, key)
-                self._add(Entry(entry.key, name, each, entry.per_rank, _setter(item, key)))
+            for member in members_of(entry):
+                self._add(member)
         else:
             self.values.append(entry)
+
+
+def members_of(entry: Entry) -> list[Entry]:
+    item = entry.item
+    return [
+        Entry(entry.key, joined(entry.name, key), each, entry.per_rank, _setter(item, key))
+        for key, each in (item.items() if isinstance(item, Mapping) else enumerate(item))
+    ]
 
 
 def joined(name: str, *keys: Any) -> str:

@@ -33,7 +33,7 @@ class LoadOptions(TeamOptions, total=False):
     """The options of the group, and these.
 
     strict: refuse what the state has and the checkpoint lacks, and the reverse.
-    partial: allow saved tensors of the given modules and optimizers that no rank asks for.
+    partial: allow saved tensors and members of the given entries that no rank asks for.
     rename: from a name in the job to the name in the checkpoint: a dict or a function.
     cast: convert tensors whose dtype is not the saved one.
     policy: "cycle" or "fresh": what per-rank entries get when the number of ranks has changed.
@@ -78,7 +78,8 @@ def check_options(options: LoadOptions) -> None:
 def load_with(team: Team, path: Location, state: JobState, options: LoadOptions) -> LoadReport:
     strict, cast = options.get("strict", True), options.get("cast", False)
     saved = _open_together(team, path, options)
-    targets, asked = _targets_of(team, saved, Entries(state), options)
+    entries = Entries(state)
+    targets, asked = _targets_of(team, saved, entries, options)
 
     layouts, shards = Layouts(team), {}
     for name, tensor in targets.tensors.items():
@@ -87,10 +88,11 @@ def load_with(team: Team, path: Location, state: JobState, options: LoadOptions)
     matching = saved._match(shards, team.rank, targets.sources, cast, True)
     used = {*targets.sources.values(), *targets.passed_over}
     used, asked = _on_any_rank(team, list(saved.tensors), used, asked)
-    unused = tuple(name for name in saved.tensors if name not in used)
-    report = LoadReport(matching.report().loaded, tuple(targets.missing), unused)
+    unused = [name for name in saved.tensors if name not in used]
+    values = _unused_values(team, targets, entries)
+    report = LoadReport(matching.report().loaded, tuple(targets.missing), (*unused, *values))
     require_match(
-        replace(report, unused=tuple(name for name in unused if name in asked)),
+        replace(report, unused=(*(name for name in unused if name in asked), *values)),
         [*targets.problems, *matching.problems],
         strict=strict,
         partial=options.get("partial", False),
@@ -151,13 +153,15 @@ def _targets_of(
         for entry in entries.optimizers
     ]
     masters = {key: info for each in optimizers for key, info in each.masters.items()}
-    has_gradients = any(info.role == "gradient" for info in saved.tensors.values())
     for each in models.tensors:
         _state_targets.add_model_tensor(targets, each, masters.get(id(each.tensor)))
-        if has_gradients and each.is_parameter:
-            _state_targets.add_gradient(targets, each)
     for module in models.states:
         _state_targets.add_module_state(targets, module)
+    # After the modules' own loading, which drops gradients where PyTorch is set to swap tensors.
+    if any(info.role == "gradient" for info in saved.tensors.values()):
+        for each in models.tensors:
+            if each.is_parameter:
+                _state_targets.add_gradient(targets, each)
     for entry in entries.tensors:
         _state_targets.add_tensor(targets, entry)
     for entry in entries.values:
@@ -172,6 +176,14 @@ def _targets_of(
         if (info.optimizer in names if info.optimizer else _key_of(info) in entries.keys)
     }
     return targets, asked
+
+
+def _unused_values(team: Team, targets: Targets, entries: Entries) -> list[str]:
+    """Saved members of the given entries that no rank has a place for."""
+    names, prefixes = list(targets.saved.values), tuple(f"{key}." for key in entries.keys)
+    asked = {name for name in names if name.startswith(prefixes)}
+    read, asked = _on_any_rank(team, names, targets.values_read, asked)
+    return [name for name in names if name in asked and name not in read]
 
 
 def _key_of(info: TensorInfo) -> object:

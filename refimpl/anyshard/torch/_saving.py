@@ -31,6 +31,10 @@ _ADVICE = (
     "give different parameters different names, pass buffers= for a buffer, call"
     " average_gradients() for a gradient, and wrap anything else in PerRank"
 )
+_VALUE_ADVICE = (
+    "; if each rank has its own, wrap it in PerRank, and if it wraps a pipeline stage, pass the"
+    " stage's module and optimizer instead"
+)
 
 
 class SaveOptions(WriteOptions, TeamOptions, total=False):
@@ -155,7 +159,7 @@ class CollectiveSave:
             if error.code == Code.DISAGREEMENT:
                 error.cause = error.cause.replace(_CORE_ADVICE, _ADVICE)
                 if "the shared value" in error.cause:
-                    error.cause += "; if each rank has its own, wrap it in PerRank"
+                    error.cause += _VALUE_ADVICE
             elif error.code == Code.MISSING_RANK:  # Each has said that it did.
                 error.cause += "; all ranks must give one path, on storage that they share"
             raise

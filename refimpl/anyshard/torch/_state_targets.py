@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from anyshard._documents.catalog import TensorInfo, gradient_name
 from anyshard._errors import Code, Error
 from anyshard.torch._custom import ExtraState
-from anyshard.torch._entries import KEY_ATTRIBUTE, PER_RANK_ATTRIBUTE, Entry, joined
+from anyshard.torch._entries import KEY_ATTRIBUTE, PER_RANK_ATTRIBUTE, Entry, joined, members_of
 from anyshard.torch._imported import ABSENT, mended, value_named
 from anyshard.torch._modules import ModelTensor, ModuleState
 from anyshard.torch._targets import Targets, new_like
@@ -53,7 +53,7 @@ def add_gradient(targets: Targets, each: ModelTensor) -> None:
 def add_module_state(targets: Targets, each: ModuleState) -> None:
     """`load_state_dict` takes extra state and computed tensors, and runs the module's hooks."""
     for key, name in each.values.items():
-        if (value := value_named(targets.saved.values, targets.renamed(name))) is not ABSENT:
+        if (value := targets.value(name)) is not ABSENT:
             each.state_dict[key] = from_value(value)
         else:
             targets.missing.append(name)
@@ -115,20 +115,31 @@ def add_value(targets: Targets, entry: Entry) -> None:
         tensor = torch.empty(info.shape, dtype=torch_dtype(info.dtype))
         targets.add(entry.name, tensor, info)
         targets.afterwards.append(partial(replace, tensor))
+    elif isinstance(entry.item, dict) and _was_saved_by_member(targets, entry):
+        for member in members_of(entry):
+            add_value(targets, member)
     else:
         seen = targets.refilled
         _restore(targets, entry, from_value, lambda new: replace(refilled(entry.item, new, seen)))
 
 
+def _was_saved_by_member(targets: Targets, entry: Entry) -> bool:
+    """As a dict is once one of its numbers has become a tensor."""
+    prefix = targets.renamed(entry.name) + "."
+    return targets.value(entry.name) is ABSENT and any(
+        name.startswith(prefix) and info.attributes.get(KEY_ATTRIBUTE) == entry.key
+        for name, info in targets.saved.tensors.items()
+    )
+
+
 def _restore(
     targets: Targets, entry: Entry, decode: Callable[[Any], Any], apply: Callable[[Any], object]
 ) -> None:
-    name = targets.renamed(entry.name)
-    value = value_named(targets.saved.values, name)
+    value = targets.value(entry.name)
     if value is ABSENT and entry.per_rank:
         if (own := targets.rank_values()) is None:
             return
-        value = value_named(own, name)
+        value = value_named(own, targets.renamed(entry.name))
     if (restored := decode(value)) is ABSENT:
         targets.missing.append(entry.name)
     else:

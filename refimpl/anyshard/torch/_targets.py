@@ -12,6 +12,7 @@ from anyshard._documents.catalog import TensorInfo
 from anyshard._engine.checkpoint import Checkpoint
 from anyshard._engine.matching import Rename, mismatch
 from anyshard._errors import Code, Error
+from anyshard.torch._imported import value_named
 
 
 class Targets:
@@ -21,6 +22,7 @@ class Targets:
     missing: what the job has and the checkpoint lacks.
     passed_over: saved tensors that are knowingly left out.
     afterwards: what to do once the tensors are filled.
+    values_read: the saved values that were asked for.
     refilled: the ids of the containers that have taken a saved value.
     """
 
@@ -38,6 +40,7 @@ class Targets:
         self.problems: list[Error] = []
         self.passed_over: set[str] = set()
         self.afterwards: list[Callable[[], object]] = []
+        self.values_read: set[str] = set()
         self.refilled: set[int] = set()
         self._rename = rename or {}
 
@@ -50,6 +53,11 @@ class Targets:
             if (found := self.renamed(name)) in self.saved.tensors
             else None
         )
+
+    def value(self, name: str) -> Any:
+        """The shared value that the job knows by `name`, or ABSENT."""
+        self.values_read.add(saved_name := self.renamed(name))
+        return value_named(self.saved.values, saved_name)
 
     def saved_names(self, names: Iterable[str]) -> list[str]:
         """Every name under which the state of a parameter with these names may have been saved."""

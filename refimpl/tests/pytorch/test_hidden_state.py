@@ -155,9 +155,17 @@ def test_containers_are_filled_in_place_as_the_job_may_refer_to_them(path):
 
 
 def test_a_number_that_became_a_tensor_comes_back_as_one(path):
-    save(path, {"best": torch.tensor(0.25)})
-    load(path, state := {"best": float("inf")})
-    assert_equal(state["best"], torch.tensor(0.25))
+    saved = {"best": torch.tensor(0.25), "last": {"loss": torch.tensor(0.5), "epoch": 2}}
+    save(path, saved)
+    load(path, state := {"best": float("inf"), "last": {"loss": None, "epoch": 0}})
+    assert_equal(state, saved)
+
+
+def test_a_saved_member_that_has_no_place_is_reported(path):
+    save(path, {"stats": {"loss": torch.ones(1), "tokens": 5}, "step": 1})
+    with refused("mismatch", "saved but not asked for: 'stats.tokens'"):
+        load(path, state := {"stats": {"loss": torch.zeros(1)}})
+    assert load(path, state, partial=True).unused == ("stats.tokens",)
 
 
 def test_generators_resume_although_a_later_entry_draws_from_them(path):

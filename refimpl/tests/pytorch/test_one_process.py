@@ -293,7 +293,9 @@ def test_scheduler_scaler_and_generators_resume(path):
     assert_equal(run(second), expected)
 
 
-def test_pending_gradients_are_saved_when_asked_for(path):
+@pytest.mark.parametrize("swap", [False, True])
+def test_pending_gradients_are_saved_when_asked_for(path, monkeypatch, swap):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", swap)
     model, target = layers(), layers(1)
     model[0](torch.ones(5)).sum().backward()
     target(torch.ones(5)).sum().backward()
