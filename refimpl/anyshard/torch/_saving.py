@@ -16,6 +16,7 @@ from anyshard._engine.delta import inherit_from
 from anyshard._engine.options import WriteOptions, WriteSettings
 from anyshard._engine.part_writer import Receipt
 from anyshard._engine.save import save_part
+from anyshard._engine.snapshot import SnapshotBuffer
 from anyshard._errors import Code, Error
 from anyshard._storage.locations import Location, open_store
 from anyshard.torch._description import Described, Description
@@ -29,6 +30,10 @@ _CORE_ADVICE = "give it a layout, save it in rank_values, or name a source_rank"
 _ADVICE = (
     "give different parameters different names, pass buffers= for a buffer, call"
     " average_gradients() for a gradient, and wrap anything else in PerRank"
+)
+_VALUE_ADVICE = (
+    "; if each rank has its own, wrap it in PerRank, and if it wraps a pipeline stage, pass the"
+    " stage's module and optimizer instead"
 )
 
 
@@ -89,6 +94,7 @@ class CollectiveSave:
         if base is None and inherit is not None:
             raise Error(Code.INVALID_ARGUMENT, "inherit= needs base=")
         self._base = None if base is None else settled(base)
+        team.operation += "" if base is None else " with base="  # It has one meeting more.
         self._inherit = None if inherit is None else as_names(inherit, "an inherited name")
         buffers, gradients = options.pop("buffers", None), options.pop("gradients", False)
         self._options = cast(WriteOptions, options)
@@ -98,8 +104,11 @@ class CollectiveSave:
             self._description = Description(team, state, buffers=buffers, gradients=gradients)
 
     def start(self) -> PendingSave[str]:
-        self._description.snapshot(saver._buffer, self._settings.threads, set(self._inherit or ()))
-        return saver._start(self.run)
+        def snapshot(buffer: SnapshotBuffer) -> Callable[[], str]:
+            self._description.snapshot(buffer, self._settings.threads, set(self._inherit or ()))
+            return self.run
+
+        return saver._start(snapshot)
 
     def run(self) -> str:
         team = self._team
@@ -150,5 +159,7 @@ class CollectiveSave:
             if error.code == Code.DISAGREEMENT:
                 error.cause = error.cause.replace(_CORE_ADVICE, _ADVICE)
                 if "the shared value" in error.cause:
-                    error.cause += "; if each rank has its own, wrap it in PerRank"
+                    error.cause += _VALUE_ADVICE
+            elif error.code == Code.MISSING_RANK:  # Each has said that it did.
+                error.cause += "; all ranks must give one path, on storage that they share"
             raise
