@@ -104,6 +104,11 @@ def test_slots_get_their_real_dtypes_and_pytorchs_names(resharded):
         assert_same(ckpt.read(ckpt.slots(idstr(1))[slot].name), numbers((5, 3), "bfloat16", seed))
 
 
+def test_a_master_gets_the_name_that_other_formats_give_it(resharded):
+    ckpt = resharded(optimizer=partial(ruda.elementwise, model("master alone")))
+    assert list(ckpt.slots(idstr(1))) == ["fp32_master"]
+
+
 def test_a_grouped_optimizer_keeps_its_routes_and_empty_groups(resharded):
     groups = resharded(optimizer=partial(ruda.grouped, model())).optimizers["optimizer"].groups
     assert [len(group.parameters) for group in groups.values()] == [2, 0, 3]

@@ -12,9 +12,10 @@ import numpy as np
 
 from anyshard._documents.envelope import count, invalid
 from anyshard._dtypes import DType
+from anyshard._formats.inventory import MASTER_SLOT
 from anyshard._formats.problems import refused
 
-STEP, MASTER, WRAPPERS = "step", "master", "ruda_wrappers"
+STEP, MASTER, WRAPPERS = "step", MASTER_SLOT, "ruda_wrappers"
 VELOCITY = "momentum_buffer"
 _BRANCHES = ("Left", "Right")
 _ADAN = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
