@@ -34,7 +34,10 @@ Padding = tuple[str, Memory]  # a flat array's key, and a stretch of it that no 
 
 @dataclass(frozen=True)
 class LoadReport:
-    """The targets that were filled, the targets that were not saved, and the tensors not read."""
+    """The targets that were filled, the targets that were not saved, and the tensors not read.
+
+    After `anyshard.torch.load`, `unused` may name values too.
+    """
 
     loaded: tuple[str, ...]
     missing: tuple[str, ...]
