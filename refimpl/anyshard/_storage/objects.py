@@ -24,6 +24,7 @@ from anyshard._storage.store import Store
 
 _SLOT = np.dtype("<u8")
 _ABSENT = 2**64 - 1
+_APPEND_BYTES = 2**19  # Written while their CRC has left them in the core's cache.
 
 
 def write_object(
@@ -36,7 +37,7 @@ def write_object(
     compressor = _compressor(metadata)
     slots = np.full((metadata.chunks_per_object, 2), _ABSENT, _SLOT)
     crcs: list[int] = []
-    size = 0
+    size = appended = 0
     with store.write(key) as append:
         for batch in batches:
             encoded: list[memoryview] = []
@@ -50,7 +51,12 @@ def write_object(
                 slots[len(crcs)] = size, nbytes + CRC_BYTES
                 size += nbytes + CRC_BYTES
                 crcs.append(payload_crc)
-            append(encoded)
+                if size - appended >= _APPEND_BYTES:
+                    append(encoded)
+                    encoded, appended = [], size
+            if encoded:
+                append(encoded)
+                appended = size
         table = slots.data.cast("B")
         append([table, crc_bytes(crc32c([table]))])
     return size + slots.nbytes + CRC_BYTES, crcs
