@@ -88,13 +88,14 @@ def parse_size(size: int | str, what: str) -> int:
 def within_budget(max_memory: int | str, threads: int, chunk_bytes: int = 0) -> tuple[int, int]:
     """The number of threads, and the size of a batch, for streaming within `max_memory`.
 
-    A thread holds a batch, a window of its source, and a compressed copy of each.
+    A thread holds a batch, a window of its source, and a compressed copy of each. The batch is
+    twice the usual size, because each is planned by itself and reads its edge chunks again.
     """
     budget, least = parse_size(max_memory, "--max-memory"), max(chunk_bytes, 256 * KIB)
     if budget < 4 * least:
         raise Error(Code.INVALID_ARGUMENT, f"--max-memory must be at least {4 * least // KIB}KiB")
     threads = min(threads, budget // (4 * least))
-    return threads, max(least, min(BATCH_BYTES, budget // (4 * threads)))
+    return threads, max(least, min(2 * BATCH_BYTES, budget // (4 * threads)))
 
 
 class Meter:
