@@ -1,4 +1,4 @@
-"""What anyshard costs beside its I/O: memory beyond the arrays, and the start of a command.
+"""What anyshard costs beside its I/O: checksums, memory beyond the arrays, and starting up.
 
 Memory is the rise of the peak resident size during one call, in a new process. It needs Linux.
 """
@@ -8,11 +8,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from fastcrc import crc32
 from harness import argument_parser, describe_run, gpt2_with_adam, in_new_process, seconds
 
 import anyshard
@@ -33,6 +35,13 @@ def extra_mib(action, path, threads):
     return resident_mib("VmHWM") - before
 
 
+def checksum_seconds(rounds, threads):
+    data = [array.ravel().view(np.uint8).data for array in gpt2_with_adam().values()]
+    with ThreadPoolExecutor(threads) as pool:
+        times = [seconds(lambda: list(pool.map(crc32.iscsi, data))) for _ in range(rounds)]
+    return statistics.median(times)
+
+
 def start_seconds(rounds, *command):
     run = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
     run()  # To warm up, and to let Python write its bytecode.
@@ -42,6 +51,8 @@ def start_seconds(rounds, *command):
 def main():
     arguments = argument_parser(__doc__).parse_args()
     print(f"{describe_run(arguments)}\n\n| Measure | Result |\n|---|--:|")
+    alone = checksum_seconds(arguments.rounds, arguments.threads)
+    print(f"| the CRC-32C of GPT-2 + Adam, and nothing else | {alone:.3f} s |")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         path, narrow = f"{folder}/gpt2", f"{folder}/bfloat16"
         for action in ("save", "load"):
