@@ -7,6 +7,7 @@ writes and reads it directly. The tests hold it against zarr-python and TensorSt
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from anyshard import _dtypes, _limits
@@ -37,7 +38,7 @@ class ArrayMetadata:
     chunks_per_object: int
     compressor: str | None
 
-    @property
+    @cached_property
     def chunk_bytes(self) -> int:
         return self.chunk_length * self.dtype.itemsize
 

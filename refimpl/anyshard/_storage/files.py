@@ -7,11 +7,13 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
 from anyshard._errors import Code, Error
 
 _MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
+_READING = os.O_RDONLY | os.O_NONBLOCK  # A FIFO in a file's place is refused, not waited for.
 
 
 @contextmanager
@@ -19,29 +21,31 @@ def reporting(path: str, action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if action == "read" and error.errno in _ABSENT:  # CORE-3
-            raise Error(Code.MISSING_OBJECT, "the file is missing", file=path) from None
-        raise Error(Code.STORAGE, f"cannot {action} it: {error.strerror}", file=path) from error
+        _report(error, path, action)
 
 
 @contextmanager
 def opened(path: str) -> Iterator[tuple[int, int]]:
-    """The descriptor and size of a regular file. A FIFO in its place is refused, not waited for."""
+    """The descriptor and size of a regular file."""
     with reporting(path, "read"):
-        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = os.open(path, _READING)
         try:
-            status = os.fstat(descriptor)
-            if not stat.S_ISREG(status.st_mode):
-                raise Error(Code.MISSING_OBJECT, "it is not a regular file", file=path)
-            yield descriptor, status.st_size
+            yield descriptor, _regular_size(descriptor, path)
         finally:
             os.close(descriptor)
 
 
 def read_into(path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-    with opened(path) as (descriptor, size):
-        if not _transfer(lambda some, done: os.preadv(descriptor, some, offset + done), buffers):
-            raise Error(Code.CORRUPT, f"the file is cut short, at {size:,} bytes", file=path)
+    try:  # A load comes here for each window, and `opened` would cost as much as a small one.
+        descriptor = os.open(path, _READING)
+        try:
+            size = _regular_size(descriptor, path)
+            if not _transfer(lambda some, at: os.preadv(descriptor, some, offset + at), buffers):
+                raise Error(Code.CORRUPT, f"the file is cut short, at {size:,} bytes", file=path)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        _report(error, path, "read")
 
 
 def write_all(descriptor: int, buffers: Sequence[memoryview]) -> None:
@@ -60,16 +64,31 @@ def sync_directory(path: str) -> None:
         os.close(descriptor)
 
 
+def _report(error: OSError, path: str, action: str) -> NoReturn:
+    if action == "read" and error.errno in _ABSENT:  # CORE-3
+        raise Error(Code.MISSING_OBJECT, "the file is missing", file=path) from None
+    raise Error(Code.STORAGE, f"cannot {action} it: {error.strerror}", file=path) from error
+
+
+def _regular_size(descriptor: int, path: str) -> int:
+    status = os.fstat(descriptor)
+    if not stat.S_ISREG(status.st_mode):
+        raise Error(Code.MISSING_OBJECT, "it is not a regular file", file=path)
+    return status.st_size
+
+
 def _transfer(call: Callable[[list[memoryview], int], int], buffers: Sequence[memoryview]) -> bool:
     """Repeat `call` until all of `buffers` has moved, or say that it stopped moving."""
-    pending = [buffer for buffer in buffers if len(buffer)]
+    pending, total = list(filter(len, buffers)), sum(map(len, buffers))
     first = done = 0
-    while first < len(pending):
+    while done < total:
         moved = call(pending[first : first + _MOST_BUFFERS], done)
         if not moved:
             return False
         done += moved
-        while moved and moved >= len(pending[first]):
+        if done == total:
+            break
+        while moved >= len(pending[first]):
             moved -= len(pending[first])
             first += 1
         if moved:

@@ -91,29 +91,28 @@ class ArrayReader:
         """Fill `buffers`, end to end, with adjacent chunks of one object."""
         number, first = divmod(chunks.start, self.metadata.chunks_per_object)
         key = keys.array_object(self._group, self._entry.name, number)
-        with blame(file=self._store.locate(key)):
-            with self._locks.setdefault(number, Lock()):
+        if number not in self._slots:
+            with self._locks.setdefault(number, Lock()), blame(file=self._store.locate(key)):
                 if number not in self._slots:
                     self._slots[number] = self._read_slots(key, number)
-            slots = self._slots[number][first : first + len(chunks)].tolist()
-            payloads = _chunks(buffers, self.metadata.chunk_bytes)
-            if self._compressor:
-                bodies = [[memoryview(bytearray(nbytes - CRC_BYTES))] for _, nbytes in slots]
-            else:
-                bodies = payloads
-            trailers = self._read_stored(key, slots, bodies)
-            expected = self._crcs[chunks.start : chunks.stop].tolist()
-            if not self._compressor and (not verify or self._intact(buffers, trailers, expected)):
-                return
-            for at, chunk in enumerate(chunks):
-                try:
-                    self._finish(
-                        payloads[at], bodies[at], trailers[at], expected[at], verify=verify
-                    )
-                except Error as error:
-                    damaged = DamagedChunk(error.code, f"chunk {chunk}: {error.cause}")
-                    damaged.chunk = chunk
-                    raise damaged from None
+        slots = self._slots[number][first : first + len(chunks)].tolist()
+        payloads = _chunks(buffers, self.metadata.chunk_bytes)
+        if self._compressor:
+            bodies = [[memoryview(bytearray(nbytes - CRC_BYTES))] for _, nbytes in slots]
+        else:
+            bodies = payloads
+        trailers = self._read_stored(key, slots, bodies)
+        expected = self._crcs[chunks.start : chunks.stop].tolist()
+        if not self._compressor and (not verify or self._intact(buffers, trailers, expected)):
+            return
+        for at, chunk in enumerate(chunks):
+            try:
+                self._finish(payloads[at], bodies[at], trailers[at], expected[at], verify=verify)
+            except Error as error:
+                cause = f"chunk {chunk}: {error.cause}"
+                damaged = DamagedChunk(error.code, cause, file=self._store.locate(key))
+                damaged.chunk = chunk
+                raise damaged from None
 
     def _intact(
         self, buffers: Sequence[memoryview], trailers: list[int], expected: list[int]
