@@ -10,7 +10,7 @@ from multiprocessing import get_context
 
 import numpy as np
 
-import anyshard
+from anyshard import slot_name  # This imports the whole API, so that no timing includes that.
 
 _MOST_BUFFERS = 1024
 
@@ -36,7 +36,7 @@ def gpt2_with_adam():
     """444 float32 arrays of random values, 1.49 GB in all."""
     random = np.random.default_rng(0)
     return {
-        anyshard.slot_name(name, slot) if slot else name: random.random(shape, np.float32)
+        slot_name(name, slot) if slot else name: random.random(shape, np.float32)
         for name, shape in gpt2_shapes().items()
         for slot in (None, "exp_avg", "exp_avg_sq")
     }
@@ -85,6 +85,15 @@ def seconds(work):
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
+
+
+def warm_free_memory(arrays):
+    """Touch and free as much memory as a save of `arrays` needs.
+
+    A virtual machine may hand idle pages back to its host. Whoever writes to them next waits up to
+    four times as long, so a save's time would depend on what ran before it.
+    """
+    np.ones(sum(array.nbytes for array in arrays), np.uint8)
 
 
 def in_new_process(function, *arguments):

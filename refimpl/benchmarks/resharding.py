@@ -23,6 +23,7 @@ from harness import (
     gpt2_with_adam,
     interleaved,
     seconds,
+    warm_free_memory,
 )
 from ranks import on_ranks, say, slowest
 from torch.distributed import tensor as dtensor
@@ -171,6 +172,7 @@ def time_offline(folder, state, rounds, threads):
     save_as(source, state, rows, 8)
 
     def timed(work):
+        warm_free_memory(state.values())
         took = seconds(work)
         checkpoint = anyshard.open(new)
         check_equal({name: checkpoint.read(name) for name in state}, state)

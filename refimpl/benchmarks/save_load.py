@@ -14,7 +14,15 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from harness import argument_parser, check_equal, describe_run, gpt2_with_adam, interleaved, seconds
+from harness import (
+    argument_parser,
+    check_equal,
+    describe_run,
+    gpt2_with_adam,
+    interleaved,
+    seconds,
+    warm_free_memory,
+)
 from peers import CONTENDERS
 
 ALWAYS = ("writev/readv", "anyshard", "DCP")
@@ -48,6 +56,7 @@ def one_round(contender, path, state, targets, threads, cold):
         check_equal(loaded, state)
         return took
 
+    warm_free_memory(state.values())
     times = {"save": seconds(save), "load": checked_load()}
     if cold:
         evict(path)

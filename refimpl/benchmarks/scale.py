@@ -13,7 +13,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from harness import argument_parser, check_equal, describe_run, in_new_process, seconds
+from harness import (
+    argument_parser,
+    check_equal,
+    describe_run,
+    in_new_process,
+    seconds,
+    warm_free_memory,
+)
 
 import anyshard
 from anyshard._documents.envelope import sha256
@@ -118,6 +125,7 @@ def sixteen_thousand_ranks(folder, arguments):
 def save_and_load(path, count, length, threads):
     state = {f"t{n}": np.arange(n, n + length, dtype="i4") for n in range(count)}
     targets = {name: np.ones_like(array) for name, array in state.items()}
+    warm_free_memory(state.values())
     saving = seconds(lambda: anyshard.save(path, state, threads=threads))
     loading = seconds(lambda: anyshard.open(path, threads=threads).load_into(targets))
     check_equal(targets, state)
