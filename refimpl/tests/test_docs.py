@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 
 import pytest
 
@@ -35,6 +36,11 @@ def test_every_public_name_and_command_is_in_the_reference():
     api, commands = ((REPOSITORY / f"docs/{page}.md").read_text() for page in ("api", "cli"))
     assert [name for name in anyshard.__all__ if not re.search(rf"`{name}\b", api)] == []
     assert [name for name in main.commands if f"`anyshard {name}" not in commands] == []
+
+
+def test_the_chart_shows_the_current_figures():
+    chart = runpy.run_path(REPOSITORY / "refimpl/benchmarks/chart.py")["chart"]
+    assert list(chart()) == (REPOSITORY / "docs/speed.svg").read_text().splitlines()
 
 
 def test_rules_files_satisfy_the_schema_and_the_parser(tmp_path):
