@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from anyshard._errors import Code, Error
 
@@ -16,12 +16,23 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _READING = os.O_RDONLY | os.O_NONBLOCK  # A FIFO in a file's place is refused, not waited for.
 
 
-@contextmanager
-def reporting(path: str, action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        _report(error, path, action)
+class reporting:  # noqa: N801  (reads as a statement, as `blame` does)
+    """Turn an OSError from the block into an Error.
+
+    A generator would tie each error to its own traceback, and that cycle would keep the callers'
+    arrays alive until the next collection.
+    """
+
+    def __init__(self, path: str, action: str) -> None:
+        self._path = path
+        self._action = action
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if isinstance(error, OSError):
+            _report(error, self._path, self._action)
 
 
 @contextmanager
