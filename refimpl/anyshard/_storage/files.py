@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 from anyshard._errors import Code, Error
 
@@ -31,8 +31,12 @@ class reporting:  # noqa: N801  (reads as a statement, as `blame` does)
         pass
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if isinstance(error, OSError):
-            _report(error, self._path, self._action)
+        if not isinstance(error, OSError):
+            return
+        if self._action == "read" and error.errno in _ABSENT:  # CORE-3
+            raise Error(Code.MISSING_OBJECT, "the file is missing", file=self._path) from None
+        cause = f"cannot {self._action} it: {error.strerror}"
+        raise Error(Code.STORAGE, cause, file=self._path) from error
 
 
 @contextmanager
@@ -47,7 +51,7 @@ def opened(path: str) -> Iterator[tuple[int, int]]:
 
 
 def read_into(path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-    try:  # A load comes here for each window, and `opened` would cost as much as a small one.
+    with reporting(path, "read"):  # Not `opened`: a load would pay for a generator per window.
         descriptor = os.open(path, _READING)
         try:
             size = _regular_size(descriptor, path)
@@ -55,8 +59,6 @@ def read_into(path: str, offset: int, buffers: Sequence[memoryview]) -> None:
                 raise Error(Code.CORRUPT, f"the file is cut short, at {size:,} bytes", file=path)
         finally:
             os.close(descriptor)
-    except OSError as error:
-        _report(error, path, "read")
 
 
 def write_all(descriptor: int, buffers: Sequence[memoryview]) -> None:
@@ -73,12 +75,6 @@ def sync_directory(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
-
-
-def _report(error: OSError, path: str, action: str) -> NoReturn:
-    if action == "read" and error.errno in _ABSENT:  # CORE-3
-        raise Error(Code.MISSING_OBJECT, "the file is missing", file=path) from None
-    raise Error(Code.STORAGE, f"cannot {action} it: {error.strerror}", file=path) from error
 
 
 def _regular_size(descriptor: int, path: str) -> int:
