@@ -57,7 +57,7 @@ class Host:
         return array, memory_of(array)
 
     def address(self, memory: Memory) -> int:
-        try:  # Three times as quick as NumPy's way.
+        try:  # Quicker than NumPy's way.
             start = ctypes.addressof(ctypes.c_char.from_buffer(memory.span))
         except (TypeError, ValueError):  # It is read-only, or empty.
             start = int(memory.span.ctypes.data)

@@ -76,7 +76,7 @@ _Draft = make_dataclass("_Draft", [each.name for each in fields(TensorInfo)], sl
 
 
 def tensor_info(*every_field: Any) -> TensorInfo:
-    """`TensorInfo(*every_field)` in a fifth of the time: a frozen class makes a call per field."""
+    """`TensorInfo(*every_field)`, but quicker: a frozen class makes a call per field."""
     info = _Draft(*every_field)
     info.__class__ = TensorInfo
     return cast(TensorInfo, info)

@@ -46,7 +46,7 @@ class Copy(NamedTuple):
 
     def shifted(self, source: int, target: int) -> Copy:
         fields = (self.source + source, self.target + target, *self[2:])
-        return tuple.__new__(Copy, fields)  # A third of the time of Copy(*fields).
+        return tuple.__new__(Copy, fields)  # Spares the Python call in Copy(*fields).
 
 
 class _Run(NamedTuple):
