@@ -1,7 +1,7 @@
 // One launch runs any number of strided byte copies. copy_table.py writes the table that it reads.
 //
 // A copy is a number of rows, a row is a number of units, and a block moves one tile of units.
-// Threads share nothing and never wait for each other, so a host compiler can run them in turn.
+// A transposed copy has no long rows. Its tiles are squares, which a block turns in shared memory.
 
 #ifndef CHECK_ACCESS  // The host build checks bounds and alignment here.
 #define CHECK_ACCESS(address, size)
@@ -12,6 +12,11 @@ typedef unsigned long long u64;  // Addresses wrap around, which is how a negati
 constexpr int THREADS = 256;
 constexpr int UNITS_PER_THREAD = 4;  // A thread starts all its loads before its first store.
 constexpr int AT_ONCE = 2;           // when realigning, which takes more registers
+
+// Ways to copy, beside those that are named by their unit's size.
+constexpr u64 REALIGNED = 0, TURNED = 32, TURNED_WIDE = 33;
+
+extern __shared__ u64 square[];  // Only a launch with a transposed copy has any.
 
 struct alignas(16) Wide {
     u64 low, high;
@@ -25,8 +30,8 @@ struct Copy {
     u64 first_tile;
     u64 source, target;
     u64 width;       // bytes in a row
-    u64 word;        // bytes in a unit, which divide every address; or 0, to realign
-    u64 row_units;   // units in a row
+    u64 word;        // bytes in a unit, which divide every address; or another way to copy
+    u64 row_units;   // units in a row, or squares in a plane
     u64 units;       // in all rows
     u64 dimensions;  // where its Dimensions start, innermost first, in words after the last Copy
 };
@@ -119,6 +124,59 @@ __device__ __forceinline__ void copy_realigned(const Copy& copy, const Dimension
     }
 }
 
+// The first dimension is adjacent in the source, and the second in the target. A square is read along
+// the one and written along the other, a Vector at a time, so that both sides use whole cache lines.
+template <class Word, class Vector, int SIDE>
+__device__ __forceinline__ void turn_square(const Copy& copy, const Dimension* inner, u64 tile) {
+    constexpr int WORDS = sizeof(Vector) / sizeof(Word), ROWS = THREADS / (SIDE / WORDS);
+    constexpr int PASSES = SIDE / ROWS, IN_FLIGHT = PASSES < 8 ? PASSES : 8;
+    constexpr int PITCH = SIDE + (sizeof(Word) + 3) / 4 * 4 / sizeof(Word);  // across the banks
+    union Words {
+        Vector all;
+        Word each[WORDS];
+    };
+    Word(*words)[PITCH] = reinterpret_cast<Word(*)[PITCH]>(square);
+    const Dimension across = inner[0], down = inner[1];
+    const Place plane = locate(copy, inner + 2, tile);
+    const unsigned squares_across = (across.extent + SIDE - 1) / SIDE, number = plane.unit;
+    const u64 left = u64(number % squares_across) * SIDE, top = u64(number / squares_across) * SIDE;
+    const int columns = across.extent - left < SIDE ? across.extent - left : SIDE;
+    const int rows = down.extent - top < SIDE ? down.extent - top : SIDE;
+    const int along = threadIdx.x % (SIDE / WORDS) * WORDS, line = threadIdx.x / (SIDE / WORDS);
+
+    u64 source = plane.source + (top + line) * down.source_stride + (left + along) * sizeof(Word);
+#pragma unroll 1
+    for (int row = line; along < columns && row < rows; row += IN_FLIGHT * ROWS) {
+        Words read[IN_FLIGHT] = {};
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT; ++i, source += ROWS * down.source_stride) {
+            if (row + i * ROWS < rows) read[i].all = at<Vector>(source);
+        }
+#pragma unroll
+        for (int i = 0; i < IN_FLIGHT * WORDS; ++i) {
+            words[row + i / WORDS * ROWS][along + i % WORDS] = read[i / WORDS].each[i % WORDS];
+        }
+    }
+    __syncthreads();
+    u64 target = plane.target + (left + line) * across.target_stride + (top + along) * sizeof(Word);
+#pragma unroll 2
+    for (int column = line; along < rows && column < columns; column += ROWS) {
+        Words written;
+#pragma unroll
+        for (int i = 0; i < WORDS; ++i) written.each[i] = words[along + i][column];
+        at<Vector>(target) = written.all;
+        target += ROWS * across.target_stride;
+    }
+}
+
+template <class Word, int SIDE>
+__device__ __forceinline__ void copy_turned(const Copy& copy, const Dimension* inner, u64 tile) {
+    switch (copy.word) {
+        case TURNED: return turn_square<Word, Word, SIDE>(copy, inner, tile);
+        case TURNED_WIDE: return turn_square<Word, Wide, SIDE>(copy, inner, tile);
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
 batched_copy(const Copy* __restrict__ copies, u64 count) {
     unsigned number = 0;  // of the last copy that starts at or before this block's tile
@@ -130,19 +188,28 @@ batched_copy(const Copy* __restrict__ copies, u64 count) {
             stop = middle;
         }
     }
-    const Copy copy = copies[number];
+    const Copy& copy = copies[number];
     const Dimension* inner = reinterpret_cast<const Dimension*>(
         reinterpret_cast<const u64*>(copies + count) + copy.dimensions);
-    const u64 first = (blockIdx.x - copy.first_tile) * (THREADS * UNITS_PER_THREAD) + threadIdx.x;
+    const u64 tile = blockIdx.x - copy.first_tile;
+    const u64 first = tile * (THREADS * UNITS_PER_THREAD) + threadIdx.x;
     switch (copy.word) {
         case 16: return copy_words<Wide>(copy, inner, first);
         case 8: return copy_words<u64>(copy, inner, first);
         case 4: return copy_words<unsigned>(copy, inner, first);
         case 2: return copy_words<unsigned short>(copy, inner, first);
         case 1: return copy_words<unsigned char>(copy, inner, first);
-    }
+        case REALIGNED:
 #pragma unroll 1
-    for (int i = 0; i < UNITS_PER_THREAD; i += AT_ONCE) {
-        copy_realigned(copy, inner, first + i * THREADS);
+            for (int i = 0; i < UNITS_PER_THREAD; i += AT_ONCE) {
+                copy_realigned(copy, inner, first + i * THREADS);
+            }
+            return;
+    }
+    switch (copy.width) {
+        case 8: return copy_turned<u64, 32>(copy, inner, tile);
+        case 4: return copy_turned<unsigned, 64>(copy, inner, tile);
+        case 2: return copy_turned<unsigned short, 64>(copy, inner, tile);
+        case 1: return copy_turned<unsigned char, 128>(copy, inner, tile);
     }
 }

@@ -101,7 +101,7 @@ class Cuda:
         """Run the copy of `table` that is in device memory at `address`."""
         arguments = np.uint64(address), np.uint64(table.copies)
         with self._current(), stream:
-            self._kernel((table.tiles,), (THREADS,), arguments)
+            self._kernel((table.tiles,), (THREADS,), arguments, shared_mem=table.shared_bytes)
 
     @contextmanager
     def _current(self) -> Iterator[None]:

@@ -26,7 +26,10 @@ GPUS = 2
 PINNED = -1  # in place of a device's number
 JUNK = 0xCD
 _MOST_JUNK = 2**26  # A larger allocation stays untouched, and so takes no memory.
-_FAULTS = (None, "a misaligned access", "an access out of bounds", "the wrong block size")
+_FAULTS = (
+    *(None, "a misaligned access", "an access out of bounds", "the wrong block size"),
+    "a write beyond its shared memory",
+)
 
 
 def build_kernel(compiler, folder):
@@ -36,7 +39,7 @@ def build_kernel(compiler, folder):
     include = f"-I{files('anyshard._devices')}"
     subprocess.run([compiler, *flags, include, source, "-o", library], check=True)
     run_blocks = ctypes.CDLL(str(library)).run_blocks
-    run_blocks.argtypes = [ctypes.c_uint64] * 7
+    run_blocks.argtypes = [ctypes.c_uint64] * 8
     return run_blocks
 
 
@@ -166,27 +169,26 @@ class Simulator:
     def RawKernel(self, code, name):
         self._require(f"\n{name}(" in code, f"the source has no kernel {name}")
 
-        def launch(grid, block, args):
+        def launch(grid, block, args, shared_mem=0):
             self._require(all(type(each) is np.uint64 for each in args), f"arguments {args}")
             self._require(0 < grid[0] < 2**31, f"a grid of {grid}")
             device, (table, count) = self._thread.device, map(int, args)
             self.log.append(("kernel", count))
             self._queue(self.get_current_stream().ptr).append(
-                lambda: self.run_blocks(range(*grid), *block, table, count, device)
+                lambda: self.run_blocks(range(*grid), *block, table, count, device, shared_mem)
             )
 
         launch.compile = lambda: None
         return launch
 
-    def run_blocks(self, blocks, threads, table, count, device=0):
+    def run_blocks(self, blocks, threads, table, count, device=0, shared_bytes=0):
         self._require(self._where(table, 64 * count) == device, "the table is not on the device")
         with self._lock:
             bounds = np.array(
                 [each[:2] for each in self._blocks[:] if each[2] == device], np.uint64
             )
-        fault = self._run_blocks(
-            blocks.start, blocks.stop, threads, table, count, bounds.ctypes.data, len(bounds)
-        )
+        launch = blocks.start, blocks.stop, threads, shared_bytes
+        fault = self._run_blocks(*launch, table, count, bounds.ctypes.data, len(bounds))
         self._require(not fault, f"the kernel made {_FAULTS[fault]}")
 
     def _queue(self, stream):

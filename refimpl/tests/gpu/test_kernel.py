@@ -109,6 +109,44 @@ def test_any_strided_copies(gpu, copies):
     check(gpu, copies)
 
 
+def transposed(rows, columns, width, planes=1, start=0, gap=0):
+    """Planes of `rows` x `columns` into planes of `columns` x `rows`, with gaps after each line."""
+    source_line, target_line = (columns + gap) * width, (rows + gap) * width
+    strides = (rows * source_line, source_line, width), (columns * target_line, width, target_line)
+    return Copy(start * width, start * width, width, (planes, rows, columns), *strides)
+
+
+@pytest.mark.parametrize("width", [1, 2, 4, 8])
+@pytest.mark.parametrize(
+    ("rows", "columns", "more", "way"),
+    [
+        (128, 256, {}, 33),
+        (272, 48, {"planes": 3, "start": 16, "gap": 16}, 33),
+        (128, 256, {"start": 1}, 32),
+        (128, 256, {"gap": 1}, 32),
+        (131, 17, {"planes": 2}, 32),
+        (16, 257, {}, 32),
+    ],
+    ids=str,
+)
+def test_transposed_copies_go_by_squares(gpu, width, rows, columns, more, way):
+    copy = transposed(rows, columns, width, **more)
+    assert encode([(0, 0, copy)]).data.view(np.int64)[4] == way
+    check(gpu, [copy, Copy(0, 2**20, 40)])
+
+
+@settings(max_examples=60)
+@given(data=st.data(), width=st.sampled_from([1, 2, 4, 8]))
+def test_any_permutation_of_long_dimensions(gpu, data, width):
+    sides = st.sampled_from([16, 32, 80]) | st.integers(15, 70)
+    shape = (data.draw(st.integers(1, 3)), data.draw(sides), data.draw(sides))
+    source, target = (
+        np.empty([shape[dim] for dim in order], f"u{width}").transpose(np.argsort(order))
+        for order in (data.draw(st.permutations(range(3))) for _ in range(2))
+    )
+    check(gpu, [Copy(0, 0, width, shape, source.strides, target.strides)])
+
+
 @pytest.mark.parametrize("width", [3, 4096, 4099])
 def test_offsets_and_strides_beyond_32_bits(gpu, width):
     far, rows = 2**32 + 2**20, random_bits((2, width), np.uint8)
