@@ -20,7 +20,9 @@ ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 def train(arguments, observe=lambda step, state: None):
     """`observe` sees the state at the start, and after each step."""
     torch.manual_seed(arguments.seed)
-    model, share, shares = parallelize(Transformer(arguments.dropout), arguments.style)
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    model = Transformer(arguments.dropout).to(device)
+    model, share, shares = parallelize(model, arguments.style, device)
     torch.manual_seed(arguments.seed + share)
     optimizer = make_optimizer(model, arguments.style)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5, 30], gamma=0.8)
@@ -39,7 +41,7 @@ def train(arguments, observe=lambda step, state: None):
     observe(start, state)
 
     for step in range(start + 1, arguments.steps + 1):
-        loss = model(next(batches))
+        loss = model(next(batches).to(device))
         loss.backward()
         optimizer.step()
         scheduler.step()
@@ -48,9 +50,8 @@ def train(arguments, observe=lambda step, state: None):
         if step % arguments.save_every == 0:
             say(f"step {step}: loss {loss.item():.4f}")
             dies = step == arguments.die_in_save and dist.get_rank() == dist.get_world_size() - 1
-            manager.save_async(
-                step, state, timeout=arguments.timeout, progress=die if dies else None
-            )
+            options = {"timeout": arguments.timeout, "progress": die if dies else None}
+            manager.save_async(step, state, overlap=True, **options)
     manager.wait()
 
 
@@ -79,10 +80,16 @@ def parse_arguments(words=None):
 
 
 def join_job():
-    """torchrun's store outlives a restart, and gloo must not find the dead ranks' addresses."""
+    """Over NCCL if each rank has a GPU, and otherwise over gloo."""
     store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun's store outlives a restart, and the dead ranks' addresses must not be found in it.
     own_keys = dist.PrefixStore(f"attempt {ATTEMPT}", store)
-    dist.init_process_group("gloo", store=own_keys, rank=rank, world_size=size)
+    has_gpus = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    if has_gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    backend = "nccl" if has_gpus else "gloo"
+    dist.init_process_group(backend, store=own_keys, rank=rank, world_size=size)
+    say(f"{size} ranks over {backend}")
 
 
 if __name__ == "__main__":

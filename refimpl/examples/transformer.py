@@ -80,17 +80,17 @@ class Batches:
         self.generator.set_state(state["generator"])
 
 
-def parallelize(model, style):
+def parallelize(model, style, device="cpu"):
     """Returns the model, this rank's share of each batch, and the number of shares."""
     rank, size = dist.get_rank(), dist.get_world_size()
     if style in ("ddp", "zero"):
         return DistributedDataParallel(model, find_unused_parameters=True), rank, size
     if style == "fsdp":
-        mesh = init_device_mesh("cpu", (size,), mesh_dim_names=("dp",))
+        mesh = init_device_mesh(device, (size,), mesh_dim_names=("dp",))
     elif style == "hsdp":
-        mesh = init_device_mesh("cpu", (2, size // 2), mesh_dim_names=("replicate", "dp"))
+        mesh = init_device_mesh(device, (2, size // 2), mesh_dim_names=("replicate", "dp"))
     else:
-        whole = init_device_mesh("cpu", (size // 2, 2), mesh_dim_names=("dp", "tp"))
+        whole = init_device_mesh(device, (size // 2, 2), mesh_dim_names=("dp", "tp"))
         for block in model.blocks:
             split_by_tensor(block, whole["tp"])
         mesh, rank, size = whole["dp"], rank // 2, size // 2

@@ -24,14 +24,14 @@ _PRELOADED = [
 ]
 
 
-def on_ranks(size, function, *arguments, dead=(), tcp=False):
+def on_ranks(size, function, *arguments, dead=(), tcp=False, backend="gloo"):
     """Call `function(rank, *arguments)` on each rank, and return the results.
 
     Ranks in `dead` must end without one. With `tcp`, rank 0 hosts the group's store.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
-    call = function.__code__.co_filename, function.__name__, arguments
+    call = function.__code__.co_filename, function.__name__, arguments, backend
     with tempfile.TemporaryDirectory() as scratch:
         ranks = [
             context.Process(target=_main, args=(rank, size, Path(scratch), tcp, call), daemon=True)
@@ -56,15 +56,16 @@ def on_ranks(size, function, *arguments, dead=(), tcp=False):
 
 
 def _main(rank, size, scratch, tcp, call):
+    os.environ["NCCL_SOCKET_IFNAME"], os.environ["NCCL_IB_DISABLE"] = "lo", "1"
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
-    file, name, arguments = call
+    file, name, arguments, backend = call
     timeout = timedelta(seconds=DEADLINE / 2)
     try:
         function = runpy.run_path(file)[name]
         store = dist.FileStore(str(scratch / "store"), -1)
         store = _tcp_store(rank, size, store, timeout) if tcp else store
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         dist.barrier()
         (scratch / f"{rank}.result").write_bytes(pickle.dumps(function(rank, *arguments)))
     except BaseException:
@@ -94,7 +95,9 @@ def assert_equal(actual, expected, where="the state"):
     if isinstance(expected, torch.Tensor):
         assert isinstance(actual, torch.Tensor), where
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), where
-        first, second = (whole(each).reshape(-1).view(torch.uint8) for each in (actual, expected))
+        first, second = (
+            whole(each).cpu().reshape(-1).view(torch.uint8) for each in (actual, expected)
+        )
         assert torch.equal(first, second), f"{where}: {actual} is not {expected}"
         return
     assert type(actual) is type(expected), f"{where}: {actual!r} is not {expected!r}"

@@ -17,7 +17,7 @@ KERNEL = "batched_copy"
 THREADS = 256
 _TILE_UNITS = 4 * THREADS
 _COPY_WORDS = 8
-_WIDEST = 16
+WIDEST = 16
 # Realigning costs a few single bytes at each end of a row, which a row of this many words repays.
 _WORDS_TO_REALIGN = 128
 _REALIGNED, _TURNED, _TURNED_WIDE = 0, 32, 33
@@ -56,9 +56,9 @@ def encode(copies: Iterable[Addressed]) -> CopyTable:
             shared_bytes = max(shared_bytes, side * (side * width + max(width, 4)))
         else:
             row_units = width // word
-            if word < _WIDEST and row_units >= _WORDS_TO_REALIGN:
+            if word < WIDEST and row_units >= _WORDS_TO_REALIGN:
                 # A row may start anywhere in its first unit.
-                word, row_units = _REALIGNED, (width + 2 * (_WIDEST - 1)) // _WIDEST
+                word, row_units = _REALIGNED, (width + 2 * (WIDEST - 1)) // WIDEST
             units = math.prod(shape) * row_units
             own_tiles = ceil_div(units, _TILE_UNITS)
         records += tiles, source, target, width, word, row_units, units, len(dimensions)
@@ -70,7 +70,7 @@ def encode(copies: Iterable[Addressed]) -> CopyTable:
 
 
 def _widest_word(*numbers: int) -> int:
-    return math.gcd(_WIDEST, *numbers)
+    return math.gcd(WIDEST, *numbers)
 
 
 def _as_transposed(dims: list[_Dimension], width: int) -> list[_Dimension] | None:
@@ -88,4 +88,4 @@ def _as_transposed(dims: list[_Dimension], width: int) -> list[_Dimension] | Non
 def _has_wide_lines(source: int, target: int, width: int, dims: list[_Dimension]) -> bool:
     (columns, _, target_pitch), (rows, source_pitch, _), *outer = dims
     strides = [source_pitch, target_pitch, *(stride for dim in outer for stride in dim[1:])]
-    return _widest_word(source, target, columns * width, rows * width, *strides) == _WIDEST
+    return _widest_word(source, target, columns * width, rows * width, *strides) == WIDEST

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from anyshard._dtypes import DType
-from anyshard._layout.copies import Copy
-from anyshard._layout.integers import Shape
+from anyshard._layout.copies import Copy, Placement, packed, plan_copies
+from anyshard._layout.integers import Shape, c_strides
+from anyshard._layout.region import subrange, whole
 
 
 class Access(Enum):
@@ -41,6 +43,21 @@ class Extract(NamedTuple):
     nbytes: int
 
 
+def extracts_of(memory: Memory, most_bytes: int) -> Iterator[Extract]:
+    """The array's elements in C order, in parts of up to `most_bytes`."""
+    size, itemsize = math.prod(memory.shape), memory.dtype.itemsize
+    is_contiguous = memory.strides == c_strides(memory.shape, itemsize)
+    for start in range(0, size, most_bytes // itemsize):
+        count = min(most_bytes // itemsize, size - start)
+        if is_contiguous:
+            copies: Sequence[Copy] = [Copy(memory.offset + start * itemsize, 0, count * itemsize)]
+        else:
+            source = Placement(whole(memory.shape), memory.offset, memory.strides)
+            part = subrange(source.region, start, start + count)
+            copies = plan_copies(source, packed(part, itemsize), itemsize)
+        yield Extract(memory, copies, count * itemsize)
+
+
 class Move(NamedTuple):
     """A copy into an array."""
 
@@ -66,9 +83,6 @@ class Device(Protocol):
     name: str
     is_host: bool  # whether a file can be read straight into `Memory.span`
 
-    def empty(self, shape: Shape, dtype: DType) -> tuple[Any, Memory]:
-        """A new array in C order, and its memory."""
-
     def address(self, memory: Memory) -> int:
         """Where the array's first element is."""
 
@@ -79,6 +93,13 @@ class Device(Protocol):
         """Each batch's bytes end to end on the host, valid until the next batch is asked for."""
 
     def receiver(self) -> AbstractContextManager[Receiver]: ...
+
+
+class Copier(Device, Protocol):
+    """A device that also makes arrays, and copies between them: NumPy's, or CuPy's."""
+
+    def empty(self, shape: Shape, dtype: DType) -> tuple[Any, Memory]:
+        """A new array in C order, and its memory."""
 
     def copy(self, transfers: Iterable[Transfer]) -> None:
         """Run copies between arrays of this device."""

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from anyshard import _dtypes
 from anyshard._devices import cuda, dlpack
 from anyshard._devices.device import Access, Memory
 from anyshard._devices.gpu import Gpu, Span
@@ -54,12 +53,12 @@ def _from_cupy(array: Any) -> Memory:
 
 
 def _from_torch(tensor: Any, access: Access) -> Memory:
-    tensor = tensor.detach()
-    if tensor.is_conj() or tensor.is_neg():
-        if access is not Access.READ:
-            raise Error(Code.INVALID_ARGUMENT, "the tensor is a conjugate or negative view")
-        tensor = tensor.resolve_conj().resolve_neg()
-    dtype = _dtypes.named(str(tensor.dtype).removeprefix("torch."))
+    from anyshard._devices import torch_intake
+
+    if not tensor.is_cuda or sys.modules["torch"].version.hip:
+        cause = f"copies within a device need an NVIDIA GPU, and the tensor is on {tensor.device}"
+        raise Error(Code.DEVICE, cause)
+    tensor, dtype = torch_intake.unwrapped(tensor, access)
     device = gpu(tensor.device.index)
     strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
     span = Span(tensor.data_ptr(), tensor, _torch_waiter(device))

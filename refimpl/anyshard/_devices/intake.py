@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import re
 import sys
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 import numpy as np
 
 from anyshard import _dtypes, _limits
-from anyshard._devices.device import Access, Device, Memory
+from anyshard._devices.device import Access, Copier, Memory
 from anyshard._devices.host import HOST, memory_of
 from anyshard._dtypes import Array
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, blame
 
 _DLPACK_HOST = (1, 3)  # kDLCPU, kDLCUDAHost
 _CUDA_NAME = re.compile(r"cuda(?::([0-9]{1,9}))?")
@@ -21,7 +22,7 @@ if sys.byteorder != "little":
     raise ImportError("anyshard moves bytes as they lie in memory, and needs a little-endian host")
 
 
-def device_named(name: object) -> Device:
+def device_named(name: object) -> Copier:
     if str(name) == HOST.name:
         return HOST
     if not (match := _CUDA_NAME.fullmatch(str(name))):
@@ -35,28 +36,37 @@ def readable(array: Any) -> Memory:
     return _memory(array, Access.READ)
 
 
-def viewed(array: Any) -> Memory:
-    """Like `readable`, but it follows later changes to the array."""
-    return _memory(array, Access.VIEW)
-
-
 def writable(array: Any) -> Memory:
-    memory = _memory(array, Access.WRITE)
-    if (
-        0 in memory.strides
-        and all(memory.shape)
-        and any(
-            extent > 1 and not stride
-            for extent, stride in zip(memory.shape, memory.strides, strict=True)
-        )
-    ):
-        raise Error(
-            Code.INVALID_ARGUMENT, "the target array is broadcast: its elements share memory"
-        )
-    return memory
+    return _memory(array, Access.WRITE)
 
 
-def _memory(array: Any, access: Access) -> Memory:
+def check_devices(arrays: Iterable[tuple[str, Any]]) -> None:
+    """Raise what a save would for want of CuPy, a driver or pinned memory. All else can change."""
+    tried = set()
+    for name, array in arrays:
+        try:
+            with blame(tensor=name):
+                device = readable(array).device
+                if device not in tried:
+                    tried.add(device)
+                    with device.receiver() as receiver:
+                        receiver.buffer(1)
+        except Error as error:
+            if error.code == Code.DEVICE and not getattr(array, "is_meta", False):
+                raise
+
+
+def for_copier(array: Any, access: Access) -> Memory:
+    """Memory whose device is a Copier. On a GPU that is CuPy's, for PyTorch's tensors too."""
+    return _memory(array, access, needs_copier=True)
+
+
+def copier_of(memory: Memory) -> Copier:
+    """The device of what `for_copier` gave."""
+    return cast(Copier, memory.device)
+
+
+def _memory(array: Any, access: Access, needs_copier: bool = False) -> Memory:
     if type(array) is np.ndarray and not array.dtype.hasobject:
         memory = _from_numpy(array, access)
     elif isinstance(array, np.ndarray):
@@ -65,7 +75,7 @@ def _memory(array: Any, access: Access) -> Memory:
         memory = _from_numpy(np.asarray(array), access)
     else:
         try:
-            memory = _from_other(array, access)
+            memory = _from_other(array, access, needs_copier)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
             hint = "; other state goes in values=" if not hasattr(array, "shape") else ""
             raise Error(
@@ -74,7 +84,15 @@ def _memory(array: Any, access: Access) -> Memory:
             ) from None
     _dtypes.name_of(memory.dtype)
     _limits.check("the number of dimensions", len(memory.shape), _limits.DIMENSIONS)
+    if access is Access.WRITE and 0 in memory.strides and _is_broadcast(memory):
+        cause = "the target array is broadcast: its elements share memory"
+        raise Error(Code.INVALID_ARGUMENT, cause)
     return memory
+
+
+def _is_broadcast(memory: Memory) -> bool:
+    dims = zip(memory.shape, memory.strides, strict=True)
+    return all(memory.shape) and any(extent > 1 and not stride for extent, stride in dims)
 
 
 def _from_numpy(array: Array, access: Access) -> Memory:
@@ -85,12 +103,16 @@ def _from_numpy(array: Array, access: Access) -> Memory:
     return memory_of(array)
 
 
-def _from_other(array: Any, access: Access) -> Memory:
+def _from_other(array: Any, access: Access, needs_copier: bool) -> Memory:
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if cupy is not None and isinstance(array, cupy.ndarray):
         return _from_gpu(array, access)
     if torch is not None and isinstance(array, torch.Tensor):
-        return _from_torch(array, torch, access)
+        from anyshard._devices import torch_intake
+
+        if needs_copier and not torch_intake.is_on_host(array):
+            return _from_gpu(array, access)
+        return torch_intake.memory_of(array, access)
     if hasattr(array, "__dlpack_device__"):
         if array.__dlpack_device__()[0] not in _DLPACK_HOST:
             return _from_gpu(array, access)
@@ -102,22 +124,6 @@ def _from_other(array: Any, access: Access) -> Memory:
     if hasattr(array, "__dlpack__"):
         return _from_numpy(np.from_dlpack(array), access)
     return _from_numpy(np.asarray(memoryview(array)), access)
-
-
-def _from_torch(tensor: Any, torch: Any, access: Access) -> Memory:
-    """NumPy's DLPack import knows neither bfloat16 nor float8, so those cross as integers."""
-    if hasattr(tensor, "to_local"):
-        raise Error(Code.INVALID_ARGUMENT, "pass a DTensor as a Shard of its to_local()")
-    if not tensor.is_cpu:
-        if not tensor.is_cuda:
-            raise Error(Code.DEVICE, f"the tensor is on {tensor.device}: not host or CUDA memory")
-        return _from_gpu(tensor, access)
-    tensor = tensor.detach()
-    if access is Access.READ:
-        tensor = tensor.resolve_conj().resolve_neg()
-    dtype = _dtypes.named(str(tensor.dtype).removeprefix("torch."))
-    carrier: Array = tensor.view(getattr(torch, _dtypes.carrier_of(dtype))).numpy()
-    return memory_of(carrier.view(dtype))
 
 
 def _from_gpu(array: Any, access: Access) -> Memory:

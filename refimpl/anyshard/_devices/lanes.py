@@ -1,17 +1,19 @@
-"""Lanes: a stream with its own staging memory. Two in turn overlap transfers with host work."""
+"""CuPy's lanes, each a stream with its own staging memory, and the pool that keeps them."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 
-from anyshard._devices.copy_table import Addressed, CopyTable, encode
-from anyshard._devices.cuda import Cuda
+from anyshard._devices.accelerator import end_to_end, is_direct
+from anyshard._devices.copy_table import WIDEST, Addressed, CopyTable, encode
+from anyshard._devices.cuda import Cuda, Resource
+from anyshard._devices.device import Extract, Move
 from anyshard._dtypes import Array
+from anyshard._layout.copies import clip
 
 _LEAST_BYTES = 2**14
 _MOST_IDLE = 16  # Two for each of the default number of threads.
@@ -27,7 +29,7 @@ class Staging:
         self._cuda = cuda
         self._kept_bytes = kept_bytes
         self._pinned: Array = np.empty(0, np.uint8)
-        self._device: Any = None
+        self._device: Resource | None = None
         self.pinned_address = 0
 
     def pinned(self, nbytes: int) -> Array:
@@ -41,7 +43,7 @@ class Staging:
         if self._device is None or self._device.size < nbytes:
             self._device = None
             self._device = self._cuda.allocate(self._roomy(nbytes))
-        return int(self._device.ptr)
+        return self._device.ptr
 
     def trim(self) -> None:
         if len(self._pinned) > self._kept_bytes:
@@ -63,7 +65,44 @@ class Lane:
         self._table = Staging(cuda, kept_bytes)
         self._cuda = cuda
         self._stream = cuda.new_stream()
+        self._kept_bytes = kept_bytes
         self._is_busy = False
+
+    def buffer(self, nbytes: int) -> Array:
+        return self.data.pinned(nbytes)
+
+    def start_download(self, batch: Sequence[Extract], target: Array) -> None:
+        sources, copies = end_to_end(batch)
+        addressed = zip([memory.span.address for memory in sources], copies, strict=True)
+        host = target.ctypes.data
+        if is_direct(copies):
+            for address, copy in addressed:
+                self.start_copy(address + copy.source, host + copy.target, copy.width)
+            return
+        packed = self.data.device_address(len(target))
+        self.start_copies([(address, packed, copy) for address, copy in addressed])
+        self.start_copy(packed, host, len(target))
+
+    def start_upload(self, moves: Sequence[Move]) -> None:
+        host = self.data.pinned_address
+        copies = [(move.memory.span.address, move.copy) for move in moves]
+        if is_direct([copy for _, copy in copies]):
+            for address, copy in copies:
+                self.start_copy(host + copy.source, address + copy.target, copy.width)
+            return
+        first = min([copy.source for _, copy in copies])
+        first -= first % WIDEST  # Keeps the sources' alignment.
+        last = max([copy.source_stop for _, copy in copies])
+        for start in range(first, last, self._kept_bytes):
+            stop = min(start + self._kept_bytes, last)
+            parts = copies
+            if (start, stop) != (first, last):
+                parts = [(to, part) for to, copy in copies for part in clip(copy, start, stop)]
+            if parts:
+                self.wait()
+                staged = self.data.device_address(stop - start)
+                self.start_copy(host + start, staged, stop - start)
+                self.start_copies([(staged - start, to, part) for to, part in parts])
 
     def start_copy(self, source: int, target: int, nbytes: int) -> None:
         self._is_busy = True
@@ -73,7 +112,7 @@ class Lane:
         self._is_busy = True
         self._cuda.start_kernel(table, address, self._stream)
 
-    def start_upload(self, table: CopyTable, address: int) -> None:
+    def send_table(self, table: CopyTable, address: int) -> None:
         self._table.pinned(len(table.data))[:] = table.data
         self.start_copy(self._table.pinned_address, address, len(table.data))
 
@@ -81,7 +120,7 @@ class Lane:
         """Run copies between device addresses, all in one launch."""
         table = encode(copies)
         address = self._table.device_address(len(table.data))
-        self.start_upload(table, address)
+        self.send_table(table, address)
         self.start_kernel(table, address)
 
     def wait(self) -> None:

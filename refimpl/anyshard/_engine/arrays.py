@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from anyshard._devices import intake
-from anyshard._devices.device import Extract, Memory
+from anyshard._devices.device import Access, Extract, Memory
 from anyshard._devices.host import HOST
 from anyshard._documents.catalog import TensorInfo, as_names
 from anyshard._dtypes import Array
@@ -35,17 +35,18 @@ def cut(array: Any, layout: Layout | Mesh, *, rank: int, **details: Any) -> Shar
 
     The padding is zero. `details` are the other keyword arguments of Shard.
     """
-    source = intake.readable(array)
+    source = intake.for_copier(array, Access.READ)
+    device = intake.copier_of(source)
     view, itemsize = view_of(source.shape, layout, None, rank), source.dtype.itemsize
-    local, target = source.device.empty(view.shape, source.dtype)
+    local, target = device.empty(view.shape, source.dtype)
     if view.is_padded:
-        source.device.clear(target)
+        device.clear(target)
     copies = plan_copies(
         placed(View.whole(source.shape), source.strides, source.offset),
         placed(view, target.strides, target.offset),
         itemsize,
     )
-    source.device.copy([(source, target, copy) for copy in copies])
+    device.copy([(source, target, copy) for copy in copies])
     return Shard(local, source.shape, layout, **details)
 
 
@@ -111,7 +112,7 @@ class _Staging:
                     self._matched[name] = False
                     for each in (name, *as_names(shard.aliases, "an alias")):
                         self._targets[each].append((name, shard, memory))
-                self.padding += flat_padding(key, value, rank)
+                self.padding += flat_padding(key, value, rank, intake.writable)
 
     def add(self, name: str, source: Memory) -> None:
         if name in self._given:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
 from anyshard._devices import intake
-from anyshard._devices.device import Device, Memory, Transfer
+from anyshard._devices.device import Access, Copier, Device, Memory, Transfer
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo
 from anyshard._engine.load import all_padding
 from anyshard._engine.matching import Matching, Padding, Rename, Wanted, mismatch, require_match
@@ -51,7 +52,7 @@ class ReshardPlan:
 
     def __init__(self, sources: States, targets: States, *, rename: Rename | None = None) -> None:
         held = _Sources(sources)
-        work: defaultdict[Device, _Work] = defaultdict(_Work)
+        work: defaultdict[Copier, _Work] = defaultdict(_Work)
         for rank, state in _by_rank(targets, "targets"):
             matching = _matched(held.catalog, rank, state, rename)
             for first, second in matching.twins:
@@ -60,9 +61,9 @@ class ReshardPlan:
                     raise mismatch(cause, second.name)
             wanted = [each for each in matching.wanted if not held.is_in_place(each)]
             for name, memory in all_padding(wanted, matching.padding):
-                work[memory.device].clear(name, memory)
+                work[intake.copier_of(memory)].clear(name, memory)
             for each in wanted:
-                work[each.memory.device].copy(each, held.transfers(each))
+                work[intake.copier_of(each.memory)].copy(each, held.transfers(each))
         for device, each_work in work.items():
             each_work.check_apart(device)
         self._runs = [device.prepare(each.cleared, each.transfers) for device, each in work.items()]
@@ -88,7 +89,9 @@ class _Sources:
         for rank, state in _by_rank(states, "sources"):
             for key, value in entries_of(state):
                 with blame(tensor=key):
-                    found = unpacked(key, value, rank, intake.viewed)
+                    found = unpacked(
+                        key, value, rank, partial(intake.for_copier, access=Access.VIEW)
+                    )
                 for name, shard, memory in found:
                     with blame(tensor=name):
                         self._add(name, shard, memory, rank)
@@ -197,7 +200,7 @@ def _by_rank(states: States, what: str) -> list[tuple[int, State]]:
 
 
 def _matched(catalog: Catalog, rank: int, state: State, rename: Rename | None) -> Matching:
-    matching = Matching(catalog, rank, rename)
+    matching = Matching(catalog, rank, rename, take=partial(intake.for_copier, access=Access.WRITE))
     matching.add_state(state)
     if matching.missing:
         raise mismatch(f"no source for {some(map(repr, dict.fromkeys(matching.missing)))}")

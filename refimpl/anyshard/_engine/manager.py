@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any, Unpack
 
+from anyshard._devices.intake import check_devices
 from anyshard._engine import checkpoint
 from anyshard._engine.background import PendingSave, SaveOptions
 from anyshard._engine.commit import commit
 from anyshard._engine.part_writer import Receipt
 from anyshard._engine.save import save
-from anyshard._engine.shards import State
+from anyshard._engine.shards import State, arrays_of
 from anyshard._engine.step_folders import StepFolders
 from anyshard._storage.locations import Location
 
@@ -67,7 +68,8 @@ class Manager(StepFolders):
     def resume(self, state: State, **options: Any) -> int | None:
         """Load the latest step into `state` and return it. If there is none, change nothing.
 
-        The options are those of `Checkpoint.load_into`.
+        The options are those of `Checkpoint.load_into`. A device that cannot be used is an error
+        either way, so that a new run learns of it before its first save.
         """
         # A misspelt option must fail at the first launch, and not at the first restart.
         inspect.signature(checkpoint.Checkpoint.load_into).bind(None, state, **options)
@@ -75,6 +77,8 @@ class Manager(StepFolders):
         step = self._step_to_resume()
         if step is not None:
             checkpoint.open(self.path(step)).load_into(state, **options)
+        else:
+            check_devices(arrays_of(state))
         return step
 
     def _save(self, step: int, state: State, **options: Unpack[SaveOptions]) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from anyshard._collector import uncollected
 from anyshard._devices import intake
@@ -76,6 +76,7 @@ class Matching:
         rename: Rename | None = None,
         cast: bool = False,
         reduce: bool = False,
+        take: Callable[[Any], Memory] = intake.writable,
     ) -> None:
         self.wanted: list[Wanted] = []
         self.padding: list[Padding] = []
@@ -88,6 +89,7 @@ class Matching:
         self._rename = rename or {}
         self._cast = cast
         self._reduce = reduce
+        self._take = take
         self._used: set[str] = set()
         self._places: dict[object, Wanted] = {}
 
@@ -95,8 +97,8 @@ class Matching:
     def add_state(self, state: State) -> None:
         for key, value in entries_of(state):
             try:
-                targets = unpacked(key, value, self._rank, intake.writable)
-                self.padding += flat_padding(key, value, self._rank)
+                targets = unpacked(key, value, self._rank, self._take)
+                self.padding += flat_padding(key, value, self._rank, self._take)
             except Error as error:
                 self._note(error, key)
                 continue
@@ -213,11 +215,13 @@ def dtype_faults(name: str, info: TensorInfo, memory: Memory, cast: bool) -> lis
     return [mismatch(f"the target is {memory.dtype}, but {info.dtype} was saved{hint}", name)]
 
 
-def flat_padding(key: str, value: object, rank: int | None) -> list[Padding]:
+def flat_padding(
+    key: str, value: object, rank: int | None, take: Callable[[Any], Memory]
+) -> list[Padding]:
     if not isinstance(value, FlatShard):
         return []
     assert rank is not None
-    memory = intake.writable(value.array)
+    memory = take(value.array)
     padding, at, length = [], 0, memory.shape[0]
     for where in (*value.buffer.local_slices(rank).values(), slice(length, length)):
         if at < min(where.start, length):

@@ -100,6 +100,13 @@ def entries_of(state: State) -> Iterable[tuple[str, Any]]:
     return state.items()
 
 
+def arrays_of(state: State) -> Iterator[tuple[str, Any]]:
+    """Each entry's arrays, by its key. Nothing is checked."""
+    for key, value in state.items() if isinstance(state, Mapping) else ():
+        for each in value if isinstance(value, list | tuple) else [value]:
+            yield key, each.array if isinstance(each, Shard | FlatShard) else each
+
+
 def unpacked(
     key: str, value: Any, rank: int | None, take: Callable[[Any], Memory]
 ) -> list[tuple[str, Shard, Memory]]:
@@ -113,7 +120,7 @@ def unpacked(
 
 def place_of(memory: Memory) -> object:
     """Equal for two arrays that are the same elements in memory, as tied weights are."""
-    return memory.device, memory.device.address(memory), memory.shape, memory.strides
+    return memory.device.name, memory.device.address(memory), memory.shape, memory.strides
 
 
 def as_shards(value: Any) -> Sequence[Shard]:

@@ -10,30 +10,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anyshard._devices import intake
-from anyshard._devices.device import Device, Extract, Memory
-from anyshard._devices.host import HOST
+from anyshard._devices.accelerator import Accelerator
+from anyshard._devices.device import Extract, Memory, extracts_of
+from anyshard._devices.host import HOST, run_copy
+from anyshard._devices.pinned import PinnedSlabs
 from anyshard._documents.catalog import Optimizer, ParameterGroup
 from anyshard._dtypes import Array
 from anyshard._engine.options import BATCH_BYTES
 from anyshard._engine.shards import FlatShard, Shard, State, as_shards, entries_of
 from anyshard._errors import blame
-from anyshard._layout.copies import Copy, Placement, packed, plan_copies
-from anyshard._layout.integers import c_strides
-from anyshard._layout.region import subrange, whole
 from anyshard._threads import share_out
 
 _HOST_BATCH_BYTES = 8 * BATCH_BYTES  # Nothing is staged there, and fewer copies are quicker.
 _PLAIN_DTYPES = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
-
-
-class _Batch(NamedTuple):
-    start: int  # in the buffer
-    extracts: list[Extract]
 
 
 class SnapshotBuffer:
@@ -44,6 +38,7 @@ class SnapshotBuffer:
 
     def release(self) -> None:
         self._bytes = np.empty(0, np.uint8)
+        self._pinned: defaultdict[str, PinnedSlabs] = defaultdict(PinnedSlabs)
 
     def copy_state(self, state: State, threads: int) -> dict[str, Any]:
         entries = {}
@@ -59,57 +54,55 @@ class SnapshotBuffer:
 
     def copy(self, arrays: Sequence[tuple[str, Any]], threads: int) -> list[Array]:
         """Copies of named arrays, valid until the next snapshot."""
-        plain: list[tuple[int, Array]] = []
-        by_device: defaultdict[Device, list[tuple[int, Memory]]] = defaultdict(list)
-        needed = 0
-        for number, (name, array) in enumerate(arrays):
-            if type(array) is np.ndarray and array.dtype in _PLAIN_DTYPES:
-                plain.append((number, array))
-                needed += array.nbytes
-                continue
-            with blame(tensor=name):
-                memory = intake.readable(array)
-            by_device[memory.device].append((number, memory))
-            needed += math.prod(memory.shape) * memory.dtype.itemsize
-        if len(self._bytes) < needed:
-            self.release()
-            self._bytes, _ = HOST.empty((needed,), self._bytes.dtype)
+        for slabs in self._pinned.values():
+            slabs.clear()
+        return self.add(arrays, threads)
 
-        copies: dict[int, Array] = {}
-        at = 0
-        for number, array in plain:
-            copies[number] = np.ndarray(array.shape, array.dtype, self._bytes, at)
-            at += array.nbytes
-        _copy_plain([(copies[number], array) for number, array in plain], threads)
-        for device, own in by_device.items():
-            most = _HOST_BATCH_BYTES if device.is_host else BATCH_BYTES
-            batches = [_Batch(at, [])]
-            for number, memory in own:
-                copies[number] = np.ndarray(memory.shape, memory.dtype, self._bytes, at)
-                for extract in _extracts(memory, most):
-                    if at + extract.nbytes > batches[-1].start + most:
-                        batches.append(_Batch(at, []))
-                    batches[-1].extracts.append(extract)
-                    at += extract.nbytes
-            self._fill(device, [batch for batch in batches if batch.extracts], threads)
+    def add(self, arrays: Sequence[tuple[str, Any]], threads: int) -> list[Array]:
+        """As `copy`, but for arrays on accelerators that join the last snapshot."""
+        on_host: dict[int, Array | Memory] = {}
+        elsewhere: defaultdict[Accelerator, dict[int, Memory]] = defaultdict(dict)
+        with blame() as culprit:
+            for number, (name, array) in enumerate(arrays):
+                culprit.tensor = name
+                if type(array) is np.ndarray and array.dtype in _PLAIN_DTYPES:
+                    on_host[number] = array
+                elif isinstance((memory := intake.readable(array)).device, Accelerator):
+                    elsewhere[memory.device][number] = memory
+                else:
+                    on_host[number] = memory
+        copies = dict(zip(on_host, self._copy_on_host([*on_host.values()], threads), strict=True))
+        for device, own in elsewhere.items():
+            copied = self._pinned[device.name].copy(device, [*own.values()])
+            copies.update(zip(own, copied, strict=True))
         return [copies[number] for number in range(len(arrays))]
 
-    def _fill(self, device: Device, batches: Sequence[_Batch], threads: int) -> None:
-        def worker(taken: Iterator[_Batch]) -> None:
-            starts = []  # A device asks for batches ahead of the one that it gives.
+    def _copy_on_host(self, sources: list[Array | Memory], threads: int) -> list[Array]:
+        sizes = [math.prod(source.shape) * source.dtype.itemsize for source in sources]
+        if len(self._bytes) < sum(sizes):
+            self._bytes = np.empty(0, np.uint8)
+            self._bytes, _ = HOST.empty((sum(sizes),), self._bytes.dtype)
+        copies: list[Array] = []
+        plain: list[tuple[Array, Array]] = []
+        parts: list[tuple[int, Extract]] = []
+        at = 0
+        for source, nbytes in zip(sources, sizes, strict=True):
+            copies.append(np.ndarray(source.shape, source.dtype, self._bytes, at))
+            if isinstance(source, Memory):
+                starts = range(at, at + nbytes, _HOST_BATCH_BYTES)
+                parts += zip(starts, extracts_of(source, _HOST_BATCH_BYTES), strict=True)
+            else:
+                plain.append((copies[-1], source))
+            at += nbytes
 
-            def extracts() -> Iterator[list[Extract]]:
-                for batch in taken:
-                    starts.append(batch.start)
-                    yield batch.extracts
+        def worker(taken: Iterator[tuple[int, Extract]]) -> None:
+            for start, (memory, own, _) in taken:
+                for copy in own:
+                    run_copy(memory.span, self._bytes, copy.shifted(0, start))
 
-            for number, buffers in enumerate(device.gather(extracts())):
-                at = starts[number]
-                for buffer in buffers:
-                    self._bytes[at : at + len(buffer)] = buffer
-                    at += len(buffer)
-
-        share_out(batches, worker, threads)
+        _copy_plain(plain, threads)
+        share_out(parts, worker, threads)
+        return copies
 
 
 def _copy_plain(pairs: list[tuple[Array, Array]], threads: int) -> None:
@@ -132,21 +125,6 @@ def _copy_plain(pairs: list[tuple[Array, Array]], threads: int) -> None:
             target[...] = source
 
     share_out(jobs, worker, threads)
-
-
-def _extracts(memory: Memory, most_bytes: int) -> Iterator[Extract]:
-    """The array's elements in C order."""
-    size, itemsize = math.prod(memory.shape), memory.dtype.itemsize
-    is_contiguous = memory.strides == c_strides(memory.shape, itemsize)
-    for start in range(0, size, most_bytes // itemsize):
-        count = min(most_bytes // itemsize, size - start)
-        if is_contiguous:
-            copies: Sequence[Copy] = [Copy(memory.offset + start * itemsize, 0, count * itemsize)]
-        else:
-            source = Placement(whole(memory.shape), memory.offset, memory.strides)
-            part = subrange(source.region, start, start + count)
-            copies = plan_copies(source, packed(part, itemsize), itemsize)
-        yield Extract(memory, copies, count * itemsize)
 
 
 def _with_array(shard: Shard | FlatShard, array: Array) -> Shard | FlatShard:

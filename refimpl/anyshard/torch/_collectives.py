@@ -63,7 +63,7 @@ def average_gradients(
     if not parameters:
         return
     flags = [[p.grad is not None, _is_unusual(p)] for p in parameters]
-    seen = torch.tensor(flags, dtype=torch.int32, device=_device_for(parameters, group))
+    seen = torch.tensor(flags, dtype=torch.int32, device=_device_for_flags(parameters, group))
     dist.all_reduce(seen, group=group)
     if seen[:, 1].any():
         cause = "a gradient is sparse, or is not placed as its parameter is"
@@ -78,7 +78,7 @@ def average_gradients(
 
     for bucket in _buckets(gradients, bucket_bytes):
         dtype = torch.float32 if bucket[0].itemsize < 4 else bucket[0].dtype
-        flat = _joined(bucket).to(dtype)
+        flat = _joined(bucket).to(_device_for(bucket, group), dtype)
         dist.all_reduce(flat, group=group)
         _spread(flat.div_(group.size()), bucket)
 
@@ -87,7 +87,7 @@ def broadcast_tensors(
     tensors: Sequence[torch.Tensor], root: int, group: dist.ProcessGroup, bucket_bytes: int
 ) -> None:
     for bucket in _buckets(tensors, bucket_bytes):
-        flat = _joined(bucket)
+        flat = _joined(bucket).to(_device_for(bucket, group))
         # As bytes, because no backend takes every dtype.
         dist.broadcast(flat.view(torch.uint8), dist.get_global_rank(group, root), group=group)
         if group.rank() != root:
@@ -118,7 +118,7 @@ def _joined(bucket: list[torch.Tensor]) -> torch.Tensor:
 
 
 def _spread(flat: torch.Tensor, bucket: list[torch.Tensor]) -> None:
-    if flat.data_ptr() != bucket[0].data_ptr():
+    if (flat.device, flat.data_ptr()) != (bucket[0].device, bucket[0].data_ptr()):
         for each, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):  # type: ignore[no-untyped-call]
             each.copy_(part.view(each.shape))
 
@@ -134,7 +134,7 @@ def _is_unusual(parameter: torch.Tensor) -> bool:
 def _check_replicas(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:
     """Ranks that hold unlike tensors would hang, or would mix one shard with another."""
     described = repr([(tuple(each.shape), each.dtype, _cuts(each)) for each in tensors])
-    ours = torch.tensor([zlib.crc32(described.encode())], device=_device_for(tensors, group))
+    ours = torch.tensor([zlib.crc32(described.encode())], device=_device_for_flags(tensors, group))
     everyone = [torch.empty_like(ours) for _ in range(group.size())]
     dist.all_gather(everyone, ours, group=group)
     digests = torch.cat(everyone).tolist()
@@ -156,5 +156,14 @@ def _cuts(tensor: torch.Tensor) -> list[object]:
 
 
 def _device_for(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> torch.device:
-    backends = dist.get_backend_config(group)
-    return torch.device("cpu" if "cpu:" in backends or not tensors else tensors[0].device)
+    """Where the group can take a tensor: with these if it can. NCCL takes none from the host."""
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    found = next((each.device for each in tensors if each.device.type in kinds), None)
+    return found or (
+        torch.device("cpu") if "cpu" in kinds else group.bound_device_id or torch.device(kinds[0])
+    )
+
+
+def _device_for_flags(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> torch.device:
+    """The same kind of device on every rank, even if their tensors differ."""
+    return _device_for([] if "cpu:" in dist.get_backend_config(group) else tensors, group)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from anyshard._devices import torch_intake
+from anyshard._devices.device import Access
 from anyshard._documents.catalog import Optimizer, gradient_name, slot_name
+from anyshard._dtypes import Array
 from anyshard._engine.shards import Shard
-from anyshard._engine.snapshot import SnapshotBuffer
 from anyshard._errors import Code, Error, blame
 from anyshard.torch._entries import (
     KEY_ATTRIBUTE,
@@ -29,6 +32,9 @@ from anyshard.torch._team import Team
 from anyshard.torch._values import Keep, Path, to_value
 
 BUFFER_RULES = ("same", "first", "per_rank")
+_QUICK_DTYPES = (torch.float32, torch.float16)
+
+CopyArrays = Callable[[list[tuple[str, Any]]], list[Array]]
 
 
 class Described(NamedTuple):
@@ -49,6 +55,7 @@ class Description:
         self._team, self._layouts = team, Layouts(team)
         self._tensors: dict[str, Held] = {}
         self._details: dict[str, dict[str, Any]] = {}
+        self._stepped: dict[str, torch.Tensor] = {}
         self._from_first_rank: set[str] = set()
         self._values: dict[str, Any] = {}
         self._rank_values: dict[str, Any] = {}
@@ -69,6 +76,7 @@ class Description:
                 optimizer = record.live.name
                 name = slot_name(parameter, slot, optimizer)
                 self._add(name, tensor, parameter=parameter, slot=slot, optimizer=optimizer)
+                self._stepped[name] = tensor
         for entry in entries.tensors:
             role = "parameter" if entry.key == MODEL else "other"
             self._add(entry.name, entry.item, role=role, attributes=attributes_for(entry.key))
@@ -78,11 +86,25 @@ class Description:
         for entry in entries.values:
             self._add_value(entry.name, entry.item, entry.per_rank)
 
-    def snapshot(self, buffer: SnapshotBuffer, threads: int, skipped: Container[str]) -> None:
-        names = [name for name in self._tensors if name not in skipped]
-        arrays = [(name, _as_numpy(self._tensors[name].array)) for name in names]
-        for name, copy in zip(names, buffer.copy(arrays, threads), strict=True):
-            self._tensors[name] = Held(copy, *self._tensors[name][1:])
+    def snapshot(self, copy: CopyArrays, skipped: Container[str]) -> None:
+        arrays = {name: held.array for name, held in self._tensors.items() if name not in skipped}
+        self.replace_with_copies(copy, arrays)
+
+    def replace_with_copies(
+        self, copy: CopyArrays, tensors: Mapping[str, torch.Tensor]
+    ) -> dict[str, Array]:
+        arrays = [(name, _as_numpy(tensor)) for name, tensor in tensors.items()]
+        copies = dict(zip(tensors, copy(arrays), strict=True))
+        for name, array in copies.items():
+            self._tensors[name] = Held(array, *self._tensors[name][1:])
+        return copies
+
+    def stepped(self, skipped: Container[str]) -> dict[str, torch.Tensor]:
+        """The parameters and slots, unless a captured step may change them with no hook called."""
+        groups = (group for record in self._records for group in record.live.groups)
+        if any(group.settings[0].get("capturable") for group in groups):
+            return {}
+        return {name: tensor for name, tensor in self._stepped.items() if name not in skipped}
 
     def agree(self) -> Described:
         """Learn from the other ranks who else has each tensor and each parameter group."""
@@ -109,6 +131,7 @@ class Description:
         if each.is_parameter:
             trainable = tensor.requires_grad
             self._add(name, tensor, trainable=trainable, aliases=aliases, attributes=attributes)
+            self._stepped[name] = tensor
             if gradients and tensor.grad is not None:
                 details = {"role": "gradient", "parameter": name, "attributes": attributes}
                 self._add(gradient_name(name), tensor.grad, **details)
@@ -144,8 +167,10 @@ class Description:
 def _as_numpy(tensor: torch.Tensor) -> Any:
     """A view, for the tensors that a snapshot can then take by its quickest way."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    is_quick = is_plain and tensor.is_cpu and tensor.dtype in (torch.float32, torch.float16)
-    return tensor.numpy(force=True) if is_quick else tensor
+    if is_plain and torch_intake.is_on_host(tensor) and tensor.dtype in _QUICK_DTYPES:
+        with suppress(Error):  # The snapshot then refuses it by name.
+            return torch_intake.as_array(tensor, Access.READ)
+    return tensor
 
 
 def _combined(claims: list[Any]) -> list[Any]:

@@ -23,6 +23,7 @@ from anyshard.torch._layouts import Layouts
 from anyshard.torch._modules import Models
 from anyshard.torch._optimizer_targets import OptimizerTargets
 from anyshard.torch._optimizers import LiveOptimizer
+from anyshard.torch._overlap import stop_watching
 from anyshard.torch._reading_once import ReadingOnce
 from anyshard.torch._saving import saver
 from anyshard.torch._targets import Targets
@@ -103,6 +104,7 @@ def load_with(team: Team, path: Location, state: JobState, options: LoadOptions)
         team, targets.tensors if options.get("broadcast") else {}, targets.sources
     )
     wanted = [each for each in matching.wanted if each.name not in sharing.received]
+    stop_watching()
     fill(saved._reader, wanted, [], saved._fetch(options.get("progress")))
     team.barrier("read its share")  # What follows may run collectives, which a failure would hang.
     sharing.broadcast()

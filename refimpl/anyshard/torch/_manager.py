@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from typing import Unpack
 
+import torch
+
+from anyshard._devices.intake import check_devices
 from anyshard._engine.background import AsyncSaver, PendingSave
 from anyshard._engine.step_folders import StepFolders
-from anyshard.torch._entries import JobState
+from anyshard.torch._entries import Entries, JobState, joined
+from anyshard.torch._layouts import local
 from anyshard.torch._loading import LoadOptions, check_options, load_with
 from anyshard.torch._saving import CollectiveSave, SaveOptions, saver
 from anyshard.torch._team import Team
@@ -32,12 +38,12 @@ class Manager(StepFolders):
             return self._save(team, step, state, options).run()
 
     def save_async(
-        self, step: int, state: JobState, **options: Unpack[SaveOptions]
+        self, step: int, state: JobState, *, overlap: bool = False, **options: Unpack[SaveOptions]
     ) -> PendingSave[str]:
         """As `save`, but return after a snapshot, as `anyshard.torch.save_async` does."""
         team = Team(f"save of step {step}", options)
         with team.reporting():
-            return self._save(team, step, state, options).start()
+            return self._save(team, step, state, options).start(overlap)
 
     def resume(self, state: JobState, **options: Unpack[LoadOptions]) -> int | None:
         """Load the latest step into `state` and return it. If there is none, change nothing."""
@@ -48,6 +54,8 @@ class Manager(StepFolders):
             step: int | None = team.ask_first("find the latest step", self._step_to_resume)
             if step is not None:
                 load_with(team, self.path(step), state, options)
+            else:  # A new run would otherwise learn what it lacks at its first save.
+                check_devices(_tensors_of(state))
         team.leave()
         return step
 
@@ -58,3 +66,14 @@ class Manager(StepFolders):
             save.before = partial(self._check_replaceable, step)
         save.after = partial(self._prune_after, step)
         return save
+
+
+@torch.no_grad()
+def _tensors_of(state: JobState) -> Iterator[tuple[str, torch.Tensor]]:
+    """Found without `state_dict`, which may do anything."""
+    entries = Entries(state)
+    yield from ((entry.name, local(entry.item)) for entry in entries.tensors)
+    for entry in entries.modules:
+        for module in entry.item:
+            for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+                yield joined(entry.name, name), local(tensor)

@@ -63,6 +63,7 @@ class OptimizerTargets:
             return
         self._unmatched = {id(group): group for group in self._saved.groups.values()}
         self._filled: dict[int, object] = {}
+        self._refilled: dict[object, torch.Tensor] = {}
         for group in live.groups:
             self._add_group(group)
         self._add_empty_groups()
@@ -119,6 +120,10 @@ class OptimizerTargets:
             slot: self._restored(slot, value, parameter, group.settings[0])
             for slot, value in self._saved.state.get(name, {}).items()
         }
+        for slot, new in state.items():
+            if self._can_refill(old := present.get(slot), new):
+                self._targets.afterwards.append(partial(old.copy_, new))
+                state[slot] = old
         for slot, info in slots.items():
             dtype = torch_dtype(info.dtype)
             dtype = parameter.dtype if convert and dtype.is_floating_point else dtype
@@ -134,17 +139,24 @@ class OptimizerTargets:
     def _restored(
         self, slot: str, value: Any, parameter: torch.Tensor, settings: Mapping[str, Any]
     ) -> Any:
+        if slot != "step":  # PyTorch's load puts all else with the parameter too.
+            return from_value(value, device=parameter.device)
         on_device = settings.get("fused") or settings.get("capturable")
-        scalar_device = parameter.device if on_device else torch.device("cpu")
-        if slot == "step" and isinstance(value, int | float):
+        device = parameter.device if on_device else torch.device("cpu")
+        if isinstance(value, int | float):
             dtype = self._saved.attributes.get(STEP_DTYPE)
             if dtype is None and not self._is_native and self._counts_in_tensors():
                 dtype = "float32"
             if dtype is not None:
-                return torch.tensor(value, dtype=dtype_named(dtype), device=scalar_device)
-        restored = from_value(value, device=parameter.device)
-        is_scalar = isinstance(restored, torch.Tensor) and not restored.ndim
-        return restored.to(scalar_device) if is_scalar else restored
+                return torch.tensor(value, dtype=dtype_named(dtype), device=device)
+        return from_value(value, device=device)
+
+    def _can_refill(self, old: Any, new: Any) -> bool:
+        """A captured step goes on using the live tensor. Parameters may share one, though."""
+        if type(old) is not torch.Tensor or not isinstance(new, torch.Tensor):
+            return False
+        is_alike = (old.shape, old.dtype) == (new.shape, new.dtype)
+        return is_alike and self._refilled.setdefault((old.device, old.data_ptr()), new) is new
 
     def _counts_in_tensors(self) -> bool:
         return self._live.kind is not torch.optim.SparseAdam and any(

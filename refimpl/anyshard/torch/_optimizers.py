@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -90,10 +90,14 @@ class OptimizerRecord:
         self._state: dict[str, dict[str, Any]] = {}
         self._attributes: dict[str, Any] = {FROM_TORCH: True}
         self._settings = [_hyperparameters(group.settings[0]) for group in live.groups]
+        self._counts: defaultdict[object, dict[str, torch.Tensor]] = defaultdict(dict)
         for group in live.groups:
             for names, parameter, is_ours in group.members:
                 if is_ours and parameter in group.state:
                     self._add_state(names[0], parameter, group.state[parameter])
+        for alike in self._counts.values():  # A GPU is waited for once, and not once for each.
+            for name, count in zip(alike, torch.stack([*alike.values()]).tolist(), strict=True):
+                self._state[name]["step"] = int(count) if float(count).is_integer() else count
         other = {
             key: value
             for stepper in live.steppers
@@ -129,8 +133,7 @@ class OptimizerRecord:
             if not isinstance(item, torch.Tensor):
                 values[slot] = to_value(item)
             elif slot == "step" and not item.ndim:
-                count = local(item).item()
-                values[slot] = int(count) if float(count).is_integer() else count
+                values[slot] = self._counts[item.device, item.dtype][name] = local(item)
                 self._attributes[STEP_DTYPE] = dtype_name(item.dtype)
             elif item.ndim or not parameter.ndim:
                 self.slots.append((name, slot, item))

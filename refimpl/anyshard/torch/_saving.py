@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Unpack, cast
 
 import torch
@@ -19,9 +20,10 @@ from anyshard._engine.save import save_part
 from anyshard._engine.snapshot import SnapshotBuffer
 from anyshard._errors import Code, Error
 from anyshard._storage.locations import Location, open_store
-from anyshard.torch._description import Described, Description
+from anyshard.torch._description import CopyArrays, Described, Description
 from anyshard.torch._entries import JobState
 from anyshard.torch._inheriting import inherited
+from anyshard.torch._overlap import Overlap
 from anyshard.torch._team import CalledOff, Team, TeamOptions
 
 saver = AsyncSaver()  # One for the process, so that all its saves share a snapshot buffer.
@@ -67,14 +69,21 @@ def save(path: Location, state: JobState, **options: Unpack[SaveOptions]) -> str
         return CollectiveSave(team, path, state, options).run()
 
 
-def save_async(path: Location, state: JobState, **options: Unpack[SaveOptions]) -> PendingSave[str]:
+def save_async(
+    path: Location, state: JobState, *, overlap: bool = False, **options: Unpack[SaveOptions]
+) -> PendingSave[str]:
     """As `save`, but return after a copy into host memory. The state may then change.
 
     The next save or load waits for this one, and raises its error if no `wait` has.
+
+    Args:
+        overlap: return before the parameters and optimizer state have left the GPU. They cross
+            during the next forward and backward pass, and the optimizer's step waits for them.
+            Nothing else may change them until then, or until the save has ended.
     """
     team = Team("save", options)
     with team.reporting():
-        return CollectiveSave(team, path, state, options).start()
+        return CollectiveSave(team, path, state, options).start(overlap)
 
 
 class CollectiveSave:
@@ -103,12 +112,25 @@ class CollectiveSave:
         with torch.no_grad():
             self._description = Description(team, state, buffers=buffers, gradients=gradients)
 
-    def start(self) -> PendingSave[str]:
-        def snapshot(buffer: SnapshotBuffer) -> Callable[[], str]:
-            self._description.snapshot(buffer, self._settings.threads, set(self._inherit or ()))
-            return self.run
+    def start(self, overlap: bool) -> PendingSave[str]:
+        description, threads = self._description, self._settings.threads
+        skipped = set(self._inherit or ())
+        with torch.no_grad():
+            rest = Overlap(description.stepped(skipped) if overlap else {})
 
-        return saver._start(snapshot)
+        def snapshot(buffer: SnapshotBuffer) -> Callable[[], str]:
+            description.snapshot(partial(buffer.copy, threads=threads), {*skipped, *rest.late})
+            return partial(finish, partial(buffer.add, threads=threads))
+
+        def finish(add: CopyArrays) -> str:
+            with self._team.reporting():
+                rest.copy(partial(description.replace_with_copies, add))
+            return self.run()
+
+        pending = saver._start(snapshot)
+        if overlap:
+            rest.hold_the_step()
+        return pending
 
     def run(self) -> str:
         team = self._team

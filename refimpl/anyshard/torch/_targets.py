@@ -81,4 +81,7 @@ def new_like(model: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) ->
     if tuple(model.shape) == shape:
         return torch.empty_like(model, dtype=dtype)
     whole = torch.empty(shape, dtype=dtype, device=model.device)
-    return DTensor.from_local(whole, model.device_mesh) if isinstance(model, DTensor) else whole
+    if not isinstance(model, DTensor):
+        return whole
+    # That moves it to the mesh's device, where an offloaded parameter is not.
+    return DTensor.from_local(whole, model.device_mesh).to(model.device)

@@ -16,6 +16,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from anyshard import _dtypes
+from anyshard._devices import torch_intake
+from anyshard._devices.device import Access
 from anyshard._engine.snapshot import copy_of
 from anyshard._errors import Code, Error
 
@@ -124,10 +126,8 @@ def _can_take(old: _dtypes.Array, new: _dtypes.Array) -> bool:
 def to_array(tensor: torch.Tensor) -> _dtypes.Array:
     if isinstance(tensor, DTensor):
         raise Error(Code.INVALID_ARGUMENT, "a DTensor cannot be stored inside a value or a PerRank")
-    dtype = _dtypes.named(dtype_name(tensor.dtype))
-    host = tensor.detach().cpu().resolve_conj().resolve_neg()
-    array: _dtypes.Array = host.view(dtype_named(_dtypes.carrier_of(dtype))).numpy().view(dtype)
-    return array
+    own, dtype = torch_intake.unwrapped(tensor, Access.READ)
+    return torch_intake.as_array(own.cpu(), Access.READ).view(dtype)
 
 
 def to_tensor(array: _dtypes.Array) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Most tests here run twice: on the simulator, and on a real GPU if there is one."""
 
+import fcntl
 import os
 import shutil
 
@@ -17,6 +18,15 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_gpu():
         stop = pytest.fail if os.environ.get("ANYSHARD_REQUIRE_GPU") else pytest.skip
         stop("no CUDA device; `make test-gpu` runs these")
+
+
+@pytest.fixture(autouse=True)
+def _sharing_the_card(request, tmp_path_factory):
+    """Tests run side by side on one GPU, but for those that fill it."""
+    with open(tmp_path_factory.getbasetemp().parent / "gpu.lock", "w") as lock:
+        alone = request.node.get_closest_marker("whole_card")
+        fcntl.flock(lock, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -69,4 +79,27 @@ def gpu(request):
 
 @pytest.fixture(params=["host", "simulated", _REAL])
 def anywhere(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def torch_simulated(monkeypatch):
+    from gpu.torch_backends import TorchSimulator
+
+    simulator = TorchSimulator()
+    simulator.install(monkeypatch)
+    yield simulator
+    assert not simulator.in_flight()
+
+
+@pytest.fixture
+def torch_cuda():
+    from gpu.torch_backends import TorchCuda
+
+    return TorchCuda()
+
+
+@pytest.fixture(params=["torch_simulated", pytest.param("torch_cuda", marks=pytest.mark.gpu)])
+def accelerator(request):
+    """Where PyTorch's tensors are."""
     return request.getfixturevalue(request.param)

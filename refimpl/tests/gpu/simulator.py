@@ -50,12 +50,16 @@ class CudaError(RuntimeError):
 
 
 class _Thread(threading.local):
-    device = 0
+    context = 0  # none, or one more than a device's number
     stream = None
+
+    @property
+    def device(self):
+        return max(self.context - 1, 0)
 
 
 class Simulator:
-    """Methods in camel case have the names and signatures of `cupy.cuda.runtime`.
+    """Methods in camel case have the names and signatures of `cupy.cuda.runtime` or `.driver`.
 
     Attributes:
         faults: misuses of the device. A test must end with none.
@@ -84,6 +88,9 @@ class Simulator:
         for name in ("Memory", "PinnedMemory", "alloc", "Stream", "get_current_stream"):
             monkeypatch.setattr(cuda, name, getattr(self, name))
         monkeypatch.setattr(self._cupy, "RawKernel", self.RawKernel)
+        for name in ("ctxGetCurrent", "ctxSetCurrent"):
+            monkeypatch.setattr(cuda.driver, name, getattr(self, name))
+        monkeypatch.setattr("anyshard._devices.cuda._primary_context", self.primary_context)
 
     def in_flight(self):
         """How many operations are queued, default streams aside."""
@@ -97,8 +104,17 @@ class Simulator:
 
     def setDevice(self, device):
         self._require(0 <= device < GPUS, f"setDevice({device})")
-        self._thread.device = device
+        self._thread.context = self.primary_context(device)
+
+    def primary_context(self, device):
         self.contexts.add(device)
+        return device + 1
+
+    def ctxGetCurrent(self):
+        return self._thread.context
+
+    def ctxSetCurrent(self, ctx):
+        self._thread.context = ctx
 
     def getDeviceCount(self):
         return GPUS
@@ -222,6 +238,7 @@ class Simulator:
         return block
 
     def _free(self, entry):
+        self.contexts.add(self._thread.device)
         with self._lock:
             self._blocks.remove(entry)
             self.used[entry[2]] -= entry[1] - entry[0]

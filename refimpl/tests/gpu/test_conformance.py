@@ -27,8 +27,16 @@ def assert_passed(results):
     assert not [(each.case.name, each.message) for each in results if each.outcome != "passed"]
 
 
-def test_properties(gpu):
-    assert_passed(runner_on(gpu).properties(40 if gpu.simulator else 1000, seed=0))
+@pytest.mark.parametrize(
+    ("gpu", "examples", "seed"),
+    [
+        ("simulated", 40, 0),
+        *(pytest.param("cuda", 250, n, marks=pytest.mark.gpu) for n in range(4)),
+    ],
+    indirect=["gpu"],
+)
+def test_properties(gpu, examples, seed):
+    assert_passed(runner_on(gpu).properties(examples, seed=seed))
 
 
 def test_fixed_cases(gpu):

@@ -74,8 +74,8 @@ def test_the_cuda_array_interface(gpu, path):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "complex64", "int8"])
-@pytest.mark.parametrize("way", ["directly", "dlpack", "old dlpack"])
-def test_torch_tensors(gpu, torch, path, dtype, way):
+@pytest.mark.parametrize("way", ["dlpack", "old dlpack"])
+def test_torch_tensors_through_dlpack(gpu, torch, path, dtype, way):
     def on_gpu(array):
         host = torch.from_numpy(array.view(np.uint8).copy()).view(getattr(torch, dtype))
         tensor = gpu.torch_tensor(torch, host)[1:, ::2].T
@@ -86,7 +86,7 @@ def test_torch_tensors(gpu, torch, path, dtype, way):
                 raise TypeError("unexpected keyword argument")
             return plain.__dlpack__(stream=None if gpu.simulator else stream, **options)
 
-        return tensor if way == "directly" else Exporter(export)
+        return Exporter(export)
 
     whole = random_bits((5, 8), dtype)
     assert_same(saved(path, on_gpu(whole)), whole[1:, ::2].T)
@@ -95,18 +95,21 @@ def test_torch_tensors(gpu, torch, path, dtype, way):
     assert_same(saved(path, target), whole[1:, ::2].T)
 
 
-def test_torch_streams_and_lazy_views(gpu, torch, path):
-    tensor = gpu.torch_tensor(torch, torch.zeros(100)).requires_grad_()
-    saved(path, tensor)
-    with gpu.late_write(tensor.data_ptr(), arange(100, dtype=np.float32)) as stream:
+def test_the_kernel_copies_torch_tensors_after_their_stream(gpu, torch):
+    values = arange(10, 10, dtype=np.float32)
+    tensor, target = gpu.torch_tensor(torch, torch.zeros(10, 10)), gpu.junk((10, 10), np.float32)
+    plan = anyshard.ReshardPlan([{"w": tensor.requires_grad_().T}], [{"w": target}])
+    with gpu.late_write(tensor.data_ptr(), values) as stream:
         side = None if gpu.simulator else torch.cuda.ExternalStream(stream.ptr)
         with torch.cuda.stream(side):
-            assert_same(saved(path, tensor), arange(100, dtype=np.float32))
+            plan.run()
+    assert_same(gpu.get(target), values.T)
+    anyshard.ReshardPlan([{"w": target}], [{"w": tensor}]).run()
+    half = anyshard.cut(tensor, anyshard.Mesh(dp=2).split("dp"), rank=1)
+    assert_same(gpu.get(half.array), values.T[5:])
     conjugate = gpu.torch_tensor(torch, torch.tensor([1 + 2j])).conj()
     with refused("invalid_argument", "'w'", "conjugate"):
-        anyshard.open(path).load_into({"w": conjugate})
-    if not gpu.simulator:
-        assert saved(path, conjugate).tolist() == [1 - 2j]
+        anyshard.ReshardPlan([{"w": gpu.junk((1,), np.complex64)}], [{"w": conjugate}])
 
 
 def test_dlpack_flags_and_streams(simulated, path):
@@ -152,7 +155,8 @@ def test_jax_arrays(cuda, path, monkeypatch):
 
 def test_the_simulator_takes_the_arguments_that_cupy_does(cupy):
     names = [name for name in vars(Simulator) if re.match("[a-z]+[A-Z]|memcpy", name)]
-    reals = {name: getattr(cupy.cuda.runtime, name) for name in names}
+    calls = vars(cupy.cuda.driver) | vars(cupy.cuda.runtime)
+    reals = {name: calls[name] for name in names}
     reals |= {name: getattr(cupy.cuda, name) for name in ("Memory", "alloc", "get_current_stream")}
     reals |= {name: getattr(cupy.cuda, name).__init__ for name in ("PinnedMemory", "Stream")}
     for name, real in (reals | {"RawKernel": cupy.RawKernel}).items():
@@ -172,6 +176,25 @@ def test_without_cupy_cuda_is_an_error(path, monkeypatch):
         anyshard.open(path).read("w", device="cuda")
     with refused("device", "'gpu'", "'cuda:N'"):
         anyshard.open(path).read("w", device="gpu")
+
+
+def test_a_new_run_learns_at_once_that_it_lacks_cupy(path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(gpu_intake, "_gpus", {})
+    on_gpu = anyshard.Shard(Exporter(export=None))
+    with refused("device", "'w'", "anyshard[cuda12]"):
+        anyshard.Manager(path).resume({"b": arange(3), "w": on_gpu})
+    with refused("device", "'w'", "anyshard[cuda12]"):
+        anyshard.AsyncSaver().save(path, {"w": on_gpu})
+    assert anyshard.Manager(path).resume({"b": arange(3), "made later": None}) is None
+
+
+def test_a_cupy_that_cannot_make_its_cache_is_an_error(tmp_path, monkeypatch):
+    (tmp_path / "cupy.py").write_text("raise PermissionError(13, 'Permission denied', '/.cupy')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "cupy", raising=False)
+    with refused("device", "/.cupy", "CUPY_CACHE_DIR"):
+        gpu_intake.gpu()
 
 
 def test_without_a_gpu_cuda_is_an_error(cupy, path, cli):

@@ -1,6 +1,8 @@
 """The batched copy kernel, against copies made one byte at a time."""
 
+import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from anyshard._devices import intake
 from anyshard._devices.copy_table import THREADS, encode
 from anyshard._layout.copies import Copy
-from helpers import assert_same, random_bits
+from helpers import REPOSITORY, assert_same, random_bits
 
 # In a process of its own, because NVRTC has been seen never to return.
 COMPILE = """
@@ -157,6 +159,39 @@ def test_offsets_and_strides_beyond_32_bits(gpu, width):
     assert_same(gpu.get(large[far:]), rows[1])
     first.device.copy([(middle, last, Copy(far, 0, width, (2,), (-far,), (width,)))])
     assert_same(gpu.get(back), rows[::-1].copy())
+
+
+# With no pool, each array is an allocation of its own, which ends where its last byte does.
+SANITIZED = """
+import cupy
+from gpu.backends import OnGpu
+from gpu.test_kernel import Copy, check, transposed
+cupy.cuda.set_allocator(None)
+for width in (1, 2, 4, 8):
+    for rows, columns in ((144, 272), (131, 77)):
+        check(OnGpu(cupy), [transposed(rows, columns, width, planes=2)])
+for width in (1, 6, 24, 48, 129, 1040, 16401):
+    for start in (0, 1, 4, 15):
+        check(OnGpu(cupy), [Copy(start, 0, width), Copy(0, 2**15 + start, width)])
+"""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tool", "verdict"), [("memcheck", "SUMMARY: 0 errors"), ("racecheck", "SUMMARY: 0 hazards")]
+)
+def test_compute_sanitizer_finds_nothing(tool, verdict):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer, of the CUDA toolkit, is not installed")
+    folders = os.pathsep.join([str(REPOSITORY / "refimpl/tests"), *sys.path])
+    done = subprocess.run(
+        ["compute-sanitizer", "--tool", tool, sys.executable, "-c", SANITIZED],
+        env=os.environ | {"PYTHONPATH": folders},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert (done.returncode, verdict in done.stdout) == (0, True), done.stdout + done.stderr
 
 
 def test_units_beyond_32_bits(simulated):

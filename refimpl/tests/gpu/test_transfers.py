@@ -1,5 +1,7 @@
 """Save from the GPU and load into it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -197,6 +199,25 @@ def test_a_rank_touches_only_its_own_gpu(simulated, path):
     loaded = anyshard.open(path, threads=4).read("w", device="cuda")
     assert_same(simulated.get(loaded), whole)
     assert (loaded.data.device_id, simulator.contexts) == (1, {1})
+
+
+def test_a_new_thread_opens_no_other_gpu(gpu, path):
+    """A call that is made with no context current would make one on GPU 0, and keep it current."""
+    if gpu.simulator:
+        gpu.simulator.setDevice(1)
+    state = {"w": gpu.put(arange(1000, 3000)).T, "b": gpu.put(arange(5))}
+
+    def work():
+        with anyshard.AsyncSaver() as saver:
+            saver.save(path, state, fsync=False)
+        save(path, state, overwrite=True, threads=1, chunk_bytes=8 * MIB)
+        anyshard.open(path, threads=1).load_into(state)
+        return gpu.cupy.cuda.driver.ctxGetCurrent()
+
+    with ThreadPoolExecutor(1) as thread:
+        assert not thread.submit(work).result()
+    assert not gpu.simulator or gpu.simulator.contexts == {1}
+    assert_same(gpu.get(state["w"]), arange(1000, 3000).T)
 
 
 def test_the_callers_current_device_is_kept(simulated, path):

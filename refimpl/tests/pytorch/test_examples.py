@@ -9,6 +9,7 @@ from helpers import REPOSITORY
 EXAMPLES = REPOSITORY / "refimpl/examples"
 ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
+    "NCCL_SOCKET_IFNAME": "lo",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
 }
 

@@ -1,0 +1,170 @@
+"""Let an async save's copies run beside the next forward and backward pass.
+
+Only a tensor that nothing changes before the optimizer's step can be copied so late. Which those
+are depends on the job's code, so each save watches its tensors, and later saves go by what it saw.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from anyshard._devices import torch_device, torch_intake
+from anyshard._devices.torch_device import WORDS
+from anyshard._dtypes import Array
+from anyshard._errors import Code, Error
+from anyshard.torch._layouts import local
+
+# By tensor: whether it has stayed as it was from each save until the step.
+_is_steady = WeakIdKeyDictionary()
+_before_the_step: list[Overlap] = []  # the latest save, until a step comes
+
+
+class Overlap:
+    """One save's late copies. It is made on the training thread, with gradient mode off.
+
+    Args:
+        tensors: the parameters and optimizer slots, by name.
+
+    Attributes:
+        late: this rank's shards of those that `copy` will copy. The caller copies the others.
+    """
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.late: dict[str, torch.Tensor] = {}
+        self._watches: dict[str, _Watch] = {}
+        for name, tensor in tensors.items():
+            if _can_be_late(shard := local(tensor).detach()):
+                self._watches[name] = _Watch(tensor, shard)
+                if _is_steady.get(tensor):  # type: ignore[no-untyped-call]
+                    self.late[name] = shard
+        places = {shard.device for shard in self.late.values()}
+        devices = map(torch_device.device_of, places)
+        self._starts = {device: device.callers_stream.record_event() for device in devices}
+        self._copied = threading.Event()
+
+    def hold_the_step(self) -> None:
+        """Call this once `copy` is sure to run."""
+        _hook_all_optimizers()
+        _before_the_step[:] = [self]
+
+    def copy(self, to_host: Callable[[Mapping[str, torch.Tensor]], Mapping[str, Array]]) -> None:
+        """Run `to_host` on a side stream, after the work that came before the save and no more."""
+        watches = {name: self._watches[name] for name in self.late}
+        try:
+            with ExitStack() as stack:
+                for device, start in self._starts.items():
+                    side = _side_stream(device.place)
+                    stack.enter_context(device.working())
+                    stack.enter_context(device.streams.stream(side))
+                    side.wait_event(start)
+                copies = to_host(self.late)
+                changed = [name for name, watch in watches.items() if watch.was_written()]
+                self._copied.set()
+                changed += [name for name, w in watches.items() if not w.matches(copies[name])]
+        finally:
+            self.late = {}
+            self._copied.set()
+        for name in changed:
+            watches[name].note(is_steady=False)
+        if changed:
+            raise Error(
+                Code.CONFLICT,
+                "it changed while an overlapped save was copying it, so nothing was saved;"
+                " wait() for the save before anything but the optimizer's step changes it",
+                tensor=changed[0],
+            )
+
+    @torch.no_grad()
+    def before_step(self) -> None:
+        self._copied.wait()
+        sums = [(watch, watch.sum_now()) for watch in self._watches.values()]  # Queued together.
+        for watch, total in sums:
+            watch.note(is_steady=not watch.was_written() and watch.has_sum(total))
+
+
+def stop_watching() -> None:
+    """For a load, whose writes say nothing about what a forward pass does."""
+    _before_the_step.clear()
+
+
+@cache
+def _hook_all_optimizers() -> None:
+    """All, so that one inside a wrapper or outside the state waits too."""
+
+    def hook(*_: Any) -> None:
+        for overlap in _before_the_step[:]:
+            overlap.before_step()
+            _before_the_step.clear()
+
+    register_optimizer_step_pre_hook(torch.compiler.disable(hook))  # type: ignore[no-untyped-call]
+
+
+@cache
+def _side_stream(place: torch.device) -> Any:
+    return torch_device.streams_of(place).Stream(place)
+
+
+def _can_be_late(shard: torch.Tensor) -> bool:
+    return (
+        type(shard) is torch.Tensor
+        and not torch_intake.is_on_host(shard)
+        and torch_device.streams_of(shard.device) is not None
+        and shard.layout is torch.strided
+        and not (shard.is_complex() or shard.is_neg() or shard.is_inference())
+        and torch_intake.has_memory(shard)
+    )
+
+
+class _Watch:
+    """Tells whether a tensor has changed since the save, and does not keep it alive.
+
+    PyTorch counts the writes to a tensor, but not those through `.data` or by a captured graph. So
+    a parameter's bits are also summed on the device, and its copy must have the same sum.
+    """
+
+    def __init__(self, tensor: torch.Tensor, shard: torch.Tensor) -> None:
+        self._tensor = weakref.ref(tensor)
+        self._mark = tensor._version, shard.data_ptr()
+        self._sum = _sum_of_bits(shard) if isinstance(tensor, torch.nn.Parameter) else None
+
+    def was_written(self) -> bool:
+        tensor = self._tensor()
+        return tensor is not None and (tensor._version, local(tensor).data_ptr()) != self._mark
+
+    def sum_now(self) -> torch.Tensor | None:
+        tensor = self._tensor()
+        if tensor is None or self._sum is None or self.was_written():
+            return None
+        return _sum_of_bits(local(tensor).detach())
+
+    def has_sum(self, total: torch.Tensor | None) -> bool:
+        return total is None or self._sum is None or total.item() == self._sum.item()
+
+    def matches(self, copy: Array) -> bool:
+        if self._sum is None:
+            return True
+        words = copy.reshape(-1).view(f"i{self._sum.itemsize}")
+        return bool(words.sum(dtype=words.dtype) == self._sum.item())
+
+    def note(self, *, is_steady: bool) -> None:
+        if (tensor := self._tensor()) is not None:
+            _is_steady[tensor] = is_steady and _is_steady.get(tensor, True)  # type: ignore[no-untyped-call]
+
+
+def _sum_of_bits(shard: torch.Tensor) -> torch.Tensor:
+    """In the widest integers that fit. They wrap around, so the order does not matter."""
+    word = shard.itemsize
+    if shard.is_contiguous() and shard.numel() > 1:
+        word = math.gcd(max(WORDS), shard.nbytes, shard.storage_offset() * word)
+        shard = shard.view(-1)
+    return shard.view(WORDS[word]).sum(dtype=WORDS[word])
