@@ -1,9 +1,12 @@
 PYTHON ?= python3
 SEED ?= 1
 DISK ?= .
+GPU_PYTHON ?= 3.12
+GPU_CPU ?= x86_64
 BIN := .venv/bin
 
-.PHONY: demo test test-models test-gpu conformance-long cases faults fuzz lint bench clean
+.PHONY: demo test test-models test-gpu bench-gpu gpu-ready gpu-wheels
+.PHONY: conformance-long cases faults fuzz lint bench clean
 
 demo: .venv/.installed
 	$(BIN)/anyshard demo
@@ -14,12 +17,24 @@ test: .venv/.installed-dev
 test-models: .venv/.installed-dev
 	$(BIN)/pytest -q -m download
 
-# With the machine's own Python, whose CuPy and PyTorch match its driver. See docs/gpu.md.
-test-gpu: export PYTHONPATH := refimpl:conformance:$(PYTHONPATH)
-test-gpu:
-	$(PYTHON) refimpl/tests/gpu/preflight.py
-	ANYSHARD_REQUIRE_GPU=1 $(PYTHON) -m pytest -q -m gpu refimpl/tests/gpu
-	$(PYTHON) refimpl/benchmarks/gpu.py
+# These use the machine's own Python, whose CuPy and PyTorch match its driver. See docs/gpu.md.
+test-gpu bench-gpu gpu-ready: export PYTHONPATH := $(CURDIR)/refimpl:$(CURDIR)/conformance:$(CURDIR)/build/gpu-site:$(PYTHONPATH)
+
+test-gpu: gpu-ready
+	ANYSHARD_REQUIRE_GPU=1 $(PYTHON) -m pytest -q -n 8 -m gpu refimpl/tests/gpu
+
+bench-gpu: gpu-ready
+	$(PYTHON) refimpl/benchmarks/gpu_kernel.py
+	$(PYTHON) refimpl/benchmarks/gpu_checkpoints.py
+
+gpu-ready:
+	$(PYTHON) refimpl/tests/gpu/preflight.py build/gpu-wheels build/gpu-site
+
+# Run this where there is a network, for a GPU machine that has none.
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --requirement requirements-gpu.txt --dest build/gpu-wheels \
+		--only-binary :all: --python-version $(GPU_PYTHON) \
+		$(foreach tag,2_28 2_27 2_17,--platform manylinux_$(tag)_$(GPU_CPU)) --platform manylinux2014_$(GPU_CPU)
 
 conformance-long: .venv/.installed-dev
 	$(BIN)/anyshard-conformance run --impl "$(BIN)/python -m anyshard_conformance.reference" \

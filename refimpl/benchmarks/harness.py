@@ -42,6 +42,11 @@ def gpt2_with_adam():
     }
 
 
+def small_tensors(count=5000):
+    random = np.random.default_rng(0)
+    return {f"layer.{n}.weight": random.random((64, 128), np.float32) for n in range(count)}
+
+
 def _shares(arrays, threads):
     """The arrays' bytes end to end, in one equal share per thread."""
     each = -(-sum(array.nbytes for array in arrays) // threads)

@@ -21,16 +21,12 @@ from harness import (
     gpt2_with_adam,
     interleaved,
     seconds,
+    small_tensors,
     warm_free_memory,
 )
 from peers import CONTENDERS
 
 ALWAYS = ("writev/readv", "anyshard", "DCP")
-
-
-def small_tensors():
-    random = np.random.default_rng(0)
-    return {f"layer.{n}.weight": random.random((64, 128), np.float32) for n in range(5000)}
 
 
 WORKLOADS = {"gpt2": ("GPT-2 + Adam", gpt2_with_adam), "small": ("5,000 x 32 KiB", small_tensors)}
