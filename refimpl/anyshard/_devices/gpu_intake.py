@@ -60,8 +60,8 @@ def _from_torch(tensor: Any, access: Access) -> Memory:
         raise Error(Code.DEVICE, cause)
     tensor, dtype = torch_intake.unwrapped(tensor, access)
     device = gpu(tensor.device.index)
-    strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
-    span = Span(tensor.data_ptr(), tensor, _torch_waiter(device))
+    strides = torch_intake.byte_strides(tensor)
+    span = Span(tensor.data_ptr(), tensor.detach(), _torch_waiter(device))
     return Memory(device, span, 0, tuple(tensor.shape), strides, dtype)
 
 

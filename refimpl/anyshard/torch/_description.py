@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -168,8 +167,10 @@ def _as_numpy(tensor: torch.Tensor) -> Any:
     """A view, for the tensors that a snapshot can then take by its quickest way."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     if is_plain and torch_intake.is_on_host(tensor) and tensor.dtype in _QUICK_DTYPES:
-        with suppress(Error):  # The snapshot then refuses it by name.
+        try:
             return torch_intake.as_array(tensor, Access.READ)
+        except Error:  # The snapshot then refuses it by name.
+            pass
     return tensor
 
 
