@@ -21,14 +21,14 @@ test-models: .venv/.installed-dev
 test-gpu bench-gpu gpu-ready: export PYTHONPATH := $(CURDIR)/refimpl:$(CURDIR)/conformance:$(CURDIR)/build/gpu-site:$(PYTHONPATH)
 
 test-gpu: gpu-ready
-	ANYSHARD_REQUIRE_GPU=1 $(PYTHON) -m pytest -q -n 8 -m gpu refimpl/tests/gpu
+	ANYSHARD_REQUIRE_GPU=1 $(PYTHON) -m pytest -q -n 8 -m gpu refimpl/tests/gpu refimpl/tests/state/test_reshard_plan.py
 
 bench-gpu: gpu-ready
 	$(PYTHON) refimpl/benchmarks/gpu_kernel.py
 	$(PYTHON) refimpl/benchmarks/gpu_checkpoints.py
 
 gpu-ready:
-	$(PYTHON) refimpl/tests/gpu/preflight.py build/gpu-wheels build/gpu-site
+	$(PYTHON) refimpl/tests/support/gpu/preflight.py build/gpu-wheels build/gpu-site
 
 # Run this where there is a network, for a GPU machine that has none.
 gpu-wheels:
@@ -44,7 +44,7 @@ cases: .venv/.installed-dev
 	$(BIN)/python -m anyshard_conformance.generate
 
 faults: .venv/.installed-dev
-	ANYSHARD_FAULTS=long $(BIN)/pytest -n 2 -q refimpl/tests/faults
+	ANYSHARD_FAULTS=long $(BIN)/pytest -n 2 -q refimpl/tests/faults refimpl/tests/tools/test_workers.py
 
 fuzz: .venv/.installed-dev
 	cd refimpl/tests && ../../$(BIN)/python -m fuzz.runner --seconds 180

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import click
 
-from anyshard_conformance import core_reader
 from anyshard_conformance.cases import Case, fixed_cases, read_case, unpack
 from anyshard_conformance.contract import LEVELS, Crashed, Hung, Process
+from anyshard_conformance.example import core_reader
 from anyshard_conformance.report import Report
 from anyshard_conformance.resources import SCHEMAS
 from anyshard_conformance.runner import PROPERTY_HEADINGS, Runner, matches

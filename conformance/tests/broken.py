@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from anyshard_conformance import core_reader, oracle
+from anyshard_conformance import oracle
 from anyshard_conformance.content import elements
+from anyshard_conformance.example import core_reader
 from anyshard_conformance.reference import Reference, serve
 
 

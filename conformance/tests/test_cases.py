@@ -25,7 +25,7 @@ TESTED_ELSEWHERE = {
     "COM-7": POWER_CUT,
     "COM-10": POWER_CUT,
     "CORE-7": ("faults/test_races.py", "test_two_jobs_race_to_overwrite_while_a_third_reads"),
-    "READ-7": ("test_spec.py", "test_each_tied_name_may_have_state_of_its_own"),
+    "READ-7": ("state/test_matching.py", "test_each_tied_name_may_have_state_of_its_own"),
     "GC-2": ("faults/test_races.py", "test_impatient_collectors_race_a_job"),
 }
 

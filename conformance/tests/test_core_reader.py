@@ -9,8 +9,9 @@ from pathlib import Path
 from hypothesis import given, settings
 from suite_helpers import SEEDED, imports_of, run
 
-from anyshard_conformance import core_reader, steps
+from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
+from anyshard_conformance.example import core_reader
 from anyshard_conformance.reference import Reference
 from anyshard_conformance.session import Session
 from anyshard_conformance.strategies import contents, write_hints

@@ -13,24 +13,24 @@ from anyshard._documents.catalog import (
 )
 from anyshard._documents.conventions import Accumulation, Quantized
 from anyshard._documents.keys import new_save_id
-from anyshard._engine.arrays import cut, load_arrays
-from anyshard._engine.audit import validate, verify
-from anyshard._engine.background import AsyncSaver, PendingSave
-from anyshard._engine.checkpoint import Checkpoint, open  # noqa: A004
-from anyshard._engine.cleanup import gc
-from anyshard._engine.commit import commit
-from anyshard._engine.compare import Difference
-from anyshard._engine.gradients import squared_norm
-from anyshard._engine.in_memory import ReshardPlan
-from anyshard._engine.manager import Manager
-from anyshard._engine.matching import LoadReport
-from anyshard._engine.materialize import materialize
-from anyshard._engine.part_writer import Receipt
-from anyshard._engine.reshard import reshard
-from anyshard._engine.save import save, save_part
-from anyshard._engine.shards import FlatShard, Shard
 from anyshard._errors import Error
 from anyshard._formats.operations import diff, export, import_checkpoint, zarr_view
+from anyshard._job.background import AsyncSaver, PendingSave
+from anyshard._job.manager import Manager
 from anyshard._layout.buffer import FlatBuffer
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.region import Region
+from anyshard._read.checkpoint import Checkpoint, open  # noqa: A004
+from anyshard._read.gradients import squared_norm
+from anyshard._state.matching import LoadReport
+from anyshard._state.reshard_plan import ReshardPlan
+from anyshard._state.shards import FlatShard, Shard
+from anyshard._state.whole_arrays import cut, load_arrays
+from anyshard._tools.diff import Difference
+from anyshard._tools.materialize import materialize
+from anyshard._tools.reshard.operation import reshard
+from anyshard._tools.verify import validate, verify
+from anyshard._write.commit import commit
+from anyshard._write.garbage import gc
+from anyshard._write.part_writer import Receipt
+from anyshard._write.save import save, save_part

@@ -66,7 +66,7 @@ class Error(Exception):
         if self.file is not None:
             text = f"{self.file}: {text}"
         if self.touched:
-            text += f". The load may have changed {some(map(repr, self.touched))}"
+            text += f". The load may have changed {list_some(map(repr, self.touched))}"
         return text
 
 
@@ -91,7 +91,7 @@ class blame:  # noqa: N801  (reads as a statement: `with blame(tensor=name):`)
             error.file = self.file if error.file is None else error.file
 
 
-def some(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
+def list_some(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
     """Join the first few items for a message, and count the others."""
     remaining = iter(items)
     shown = separator.join(map(str, islice(remaining, most)))

@@ -4,7 +4,10 @@ from hypothesis import HealthCheck, settings
 
 from anyshard._cli.main import main
 
-pytest.register_assert_rewrite("helpers")
+pytest.register_assert_rewrite("support.helpers")
+
+from support.faults.fixtures import *  # noqa: E402, F403
+from support.gpu.fixtures import *  # noqa: E402, F403
 
 settings.register_profile(
     "seeded",

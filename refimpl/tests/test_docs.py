@@ -8,9 +8,9 @@ import pytest
 
 import anyshard
 from anyshard._cli.main import main
-from anyshard._engine.rules import rules_for
-from helpers import REPOSITORY
-from test_spec import validator
+from anyshard._tools.reshard.rules import rules_for
+from support.helpers import REPOSITORY
+from support.schemas import validator
 
 PAGES = [
     REPOSITORY / "README.md",

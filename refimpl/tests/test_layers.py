@@ -1,19 +1,26 @@
-"""Each layer of the package imports only those before it."""
+"""Each layer of the package imports only those before it, and names stay easy to find."""
 
 import ast
+import re
+from collections import Counter
 
 import pytest
 
-from helpers import REPOSITORY
+from support.helpers import REPOSITORY
 
 PACKAGE = REPOSITORY / "refimpl/anyshard"
 LAYERS = [
-    {"_collector", "_errors", "_limits", "_dtypes", "_threads"},
+    {"_collector", "_errors", "_limits", "_dtypes", "_casting", "_threads"},
     {"_layout"},
     {"_documents"},
-    {"_storage", "_devices"},
-    {"_engine"},
+    {"_storage", "_devices", "_options"},
+    {"_sources"},
+    {"_state"},
+    {"_read"},
+    {"_write"},
+    {"_tools"},
     {"_formats"},
+    {"_job"},
     {"__init__", "_api"},
     {"torch"},
     {"_cli"},
@@ -44,3 +51,22 @@ def test_a_layer_imports_only_earlier_ones(layer):
             assert LEVELS[imported] <= LEVELS[layer], f"{file} imports {imported}"
         elif layer in PURE:
             assert package not in INPUT_AND_OUTPUT, f"{file} imports {package}"
+
+
+def test_no_folder_is_crowded():
+    sizes = Counter(file.parent for file in PACKAGE.rglob("*.py") if file.stem != "__init__")
+    assert {folder for folder, size in sizes.items() if size > 20} == set()
+
+
+def test_no_two_types_share_a_name():
+    """But for `anyshard.Manager` and each framework's, which are promised."""
+    names = Counter(name for file in PACKAGE.rglob("*.py") for name in types_in(file))
+    assert [name for name, count in names.items() if count > 1] == ["Manager"]
+
+
+def types_in(file):
+    for node in ast.parse(file.read_text()).body:
+        if isinstance(node, ast.ClassDef):
+            yield node.name.lstrip("_")
+        elif isinstance(node, ast.Assign) and not isinstance(node.value, ast.Call):  # An alias.
+            yield from re.findall(r"^_?([A-Z][a-z]\w*)$", ast.unparse(node.targets[0]))

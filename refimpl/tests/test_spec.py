@@ -8,7 +8,6 @@ from collections import Counter
 import numpy as np
 import pytest
 from jsonschema import Draft202012Validator
-from referencing import Registry, Resource
 
 import anyshard
 from anyshard import FlatBuffer, FlatShard, Layout, Mesh, Shard
@@ -18,33 +17,20 @@ from anyshard._documents.manifest import TOMBSTONE, Declaration, Manifest, Root
 from anyshard._documents.part import Part
 from anyshard._dtypes import NAMES
 from anyshard._errors import Code
-from helpers import (
+from support.helpers import (
     REPOSITORY,
     arange,
     assert_same,
     body_of,
     data_files,
-    refused,
     save_ranks,
     save_rows,
 )
+from support.schemas import SCHEMAS, validator
 
 SPEC = "\n".join(file.read_text() for file in sorted((REPOSITORY / "spec").glob("*.md")))
-SCHEMAS = {
-    file.name: json.loads(file.read_text())
-    for file in (REPOSITORY / "schemas").glob("*.schema.json")
-}
-REGISTRY = Registry().with_resources(
-    (name, Resource.from_contents(s)) for name, s in SCHEMAS.items()
-)
 BLOCKS = re.findall(r"^```json ?(\w*)\n(.*?)^```", SPEC, re.MULTILINE | re.DOTALL)
 REQUIREMENT = r"[A-Z]{3,4}-[0-9]{1,2}"
-
-
-def validator(kind):
-    file = f"{kind}.schema.json"
-    reference = file if file in SCHEMAS else f"definitions.schema.json#/$defs/{kind}"
-    return Draft202012Validator({"$ref": reference}, registry=REGISTRY)
 
 
 @pytest.mark.parametrize("name", SCHEMAS)
@@ -213,24 +199,6 @@ def test_the_parser_refuses_whatever_the_schema_refuses(documents, kind):
         else:
             schema.validate(mutated)
     assert refusals > 50
-
-
-def test_each_tied_name_may_have_state_of_its_own(path):
-    def state(name, number):
-        return Shard(np.full(2, number), parameter=name, slot="m")
-
-    def gradient(name):
-        return Shard(np.ones(2), role="gradient", parameter=name)
-
-    tied = {"a": Shard(np.ones(2), aliases=["b", "c"]), "ga": gradient("a"), "gb": gradient("b")}
-    anyshard.save(path, tied | {"ma": state("a", 1), "mb": state("b", 2)})
-    checkpoint = anyshard.open(path)
-    for name, saved, number in (("a", "ma", 1), ("b", "mb", 2), ("c", "ma", 1)):
-        assert checkpoint.slots(name)["m"].name == saved
-        checkpoint.load_into({"target": (target := state(name, 0))}, partial=True)
-        assert target.array.tolist() == [number] * 2
-    with refused("invalid_argument", "tied"):
-        checkpoint.gradient_norm()
 
 
 def test_the_tombstone_satisfies_its_schema():

@@ -11,16 +11,16 @@ from anyshard._cli.notation import layout_kind, layout_text, ranges, shape_text
 from anyshard._cli.terminal import counted, size_text, table
 from anyshard._documents.catalog import ROLES, TensorInfo
 from anyshard._dtypes import name_of
-from anyshard._errors import some
+from anyshard._errors import list_some
 
 _NUMBER = re.compile(r"(?<![0-9])([0-9]{1,9})(?![^./_])")
 _MOST_ROWS = 100
 
-Group = Sequence[TensorInfo]
+AlikeTensors = Sequence[TensorInfo]
 
 
 def tensor_table(tensors: Collection[TensorInfo], *, unfolded: bool) -> str:
-    groups: Sequence[Group] = [[info] for info in tensors] if unfolded else _grouped(tensors)
+    groups: Sequence[AlikeTensors] = [[info] for info in tensors] if unfolded else _grouped(tensors)
     shown = groups if unfolded else heapq.nlargest(_MOST_ROWS, groups, key=_nbytes)
     shown = sorted(shown, key=_place)
     slots = {info.slot for info in tensors if info.slot}
@@ -43,7 +43,7 @@ def tensor_table(tensors: Collection[TensorInfo], *, unfolded: bool) -> str:
     return text
 
 
-def _grouped(tensors: Collection[TensorInfo]) -> list[Group]:
+def _grouped(tensors: Collection[TensorInfo]) -> list[AlikeTensors]:
     groups: defaultdict[object, list[TensorInfo]] = defaultdict(list)
     numbers: dict[object, int] = {}  # Hashing a kind for each tensor would take most of the time.
     kinds: dict[int, int] = {}
@@ -64,7 +64,7 @@ def _stem(info: TensorInfo) -> str:
     return info.name.removesuffix(f"/{info.slot}") if info.slot else info.name
 
 
-def _name(group: Group, every_slot: Collection[str]) -> str:
+def _name(group: AlikeTensors, every_slot: Collection[str]) -> str:
     if len(group) == 1:
         return group[0].name
     columns = map(set, zip(*map(_NUMBER.split, set(map(_stem, group))), strict=True))
@@ -77,16 +77,18 @@ def _name(group: Group, every_slot: Collection[str]) -> str:
     slots = sorted({str(info.slot) for info in group})
     if len(slots) == 1:
         return f"{stem}/{slots[0]}"
-    return f"{stem}/*" if len(slots) == len(every_slot) else f"{stem}/{{{some(slots, 4, ',')}}}"
+    return (
+        f"{stem}/*" if len(slots) == len(every_slot) else f"{stem}/{{{list_some(slots, 4, ',')}}}"
+    )
 
 
-def _place(group: Group) -> tuple[int, str]:
+def _place(group: AlikeTensors) -> tuple[int, str]:
     """By role, and then by name with layer 2 before layer 10."""
     first = group[0]
     return ROLES.index(first.role), _NUMBER.sub(lambda number: number[0].zfill(9), first.name)
 
 
-def _nbytes(group: Group) -> int:
+def _nbytes(group: AlikeTensors) -> int:
     return len(group) * group[0].nbytes
 
 
@@ -94,5 +96,5 @@ def _notes(info: TensorInfo) -> str:
     notes = [info.role] if info.role in ("buffer", "other") else []
     notes += ["frozen"] if info.trainable is False and info.role == "parameter" else []
     notes += [f"unreduced ({info.reduction})"] if info.reduction else []
-    notes += [f"tied to {some(info.aliases, 3)}"] if info.aliases else []
+    notes += [f"tied to {list_some(info.aliases, 3)}"] if info.aliases else []
     return ", ".join(notes)

@@ -21,9 +21,9 @@ from anyshard._collector import uncollected
 from anyshard._documents.catalog import ROLES, Catalog
 from anyshard._documents.contents import encode_catalog
 from anyshard._dtypes import Array, name_of, only_described
-from anyshard._engine.reader import SaveReader
-from anyshard._errors import some
+from anyshard._errors import list_some
 from anyshard._layout.layout import Layout
+from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import open_store
 
 
@@ -83,7 +83,7 @@ def _summary(catalog: Catalog) -> Iterator[tuple[str, str]]:
     tensors = catalog.tensors.values()
     layouts = {id(info.layout): info.layout for info in tensors}.values()
     meshes = {each.mesh: None for each in layouts if isinstance(each, Layout) and each.steps}
-    axes = some(dict.fromkeys(map(axes_text, meshes)), 4, "; ")
+    axes = list_some(dict.fromkeys(map(axes_text, meshes)), 4, "; ")
     yield "ranks", f"{catalog.world_size:,}" + (f" ({axes})" if axes else "")
     counts, sizes = Counter(info.role for info in tensors), Counter[str]()
     for info in tensors:
@@ -95,9 +95,12 @@ def _summary(catalog: Catalog) -> Iterator[tuple[str, str]]:
         algorithm = optimizer.algorithm or "algorithm not recorded"
         yield "optimizer", f"{name!r}: {algorithm}, {counted(len(optimizer.groups), 'group')}"
     if slots := {info.slot for info in tensors if info.slot}:
-        yield "slots", some(sorted(slots))
+        yield "slots", list_some(sorted(slots))
     if catalog.values:
-        yield "values", some(f"{name}={_brief(value)}" for name, value in catalog.values.items())
+        yield (
+            "values",
+            list_some(f"{name}={_brief(value)}" for name, value in catalog.values.items()),
+        )
     if catalog.value_ranks:
         yield "rank values", f"from {counted(catalog.value_ranks, 'rank')}"
 

@@ -9,7 +9,7 @@ import click
 import anyshard
 from anyshard._cli.flags import WholeNumber, base_option, writing_options
 from anyshard._cli.terminal import progress_bar, say, say_written, size_text
-from anyshard._engine.cleanup import DEFAULT_MIN_AGE
+from anyshard._write.garbage import DEFAULT_MIN_AGE
 
 
 @click.command()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from anyshard._documents.catalog import Explicit
-from anyshard._errors import some
+from anyshard._errors import list_some
 from anyshard._layout.integers import Shape
 from anyshard._layout.layout import Layout, Mesh, describe_step
 from anyshard._layout.steps import Member, Own
@@ -57,7 +57,7 @@ def layout_text(layouts: Collection[Layout | Explicit | None]) -> str:
             axes, indices = owns[0].axes, ranges(n for own in owns for n in own.indices)
             parts.append(f"own({axes[0] if len(axes) == 1 else axes!r}, [{indices}])")
         elif buffers := {step.buffer.name: None for step in steps if isinstance(step, Member)}:
-            parts.append(f"member({some(map(repr, buffers), 2)})")
+            parts.append(f"member({list_some(map(repr, buffers), 2)})")
         else:
             parts.append(describe_step(steps[0]))
     ranks = {rank for mesh in {layout.mesh for layout in alike} for rank in mesh.ranks or ()}

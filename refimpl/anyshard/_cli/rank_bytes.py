@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from anyshard._cli.notation import ranges
 from anyshard._cli.terminal import counted, size_text, table
 from anyshard._documents.catalog import ROLES
-from anyshard._engine.reader import SaveReader
 from anyshard._layout.holders import holder_grid, pieces_near
 from anyshard._layout.integers import Shape
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import whole
 from anyshard._layout.steps import Flatten, Pad, Split
-from anyshard._layout.view import resolve
+from anyshard._layout.view import view_on_rank
+from anyshard._read.save_reader import SaveReader
 
 Shares = Iterator[tuple[Sequence[int], int]]  # ranks, and the elements that each of them stores
 
@@ -71,7 +71,7 @@ def _shares(shape: Shape, layout: Layout, replica: int) -> Shares:
         return
 
     def size_on(rank: int) -> int:
-        return resolve(shape, layout, rank).region.size
+        return view_on_rank(shape, layout, rank).region.size
 
     storers = holder_grid(layout)[..., replica]
     for line in storers.reshape(-1, storers.shape[-1]).tolist():

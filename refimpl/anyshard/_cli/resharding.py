@@ -82,7 +82,7 @@ def reshard(
     anyshard reshard step-1000 on-8 --mesh dp=4,tp=2
     anyshard reshard step-1000 on-8 --world-size 8 --layout fsdp2
     """
-    from anyshard._engine.distributed import is_committed  # Too much for `--help` to import.
+    from anyshard._tools.reshard.workers import is_committed  # Too much for `--help` to import.
 
     if not any(options[name] for name in ("world_size", "mesh", "layout", "compression")):
         raise click.UsageError(

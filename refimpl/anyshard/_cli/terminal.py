@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 import click
 
 from anyshard._documents.keys import ROOT
-from anyshard._engine.lookup import is_save
-from anyshard._engine.options import Progress
-from anyshard._engine.reader import SaveReader
-from anyshard._errors import Code, Error, some
+from anyshard._errors import Code, Error, list_some
+from anyshard._options import Progress
+from anyshard._read.documents import is_save
+from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import open_store
 
 INVALID, COULD_NOT_RUN = 1, 2
@@ -58,13 +58,13 @@ def error_text(error: Error) -> str:
 
 
 def _hint(path: str) -> str:
-    from anyshard._formats.registry import recognised
+    from anyshard._formats.registry import detect_format
 
-    if name := recognised(path):
+    if name := detect_format(path):
         return f"\nIt looks like {name}. Convert it with `anyshard import` first."
     inside = [name for name in os.listdir(path) if os.path.isfile(os.path.join(path, name, ROOT))]
     inside = sorted(name for name in inside if not is_save(open_store(path), name))
-    return f"\nTry one of the folders in it: {some(map(repr, inside), 4)}" if inside else ""
+    return f"\nTry one of the folders in it: {list_some(map(repr, inside), 4)}" if inside else ""
 
 
 def size_text(nbytes: float) -> str:

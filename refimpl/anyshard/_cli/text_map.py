@@ -11,7 +11,7 @@ import click
 from anyshard._cli.notation import ranges
 from anyshard._cli.ownership import OwnershipMap
 from anyshard._cli.terminal import counted, size_text, table
-from anyshard._errors import some
+from anyshard._errors import list_some
 from anyshard._layout.region import Region
 
 _WIDTH, _WIDEST_CELL, _MOST_BANDS, _MOST_LISTED = 72, 15, 12, 16
@@ -107,5 +107,7 @@ def _legend(ownership: OwnershipMap, most: int) -> str:
 
 
 def _region_text(region: Region) -> str:
-    dims = (some((f"{start}:{stop}" for start, stop in dim), 8, "+") for dim in region.intervals)
+    dims = (
+        list_some((f"{start}:{stop}" for start, stop in dim), 8, "+") for dim in region.intervals
+    )
     return f"[{', '.join(dims)}]" + (" flat {}:{}".format(*region.flat) if region.is_flat else "")

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager
 from itertools import cycle
 from typing import Protocol
 
-from anyshard._devices.device import Extract, Memory, Move, Receiver
+from anyshard._devices.device import CopyIn, CopyOut, Memory, Receiver
 from anyshard._dtypes import Array
 from anyshard._layout.copies import Copy
 
@@ -23,10 +23,10 @@ class Lane(Protocol):
     def buffer(self, nbytes: int) -> Array:
         """The lane's own pinned memory."""
 
-    def start_download(self, batch: Sequence[Extract], target: Array) -> None:
+    def start_download(self, batch: Sequence[CopyOut], target: Array) -> None:
         """Copy the batch's bytes end to end into pinned memory."""
 
-    def start_upload(self, moves: Sequence[Move]) -> None:
+    def start_upload(self, moves: Sequence[CopyIn]) -> None:
         """Run copies whose source is the last buffer."""
 
     def wait(self) -> None: ...
@@ -52,7 +52,7 @@ class Accelerator(ABC):
     @abstractmethod
     def clear(self, memory: Memory) -> None: ...
 
-    def gather(self, batches: Iterable[Sequence[Extract]]) -> Iterator[Sequence[memoryview]]:
+    def gather(self, batches: Iterable[Sequence[CopyOut]]) -> Iterator[Sequence[memoryview]]:
         """Each batch is on its way while the caller works on the one before."""
         with self.lane() as first, self.lane() as second:
             ahead: tuple[Lane, Array] | None = None
@@ -65,7 +65,7 @@ class Accelerator(ABC):
             if ahead:
                 yield _arrived(*ahead)
 
-    def download(self, batches: Iterable[tuple[Sequence[Extract], Array]]) -> None:
+    def download(self, batches: Iterable[tuple[Sequence[CopyOut], Array]]) -> None:
         """Copy each batch straight into the pinned memory beside it."""
         with self.lane() as first, self.lane() as second:
             for lane, (batch, target) in zip(cycle((first, second)), batches):
@@ -75,7 +75,7 @@ class Accelerator(ABC):
     @contextmanager
     def receiver(self) -> Iterator[Receiver]:
         with self.lane() as first, self.lane() as second:
-            yield _Receiver(first, second)
+            yield _LaneReceiver(first, second)
 
 
 def is_direct(copies: Sequence[Copy]) -> bool:
@@ -84,7 +84,7 @@ def is_direct(copies: Sequence[Copy]) -> bool:
     return short <= _MOST_SHORT_RUNS and not any(copy.shape for copy in copies)
 
 
-def end_to_end(batch: Sequence[Extract]) -> tuple[list[Memory], list[Copy]]:
+def lay_end_to_end(batch: Sequence[CopyOut]) -> tuple[list[Memory], list[Copy]]:
     """The batch's copies, with targets that count from its start, and the source of each."""
     sources, copies, at = [], [], 0
     for memory, own, nbytes in batch:
@@ -95,7 +95,7 @@ def end_to_end(batch: Sequence[Extract]) -> tuple[list[Memory], list[Copy]]:
     return sources, copies
 
 
-class _Receiver:
+class _LaneReceiver:
     """The caller fills one lane's buffer while the other's is on its way."""
 
     def __init__(self, first: Lane, second: Lane) -> None:
@@ -106,7 +106,7 @@ class _Receiver:
         self._lane.wait()
         return self._lane.buffer(nbytes).data
 
-    def scatter(self, moves: Sequence[Move]) -> None:
+    def scatter(self, moves: Sequence[CopyIn]) -> None:
         self._lane.start_upload(moves)
 
 

@@ -9,7 +9,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from anyshard._dtypes import DType
-from anyshard._layout.copies import Copy, Placement, packed, plan_copies
+from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copies
 from anyshard._layout.integers import Shape, c_strides
 from anyshard._layout.region import subrange, whole
 
@@ -35,7 +35,7 @@ class Memory(NamedTuple):
         return self._replace(offset=self.offset + start * self.strides[dim], shape=shape)
 
 
-class Extract(NamedTuple):
+class CopyOut(NamedTuple):
     """Copies out of an array, whose targets fill bytes 0 to `nbytes`."""
 
     memory: Memory
@@ -43,7 +43,7 @@ class Extract(NamedTuple):
     nbytes: int
 
 
-def extracts_of(memory: Memory, most_bytes: int) -> Iterator[Extract]:
+def copies_out_of(memory: Memory, most_bytes: int) -> Iterator[CopyOut]:
     """The array's elements in C order, in parts of up to `most_bytes`."""
     size, itemsize = math.prod(memory.shape), memory.dtype.itemsize
     is_contiguous = memory.strides == c_strides(memory.shape, itemsize)
@@ -54,11 +54,11 @@ def extracts_of(memory: Memory, most_bytes: int) -> Iterator[Extract]:
         else:
             source = Placement(whole(memory.shape), memory.offset, memory.strides)
             part = subrange(source.region, start, start + count)
-            copies = plan_copies(source, packed(part, itemsize), itemsize)
-        yield Extract(memory, copies, count * itemsize)
+            copies = plan_copies(source, packed_placement(part, itemsize), itemsize)
+        yield CopyOut(memory, copies, count * itemsize)
 
 
-class Move(NamedTuple):
+class CopyIn(NamedTuple):
     """A copy into an array."""
 
     copy: Copy
@@ -66,7 +66,7 @@ class Move(NamedTuple):
     tensor: str
 
 
-Transfer = tuple[Memory, Memory, Copy]  # a source, a target, and a copy between them
+CopyBetween = tuple[Memory, Memory, Copy]  # a source, a target, and a copy between them
 
 
 class Receiver(Protocol):
@@ -75,7 +75,7 @@ class Receiver(Protocol):
     def buffer(self, nbytes: int) -> memoryview:
         """Host memory to fill next."""
 
-    def scatter(self, moves: Sequence[Move]) -> None:
+    def scatter(self, moves: Sequence[CopyIn]) -> None:
         """Run copies whose source is the last buffer, which the caller will not touch again."""
 
 
@@ -89,7 +89,7 @@ class Device(Protocol):
     def clear(self, memory: Memory) -> None:
         """Set every bit of the array to zero."""
 
-    def gather(self, batches: Iterable[Sequence[Extract]]) -> Iterator[Sequence[memoryview]]:
+    def gather(self, batches: Iterable[Sequence[CopyOut]]) -> Iterator[Sequence[memoryview]]:
         """Each batch's bytes end to end on the host, valid until the next batch is asked for."""
 
     def receiver(self) -> AbstractContextManager[Receiver]: ...
@@ -101,10 +101,10 @@ class Copier(Device, Protocol):
     def empty(self, shape: Shape, dtype: DType) -> tuple[Any, Memory]:
         """A new array in C order, and its memory."""
 
-    def copy(self, transfers: Iterable[Transfer]) -> None:
+    def copy(self, transfers: Iterable[CopyBetween]) -> None:
         """Run copies between arrays of this device."""
 
     def prepare(
-        self, cleared: Sequence[Memory], transfers: Sequence[Transfer]
+        self, cleared: Sequence[Memory], transfers: Sequence[CopyBetween]
     ) -> Callable[[], None]:
         """A function that clears and then copies, as often as it is called."""

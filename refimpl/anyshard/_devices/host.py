@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from anyshard._devices.device import Extract, Memory, Move, Receiver, Transfer
+from anyshard._devices.device import CopyBetween, CopyIn, CopyOut, Memory, Receiver
 from anyshard._dtypes import Array, DType
 from anyshard._errors import Code, Error
 from anyshard._layout.copies import Copy
@@ -40,7 +40,7 @@ class _HostReceiver:
         self._filled = self._scratch.take(nbytes)
         return self._filled.data
 
-    def scatter(self, moves: Sequence[Move]) -> None:
+    def scatter(self, moves: Sequence[CopyIn]) -> None:
         for move in moves:
             run_copy(self._filled, move.memory.span, move.copy)
 
@@ -68,7 +68,7 @@ class Host:
             shape, strides = (*memory.shape, memory.dtype.itemsize), (*memory.strides, 1)
             np.ndarray(shape, np.uint8, memory.span, memory.offset, strides)[...] = 0
 
-    def gather(self, batches: Iterable[Sequence[Extract]]) -> Iterator[Sequence[memoryview]]:
+    def gather(self, batches: Iterable[Sequence[CopyOut]]) -> Iterator[Sequence[memoryview]]:
         scratch = Scratch()
         for batch in batches:
             buffers, free = [], None
@@ -87,12 +87,12 @@ class Host:
     def receiver(self) -> AbstractContextManager[Receiver]:
         return nullcontext(_HostReceiver())
 
-    def copy(self, transfers: Iterable[Transfer]) -> None:
+    def copy(self, transfers: Iterable[CopyBetween]) -> None:
         for source, target, copy in transfers:
             run_copy(source.span, target.span, copy)
 
     def prepare(
-        self, cleared: Sequence[Memory], transfers: Sequence[Transfer]
+        self, cleared: Sequence[Memory], transfers: Sequence[CopyBetween]
     ) -> Callable[[], None]:
         def run() -> None:
             for memory in cleared:

@@ -27,7 +27,7 @@ def device_named(name: object) -> Copier:
         return HOST
     if not (match := _CUDA_NAME.fullmatch(str(name))):
         raise Error(Code.DEVICE, f"device {name!r} is not 'cpu', 'cuda' or 'cuda:N'")
-    from anyshard._devices import gpu_intake
+    from anyshard._devices.cuda import gpu_intake
 
     return gpu_intake.gpu(int(match[1]) if match[1] else None)
 
@@ -127,6 +127,6 @@ def _from_other(array: Any, access: Access, needs_copier: bool) -> Memory:
 
 
 def _from_gpu(array: Any, access: Access) -> Memory:
-    from anyshard._devices import gpu_intake
+    from anyshard._devices.cuda import gpu_intake
 
     return gpu_intake.memory_of(array, access)

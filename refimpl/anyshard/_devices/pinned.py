@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from anyshard._devices.accelerator import LONG_RUN, Accelerator
-from anyshard._devices.device import Extract, Memory, extracts_of
+from anyshard._devices.device import CopyOut, Memory, copies_out_of
 from anyshard._devices.host import HOST
 from anyshard._dtypes import Array
 from anyshard._errors import Error
@@ -35,7 +35,7 @@ class PinnedSlabs:
 
     def copy(self, device: Accelerator, memories: Sequence[Memory]) -> list[Array]:
         copies: dict[int, Array] = {}
-        batches: list[Iterator[tuple[list[Extract], Array]]] = []
+        batches: list[Iterator[tuple[list[CopyOut], Array]]] = []
         sizes = [math.prod(memory.shape) * memory.dtype.itemsize for memory in memories]
         for slab, numbers in self._share_out(device, sizes):
             at = 0
@@ -79,16 +79,16 @@ def _new_slab(device: Accelerator, largest: int, total: int) -> Array:
         return slab
 
 
-def _batches(memories: list[Memory], slab: Array) -> Iterator[tuple[list[Extract], Array]]:
+def _batches(memories: list[Memory], slab: Array) -> Iterator[tuple[list[CopyOut], Array]]:
     """Long runs cross as they lie, in long batches. The others are packed, in short ones."""
-    batch: list[Extract] = []
+    batch: list[CopyOut] = []
     start = stop = limit = 0
     for memory in memories:
         itemsize = memory.dtype.itemsize
         is_long = math.prod(memory.shape) * itemsize >= LONG_RUN
         is_run = memory.strides == c_strides(memory.shape, itemsize)
         most = _DIRECT_BYTES if is_long and is_run else _PACKED_BYTES
-        for extract in extracts_of(memory, most):
+        for extract in copies_out_of(memory, most):
             if batch and (most != limit or stop + extract.nbytes > start + most):
                 yield batch, slab[start:stop]
                 batch, start = [], stop

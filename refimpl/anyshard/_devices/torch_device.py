@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard._devices.accelerator import Accelerator, end_to_end, is_direct
-from anyshard._devices.device import Extract, Memory, Move
+from anyshard._devices.accelerator import Accelerator, is_direct, lay_end_to_end
+from anyshard._devices.device import CopyIn, CopyOut, Memory
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
 from anyshard._layout.copies import Copy
@@ -21,7 +21,7 @@ from anyshard._layout.integers import Shape
 
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-_Transfer = tuple[torch.Tensor, torch.Tensor, Copy]  # between two tensors of bytes
+_SpanCopy = tuple[torch.Tensor, torch.Tensor, Copy]  # between two tensors of bytes
 
 
 def device_of(place: torch.device) -> TorchDevice:
@@ -55,14 +55,14 @@ class TorchDevice(Accelerator):
         self.callers_stream = callers_stream
 
     @contextmanager
-    def lane(self) -> Iterator[_Lane]:
+    def lane(self) -> Iterator[_TorchLane]:
         stream = None
         if self.streams:
             with self.working():
                 stream = self.streams.current_stream(self.place)
                 if stream != self.callers_stream:
                     stream.wait_stream(self.callers_stream)
-        lane = _Lane(self, stream)
+        lane = _TorchLane(self, stream)
         try:
             yield lane
         finally:
@@ -96,7 +96,7 @@ class TorchDevice(Accelerator):
             raise Error(Code.DEVICE, f"{self.name} {fault}: {error}") from error
 
 
-class _Lane:
+class _TorchLane:
     def __init__(self, device: TorchDevice, stream: Any) -> None:
         self._device = device
         self._stream = stream
@@ -108,8 +108,8 @@ class _Lane:
             self._buffer = self._device.pinned(nbytes)
         return self._buffer[:nbytes]
 
-    def start_download(self, batch: Sequence[Extract], target: Array) -> None:
-        sources, copies = end_to_end(batch)
+    def start_download(self, batch: Sequence[CopyOut], target: Array) -> None:
+        sources, copies = lay_end_to_end(batch)
         spans = [memory.span for memory in sources]
         with self.starting():
             host = torch.from_numpy(target)
@@ -119,7 +119,7 @@ class _Lane:
             if packed is not None:
                 host.copy_(packed, non_blocking=self._stream is not None)
 
-    def start_upload(self, moves: Sequence[Move]) -> None:
+    def start_upload(self, moves: Sequence[CopyIn]) -> None:
         copies = [move.copy for move in moves]
         stop = max([copy.source_stop for copy in copies])
         with self.starting():
@@ -153,7 +153,7 @@ class _Lane:
         except torch.OutOfMemoryError:
             return None
 
-    def _copy(self, transfers: Iterable[_Transfer]) -> None:
+    def _copy(self, transfers: Iterable[_SpanCopy]) -> None:
         """Plain copies go in one call, which on one device is one launch for many."""
         sources, targets = [], []
         for source, target, (start, to, width, shape, *strides) in transfers:

@@ -24,7 +24,7 @@ def memory_of(tensor: torch.Tensor, access: Access) -> Memory:
     """Nothing waits here. The device's transfers follow the calling thread's current stream."""
     if is_on_host(tensor):
         return host.memory_of(as_array(tensor, access))
-    tensor, dtype = unwrapped(tensor, access)
+    tensor, dtype = unwrap(tensor, access)
     span = tensor.detach().as_strided((_reach(tensor),), (1,)).view(torch.uint8)
     strides = byte_strides(tensor)
     device = torch_device.device_of(tensor.device)
@@ -33,7 +33,7 @@ def memory_of(tensor: torch.Tensor, access: Access) -> Memory:
 
 def as_array(tensor: torch.Tensor, access: Access) -> _dtypes.Array:
     """A view of a host tensor. `Tensor.numpy` would make its storage unresizable for good."""
-    tensor, dtype = unwrapped(tensor, access)
+    tensor, dtype = unwrap(tensor, access)
     if not tensor.numel():
         return np.empty(tensor.shape, dtype)
     return np.asarray(_Lender(tensor)).view(dtype)
@@ -58,7 +58,7 @@ def byte_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     return tuple([stride * itemsize for stride in tensor.stride()])
 
 
-def unwrapped(tensor: torch.Tensor, access: Access) -> tuple[torch.Tensor, _dtypes.DType]:
+def unwrap(tensor: torch.Tensor, access: Access) -> tuple[torch.Tensor, _dtypes.DType]:
     """A tensor whose elements are in its own memory, just as they read, and their dtype."""
     if tensor.is_meta:
         raise Error(Code.DEVICE, "the tensor is on meta, and so has no memory")

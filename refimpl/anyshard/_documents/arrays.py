@@ -12,7 +12,7 @@ from typing import Any
 
 from anyshard import _dtypes, _limits
 from anyshard._documents import envelope
-from anyshard._documents.envelope import Object, count, invalid, list_of, member, typed
+from anyshard._documents.envelope import Object, count, expect_type, invalid, list_of, member
 from anyshard._documents.part import ArrayEntry
 from anyshard._errors import Code, Error
 from anyshard._layout.integers import ceil_div
@@ -140,8 +140,8 @@ def _zero(carrier: str) -> Any:
 
 def _parse(data: bytes, carrier: str) -> tuple[int, int, Object]:
     """The array's length, its object's length, and its one codec."""
-    body = typed(envelope.parse_json(data), dict, "array metadata")
-    envelope.closed(body, _MEMBERS, "array metadata")
+    body = expect_type(envelope.parse_json(data), dict, "array metadata")
+    envelope.expect_only(body, _MEMBERS, "array metadata")
     expected = {
         "zarr_format": 3,
         "node_type": "array",

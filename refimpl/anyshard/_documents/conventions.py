@@ -10,7 +10,7 @@ from typing import Any
 
 from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._documents.values import check_name, same
-from anyshard._errors import Code, Error, blame, some
+from anyshard._errors import Code, Error, blame, list_some
 from anyshard._layout.integers import integer, integers
 
 QUANTIZED, ACCUMULATION = "anyshard.quantized", "anyshard.accumulation"
@@ -154,7 +154,9 @@ def quantized_weights(
     for weight, found in weights.values():
         if absent := [each for each in weight.components if each not in found]:
             with blame(tensor=next(iter(found.values())).name):
-                raise _refused(f"quantized weight {weight.name!r} lacks {some(map(repr, absent))}")
+                raise _refused(
+                    f"quantized weight {weight.name!r} lacks {list_some(map(repr, absent))}"
+                )
     return weights
 
 

@@ -82,7 +82,7 @@ def unwrap(data: bytes, kind: str) -> Object:
 
 
 def body_of(group: Any, kind: str) -> Object:  # DOC-2
-    typed(group, dict, "the document")
+    expect_type(group, dict, "the document")
     if member(group, "zarr_format", int) != 3 or group.get("node_type") != "group":
         raise invalid("not a Zarr v3 group")
     body: Object = member(member(group, "attributes", dict), "anyshard", dict)
@@ -91,7 +91,7 @@ def body_of(group: Any, kind: str) -> Object:  # DOC-2
     return body
 
 
-def typed(value: Any, kind: type[T], what: str) -> T:  # DOC-2
+def expect_type(value: Any, kind: type[T], what: str) -> T:  # DOC-2
     if type(value) is not kind:
         raise invalid(f"{what} must be {_KINDS[kind]}, not {_short(value)}")
     return value
@@ -103,23 +103,23 @@ def member(body: Object, name: str, kind: type[T]) -> T:
         return value
     if name not in body:
         raise invalid(f"{name!r} is missing")
-    return typed(value, kind, repr(name))
+    return expect_type(value, kind, repr(name))
 
 
 def optional(body: Object, name: str, kind: type[T]) -> T | None:
-    return typed(body[name], kind, repr(name)) if name in body else None
+    return expect_type(body[name], kind, repr(name)) if name in body else None
 
 
 def list_of(body: Object, name: str, kind: type[T], *, required: bool = False) -> list[T]:
     items: list[Any] = member(body, name, list) if required or name in body else []
     if not set(map(type, items)) <= {kind}:
         for item in items:
-            typed(item, kind, f"each item of {name!r}")
+            expect_type(item, kind, f"each item of {name!r}")
     return items
 
 
 def count(value: Any, what: str, least: int = 0, limit: int = _limits.INTEGER) -> int:
-    number = typed(value, int, what)
+    number = expect_type(value, int, what)
     if number < least:
         raise invalid(f"{what} must be at least {least}, not {number}")
     _limits.check(what, number, limit)
@@ -127,23 +127,23 @@ def count(value: Any, what: str, least: int = 0, limit: int = _limits.INTEGER) -
 
 
 def digest(value: Any, what: str) -> str:
-    return matching(value, _SHA256, what)
+    return expect_pattern(value, _SHA256, what)
 
 
-def matching(value: Any, pattern: re.Pattern[str], what: str) -> str:
-    text = typed(value, str, what)
+def expect_pattern(value: Any, pattern: re.Pattern[str], what: str) -> str:
+    text = expect_type(value, str, what)
     if not pattern.fullmatch(text):
         raise invalid(f"{what} is {_short(text)}, which does not match {pattern.pattern}")
     return text
 
 
 def entry(table: Sequence[T], number: Any, what: str) -> T:
-    if not 0 <= typed(number, int, what) < len(table):  # DOC-3
+    if not 0 <= expect_type(number, int, what) < len(table):  # DOC-3
         raise invalid(f"there is no {what} number {_short(number)}")
     return table[int(number)]
 
 
-def closed(body: Object, names: set[str], what: str) -> None:
+def expect_only(body: Object, names: set[str], what: str) -> None:
     if strangers := body.keys() - names:  # DOC-2
         raise invalid(f"{what} takes no {min(strangers)!r}; it has {', '.join(sorted(names))}")
 

@@ -7,14 +7,14 @@ from typing import Any
 from anyshard._documents.catalog import Explicit
 from anyshard._documents.envelope import (
     Object,
-    closed,
     count,
     entry,
+    expect_only,
+    expect_type,
     invalid,
     list_of,
     member,
     optional,
-    typed,
 )
 from anyshard._documents.values import check_name
 from anyshard._errors import Code, Error
@@ -106,7 +106,7 @@ def parse_step(body: Object, buffers: list[FlatBuffer]) -> Step:
     kind = member(body, "step", str)
     if kind not in _STEP_MEMBERS:
         raise invalid(f"step {kind!r} is not one of {', '.join(_STEP_MEMBERS)}")
-    closed(body, _STEP_MEMBERS[kind], f"a {kind} step")
+    expect_only(body, _STEP_MEMBERS[kind], f"a {kind} step")
     axes = list_of(body, "axis", str, required=kind in ("own", "split"))
     if kind == "own":
         return Own.of(axes, list_of(body, "indices", int, required=True))
@@ -135,12 +135,12 @@ def _unless(default: Any, **members: Any) -> Object:
 
 
 def _factor(body: Object, name: str) -> int:
-    return typed(body.get(name, 1), int, repr(name))
+    return expect_type(body.get(name, 1), int, repr(name))
 
 
 def _one_or_list(body: Object, name: str, kind: type[Any], default: Any) -> Any:
     value = body.get(name, default)
-    return list_of(body, name, int) if type(value) is list else typed(value, kind, repr(name))
+    return list_of(body, name, int) if type(value) is list else expect_type(value, kind, repr(name))
 
 
 def _parse_mesh(body: Object) -> Mesh:
@@ -157,12 +157,12 @@ def _has_member(layout: Object) -> bool:
 
 def _parse_layout(body: Object, meshes: list[Mesh], buffers: list[FlatBuffer]) -> Layout | Explicit:
     if "ranks" in body:
-        closed(body, {"ranks"}, "an explicit layout")
+        expect_only(body, {"ranks"}, "an explicit layout")
         ranks = [count(rank, "a rank") for rank in member(body, "ranks", list)]
         if ranks != sorted(set(ranks)):  # LAY-2
             raise Error(Code.INVALID_LAYOUT, "the ranks of an explicit layout must ascend")
         return Explicit(tuple(ranks))
-    closed(body, {"mesh", "steps"}, "a layout")
+    expect_only(body, {"mesh", "steps"}, "a layout")
     steps = [parse_step(step, buffers) for step in list_of(body, "steps", dict, required=True)]
     return interned(Layout(entry(meshes, body.get("mesh"), "mesh"), steps))
 

@@ -10,7 +10,7 @@ from anyshard._documents import envelope, keys
 from anyshard._documents.catalog import Catalog
 from anyshard._documents.contents import encode_catalog, parse_catalog
 from anyshard._documents.conventions import check_conventions
-from anyshard._documents.envelope import Object, digest, invalid, list_of, matching, optional
+from anyshard._documents.envelope import Object, digest, expect_pattern, invalid, list_of, optional
 from anyshard._documents.values import check_text
 from anyshard._errors import Code, Error
 
@@ -43,7 +43,7 @@ class Root:
         features = _parse_format(group["attributes"]["anyshard"])  # VER-1: before all else.
         body = envelope.body_of(group, "root")
         return cls(
-            matching(body.get("save"), keys.SAVE_ID, "'save'"),
+            expect_pattern(body.get("save"), keys.SAVE_ID, "'save'"),
             digest(body.get("manifest_sha256"), "'manifest_sha256'"),
             features,
             body["version"],
@@ -84,7 +84,7 @@ class Manifest:
     def parse(cls, data: bytes, root: Root) -> Manifest:
         body = envelope.unwrap(data, "manifest")
         manifest = cls(
-            matching(body.get("save"), keys.SAVE_ID, "'save'"),
+            expect_pattern(body.get("save"), keys.SAVE_ID, "'save'"),
             parse_catalog(body),
             tuple(digest(each, "a part's digest") for each in list_of(body, "parts", str)),
             _parse_replaces(body),
@@ -141,7 +141,7 @@ def _encode_format(features: frozenset[str]) -> Object:
 
 
 def _parse_format(body: Object) -> frozenset[str]:
-    version = matching(body.get("version"), _VERSION, "'version'")
+    version = expect_pattern(body.get("version"), _VERSION, "'version'")
     if version.split(".")[0] != VERSION.split(".")[0]:  # VER-1
         raise Error(
             Code.UNSUPPORTED_VERSION,
@@ -165,7 +165,7 @@ def _parse_base(body: Object | None) -> Base | None:
         return None
     locator = optional(body, "locator", str)
     if locator is not None:
-        check_text(matching(locator, _LOCATOR, "the base's locator"), "the base's locator")
+        check_text(expect_pattern(locator, _LOCATOR, "the base's locator"), "the base's locator")
     return Base(digest(body.get("manifest_sha256"), "the base's 'manifest_sha256'"), locator)
 
 

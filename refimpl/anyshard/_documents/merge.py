@@ -8,7 +8,7 @@ from typing import Any
 
 from anyshard._documents.catalog import Catalog, Explicit, Optimizer, ParameterGroup, TensorInfo
 from anyshard._documents.values import same
-from anyshard._errors import Code, Error, blame, some
+from anyshard._errors import Code, Error, blame, list_some
 from anyshard._layout.coverage import check_cover
 from anyshard._layout.holders import holder_grid, stored_pieces
 from anyshard._layout.layout import Layout
@@ -117,7 +117,7 @@ def _check_holders(info: TensorInfo, layout: Layout, present: set[int]) -> None:
     absent = sorted(set(holder_grid(layout).ravel().tolist()) - present)
     if not absent:
         return
-    who = f"in {layout} it is also held by rank {some(absent)}, which did not save it"
+    who = f"in {layout} it is also held by rank {list_some(absent)}, which did not save it"
     pieces = stored_pieces(info.shape, layout, info.replica)
     try:
         check_cover(info.shape, [piece for piece in pieces if piece[0] in present])

@@ -12,9 +12,9 @@ from anyshard._documents.envelope import (
     Object,
     count,
     digest,
+    expect_pattern,
     invalid,
     list_of,
-    matching,
     member,
     optional,
 )
@@ -98,7 +98,7 @@ class Part:
 
 
 def _parse_node(body: Object) -> tuple[str, str]:
-    name = matching(body.get("name"), keys.NODE_NAME, "an array's name")
+    name = expect_pattern(body.get("name"), keys.NODE_NAME, "an array's name")
     if name == keys.METADATA:  # DOC-2
         raise invalid(f"an array cannot be named {name}")
     return name, digest(body.get("metadata_sha256"), "'metadata_sha256'")

@@ -13,7 +13,7 @@ import numpy as np
 
 from anyshard import _dtypes, _limits
 from anyshard._documents import envelope
-from anyshard._documents.envelope import Object, invalid, typed
+from anyshard._documents.envelope import Object, expect_type, invalid
 from anyshard._errors import Code, Error
 from anyshard._layout.integers import as_shape
 
@@ -123,26 +123,26 @@ def same(first: Any, second: Any) -> bool:
 def _decode_tagged(tag: str, content: Any, depth: int) -> Any:
     match tag:
         case "int":
-            digits = envelope.matching(content, _INTEGER, "a tagged int")
+            digits = envelope.expect_pattern(content, _INTEGER, "a tagged int")
             _limits.check("an integer's digits", len(digits.lstrip("-")), _limits.INTEGER_DIGITS)
             return int(digits)
         case "float" if content == "nan":
             return math.nan  # One object, so that a map cannot have it as a key twice (MOD-7).
         case "float":
-            return float(envelope.matching(content, _FLOAT, "a tagged float"))
+            return float(envelope.expect_pattern(content, _FLOAT, "a tagged float"))
         case "bytes":
             return _decode_bytes(content)
         case "tuple":
-            return tuple(decode(item, depth + 1) for item in typed(content, list, "a tuple"))
+            return tuple(decode(item, depth + 1) for item in expect_type(content, list, "a tuple"))
         case "map":
-            return _decode_map(typed(content, list, "a map"), depth)
+            return _decode_map(expect_type(content, list, "a map"), depth)
         case "array":
-            return _decode_array(typed(content, dict, "an array value"))
+            return _decode_array(expect_type(content, dict, "an array value"))
     raise invalid(f"a value has the unknown tag {tag!r}")
 
 
 def _decode_bytes(content: Any) -> bytes:
-    return base64.b64decode(envelope.matching(content, _BASE64, "base64 data"))
+    return base64.b64decode(envelope.expect_pattern(content, _BASE64, "base64 data"))
 
 
 def _decode_map(pairs: list[Any], depth: int) -> dict[Any, Any]:
@@ -161,7 +161,7 @@ def _decode_map(pairs: list[Any], depth: int) -> dict[Any, Any]:
 
 
 def _decode_array(body: Object) -> _dtypes.Array:
-    envelope.closed(body, {"dtype", "shape", "data"}, "an array value")
+    envelope.expect_only(body, {"dtype", "shape", "data"}, "an array value")
     dtype = parse_dtype(body)
     shape = as_shape(envelope.member(body, "shape", list))
     data = _decode_bytes(body.get("data"))

@@ -6,9 +6,11 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from anyshard._engine.compare import Difference, compare
-from anyshard._engine.convert import Conversion
-from anyshard._engine.options import (
+from anyshard._errors import Code, Error
+from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.registry import EXPORTERS, open_any, open_foreign
+from anyshard._formats.safetensors.huggingface import configs_for
+from anyshard._options import (
     DEFAULT_MAX_MEMORY,
     Progress,
     WriteOptions,
@@ -16,13 +18,11 @@ from anyshard._engine.options import (
     parse_size,
     within_budget,
 )
-from anyshard._errors import Code, Error
-from anyshard._formats.export_job import ExportJob
-from anyshard._formats.huggingface import configs_for
-from anyshard._formats.registry import EXPORTERS, open_any, open_foreign
-from anyshard._formats.selection import WEIGHT_ROLES, Patterns, Selection
+from anyshard._sources.selection import WEIGHT_ROLES, Patterns, Selection
 from anyshard._storage.locations import Location, local_path, open_store
 from anyshard._threads import thread_count
+from anyshard._tools.diff import Difference, compare
+from anyshard._tools.rewrite import Conversion
 
 if TYPE_CHECKING:
     from zarr.abc.store import Store

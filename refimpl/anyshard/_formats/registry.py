@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from anyshard._documents import keys
 from anyshard._documents.catalog import check_catalog
 from anyshard._documents.contents import encode_catalog
-from anyshard._engine.reader import SaveReader
-from anyshard._engine.source import Source
 from anyshard._errors import Code, Error
-from anyshard._formats.problems import as_source, malformed
 from anyshard._layout.region import subrange, whole
-from anyshard._storage.files import reporting
+from anyshard._read.save_reader import SaveReader
+from anyshard._sources.problems import as_source, malformed
+from anyshard._sources.source import Source
+from anyshard._storage.files import storage_errors
 from anyshard._storage.locations import Location, local_path, open_store
 
 if TYPE_CHECKING:
-    from anyshard._formats.export_job import ExportJob
+    from anyshard._formats.exporting.job import ExportJob
 
 _HUGE_BYTES = 2**32
 _FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
@@ -44,14 +44,14 @@ IMPORTERS = {
     "megatron": "dcp.megatron",
     "boostr": "boostr.importer",
     "ruda": "ruda.importer",
-    "safetensors": "safetensors_import",
+    "safetensors": "safetensors.importer",
     "torch": "pytorch.importer",
     "orbax": "orbax.importer",
     "dcp": "dcp.importer",
 }
 EXPORTERS = {
-    "safetensors": Exporter("safetensors_export", "export_file", weights_only=True),
-    "huggingface": Exporter("safetensors_export", "export_folder", weights_only=True),
+    "safetensors": Exporter("safetensors.exporter", "export_file", weights_only=True),
+    "huggingface": Exporter("safetensors.exporter", "export_folder", weights_only=True),
     "dcp": Exporter("dcp.exporter", "export", weights_only=False),
     "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
     "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
@@ -71,8 +71,8 @@ def open_foreign(location: Location, format: str | None = None) -> Source:  # no
         raise Error(Code.NOT_FOUND, "there is nothing at this path", file=path)
     if format in _FOLDERS and not os.path.isdir(path):
         raise malformed(f"it is a file, and a {format} checkpoint is a folder", file=path)
-    with reporting(path, "read"):
-        name = format or recognised(path)
+    with storage_errors(path, "read"):
+        name = format or detect_format(path)
         if name is not None:
             source: Source = _module(IMPORTERS[name]).open_source(path)
             with as_source(path):
@@ -92,8 +92,8 @@ def open_any(location: Location, base: Location | None = None) -> Source:
     store = open_store(location)
     path = store.location
     if os.path.exists(path) and not os.path.exists(store.locate(keys.ROOT)):
-        with reporting(path, "read"):
-            name = recognised(path)
+        with storage_errors(path, "read"):
+            name = detect_format(path)
         if name is not None or os.path.isfile(path):
             return open_foreign(path, name)
     reader = SaveReader(store, base=base)
@@ -109,7 +109,7 @@ def _check_claims(source: Source) -> None:
             source.read_regions([(info, last)], memoryview(bytearray(info.dtype.itemsize)))
 
 
-def recognised(path: str) -> str | None:
+def detect_format(path: str) -> str | None:
     # Weights that were written into a DCP folder hold less than it does.
     is_dcp = os.path.isfile(os.path.join(path, ".metadata"))
     names = [name for name in IMPORTERS if not (is_dcp and name in ("safetensors", "torch"))]

@@ -10,8 +10,8 @@ from anyshard._errors import Code, Error, blame
 from anyshard._layout.integers import Shape, as_shape, integer, integers, round_up
 from anyshard._layout.layout import Axis, Layout, Mesh, as_layout, check_rank
 from anyshard._layout.region import Interval
-from anyshard._layout.steps import Flatten, Member, Own, Split, as_axes, padded
-from anyshard._layout.view import check_fit, resolve
+from anyshard._layout.steps import Flatten, Member, Own, Split, as_axes, padded_extent
+from anyshard._layout.view import check_fit, view_on_rank
 
 
 class BufferMember(NamedTuple):
@@ -148,13 +148,13 @@ class FlatBuffer:
             start = round_up(end, self.align) if self.offsets is None else self.offsets[number]
             if start < end:  # LAY-8
                 raise self._invalid(f"puts {member.name!r} at {start}, inside the member before it")
-            end = start + resolve(member.shape, member.layout, rank).shape[0]
+            end = start + view_on_rank(member.shape, member.layout, rank).shape[0]
             spans.append((start, end))
         if self.length is not None and self.length < end:  # LAY-8
             raise self._invalid(f"has length {self.length}, but its last member ends at {end}")
         end = round_up(end, self.align) if self.length is None else self.length
         size = self.mesh._size_of(self.axes)
-        return _Arrangement(spans, padded(end, self.multiple, self.per_rank, size))
+        return _Arrangement(spans, padded_extent(end, self.multiple, self.per_rank, size))
 
     def _check(self, laid_out: set[str]) -> None:  # LAY-8
         if not isinstance(self.name, str) or not self.members:

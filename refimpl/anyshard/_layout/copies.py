@@ -10,7 +10,7 @@ from operator import mul
 from typing import NamedTuple
 
 from anyshard._layout.integers import Shape, c_strides
-from anyshard._layout.region import Box, Intervals, Region, flat_boxes, take, whole
+from anyshard._layout.region import Box, Intervals, Region, flat_boxes, slice_intervals, whole
 from anyshard._layout.view import View
 
 
@@ -57,12 +57,12 @@ class _Run(NamedTuple):
     position: int
 
 
-def packed(region: Region, itemsize: int, offset: int = 0) -> Placement:
+def packed_placement(region: Region, itemsize: int, offset: int = 0) -> Placement:
     """The placement of a piece: the region's elements end to end, from byte `offset`."""
     return Placement(region, offset - region.flat[0] * itemsize, c_strides(region.shape, itemsize))
 
 
-def placed(view: View, strides: Sequence[int], offset: int = 0) -> Placement:
+def view_placement(view: View, strides: Sequence[int], offset: int = 0) -> Placement:
     """The placement of a local array of shape `view.shape`, given its byte strides."""
     if view.window is None:
         return Placement(view.region, offset, tuple(strides))
@@ -95,7 +95,7 @@ def inner_padding(view: View, strides: Sequence[int], offset: int, itemsize: int
     """Copies from a local array that each pack, at byte 0, some padding from before any flatten."""
     real = view.region.shape
     held = Region._unchecked(whole(view.box).intervals, view.window)
-    local = placed(view._replace(region=held), strides, offset)
+    local = view_placement(view._replace(region=held), strides, offset)
     copies = []
     for dim in range(len(real)):
         if real[dim] == view.box[dim]:
@@ -104,7 +104,7 @@ def inner_padding(view: View, strides: Sequence[int], offset: int, itemsize: int
             [*((0, n) for n in real[:dim]), (real[dim], view.box[dim])]
             + [(0, n) for n in view.box[dim + 1 :]]
         )
-        for copy in plan_copies(local, packed(slab, itemsize), itemsize):
+        for copy in plan_copies(local, packed_placement(slab, itemsize), itemsize):
             copies.append(copy._replace(target=0, target_strides=c_strides(copy.shape, copy.width)))
     return copies
 
@@ -166,7 +166,7 @@ def _runs(region: Region) -> list[list[list[_Run]]]:
 
 def _runs_along(intervals: Intervals, position: int, end: int) -> list[_Run]:
     runs = []
-    for start, stop in take(intervals, position, end):
+    for start, stop in slice_intervals(intervals, position, end):
         runs.append(_Run(start, stop, position))
         position += stop - start
     return sorted(runs)

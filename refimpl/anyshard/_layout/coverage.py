@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from itertools import product
 
 from anyshard import _limits
-from anyshard._errors import Code, Error, some
+from anyshard._errors import Code, Error, list_some
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import Box, Intervals, Region, products
 
@@ -46,7 +46,8 @@ def check_cover(shape: Shape, pieces: Sequence[tuple[int, Region]]) -> None:
     point = tuple((at, at + 1) for at in index)
     ranks = [rank for rank, each in held if _meets(each, point)]
     raise Error(
-        Code.OVERLAP, f"element {list(index)} is stored {len(ranks)} times, by ranks {some(ranks)}"
+        Code.OVERLAP,
+        f"element {list(index)} is stored {len(ranks)} times, by ranks {list_some(ranks)}",
     )
 
 

@@ -12,7 +12,7 @@ from anyshard._layout.integers import Shape, c_strides
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.region import Box, Interval, Region, products
 from anyshard._layout.steps import Axes, Member, Own, Split
-from anyshard._layout.view import Partial, cut_count, cuts_of, resolve
+from anyshard._layout.view import Partial, cut_count, cuts_of, view_on_rank
 
 Ranks = NDArray[np.int64]
 
@@ -57,7 +57,7 @@ def replica_number(layout: Layout, rank: int) -> int | None:
 def stored_pieces(shape: Shape, layout: Layout, replica: int) -> Iterator[tuple[int, Region]]:
     """Every rank that stores elements of the tensor, with its region."""
     for rank in replica_sets(layout)[:, replica].tolist():
-        if (region := resolve(shape, layout, rank).region).size:
+        if (region := view_on_rank(shape, layout, rank).region).size:
             yield rank, region
 
 
@@ -74,7 +74,7 @@ def pieces_near(
     for product in products(wanted):
         hull = tuple((min(dim)[0], max(dim)[1]) for dim in product)
         ranks.update(_search(Partial.of(shape), layout, 0, storers, hull))
-    pieces = ((rank, resolve(shape, layout, rank).region) for rank in sorted(ranks))
+    pieces = ((rank, view_on_rank(shape, layout, rank).region) for rank in sorted(ranks))
     return tuple(piece for piece in pieces if piece[1].size)
 
 

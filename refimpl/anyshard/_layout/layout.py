@@ -15,7 +15,7 @@ from anyshard._errors import Code, Error
 from anyshard._layout.integers import Shape, as_shape, integer, integers, unravel
 from anyshard._layout.region import Region
 from anyshard._layout.steps import Axes, Flatten, Member, Own, Pad, Split, Step
-from anyshard._layout.view import resolve
+from anyshard._layout.view import view_on_rank
 
 Axis = str | Sequence[str]
 
@@ -193,11 +193,11 @@ class Layout(_Steps):
 
     def local_shape(self, shape: Sequence[int], rank: int) -> Shape:
         """The shape of the array that `rank` holds, padding included."""
-        return resolve(as_shape(shape), self, check_rank(self.mesh, rank)).shape
+        return view_on_rank(as_shape(shape), self, check_rank(self.mesh, rank)).shape
 
     def region(self, shape: Sequence[int], rank: int) -> Region:
         """The elements that `rank` holds."""
-        return resolve(as_shape(shape), self, check_rank(self.mesh, rank)).region
+        return view_on_rank(as_shape(shape), self, check_rank(self.mesh, rank)).region
 
     def _then(self, step: Step) -> Layout:
         return Layout(self.mesh, (*self.steps, step))

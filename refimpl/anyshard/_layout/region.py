@@ -122,7 +122,7 @@ def total_length(intervals: Intervals) -> int:
     return sum([stop - start for start, stop in intervals])
 
 
-def joined(intervals: Iterable[Interval]) -> Intervals:
+def merge_intervals(intervals: Iterable[Interval]) -> Intervals:
     """The same sequence of indices, with no interval empty and none continuing the one before."""
     result: list[Interval] = []
     for start, stop in intervals:
@@ -135,7 +135,7 @@ def joined(intervals: Iterable[Interval]) -> Intervals:
     return tuple(result)
 
 
-def take(intervals: Intervals, start: int, stop: int) -> Iterator[Interval]:
+def slice_intervals(intervals: Intervals, start: int, stop: int) -> Iterator[Interval]:
     """The intervals that hold positions `start` to `stop` of the sequence `intervals`."""
     position = 0
     for low, high in intervals:
@@ -170,7 +170,10 @@ def flat_boxes(shape: Sequence[int], start: int, stop: int) -> list[Box]:
 def products(region: Region) -> list[tuple[Intervals, ...]]:
     """`region` as a few plain products of intervals, which need no flat range."""
     return [
-        tuple(tuple(take(dim, *span)) for dim, span in zip(region.intervals, box, strict=True))
+        tuple(
+            tuple(slice_intervals(dim, *span))
+            for dim, span in zip(region.intervals, box, strict=True)
+        )
         for box in flat_boxes(region.shape, *region.flat)
     ]
 
@@ -179,7 +182,7 @@ def index_at(region: Region, position: int) -> tuple[int, ...]:
     """The tensor index of the element at `position` in `region`."""
     digits = unravel(region.flat[0] + position, region.shape)
     return tuple(
-        next(take(dimension, digit, digit + 1))[0]
+        next(slice_intervals(dimension, digit, digit + 1))[0]
         for dimension, digit in zip(region.intervals, digits, strict=True)
     )
 
@@ -196,7 +199,7 @@ def _dimension(given: Any) -> Intervals:
         raise Error(Code.INVALID_LAYOUT, f"a region's dimension lists intervals, not {given!r}")
     items = list(given)
     pairs = [items] if items and not isinstance(items[0], Iterable) else items
-    intervals = joined(map(_interval, pairs))
+    intervals = merge_intervals(map(_interval, pairs))
     for before, after in pairwise(sorted(intervals)):
         if after[0] < before[1]:  # LAY-11
             raise Error(Code.INVALID_LAYOUT, f"intervals {before} and {after} of a region overlap")

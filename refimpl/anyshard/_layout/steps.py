@@ -31,7 +31,7 @@ def as_axes(axis: Any) -> Axes:
     return axes
 
 
-def padded(extent: int, multiple: int, per_rank: int, axis_size: int) -> int:
+def padded_extent(extent: int, multiple: int, per_rank: int, axis_size: int) -> int:
     return round_up(extent, math.lcm(multiple, per_rank * axis_size))
 
 

@@ -10,8 +10,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from anyshard._errors import Code, Error
 from anyshard._layout.integers import Shape, c_strides, unravel
-from anyshard._layout.region import Interval, Intervals, Region, joined, take, total_length, whole
-from anyshard._layout.steps import Flatten, Member, Own, Pad, Split, Step, padded
+from anyshard._layout.region import (
+    Interval,
+    Intervals,
+    Region,
+    merge_intervals,
+    slice_intervals,
+    total_length,
+    whole,
+)
+from anyshard._layout.steps import Flatten, Member, Own, Pad, Split, Step, padded_extent
 
 if TYPE_CHECKING:
     from anyshard._layout.layout import Layout, Mesh
@@ -60,7 +68,9 @@ class Extent(NamedTuple):
         return cls(((0, length),) if length else (), length)
 
     def cut(self, ranges: Sequence[Interval]) -> Extent:
-        kept = joined(part for span in ranges for part in take(self.intervals, *span))
+        kept = merge_intervals(
+            part for span in ranges for part in slice_intervals(self.intervals, *span)
+        )
         return Extent(kept, total_length(tuple(ranges)))
 
     def count_below(self, index: int) -> int:
@@ -96,7 +106,7 @@ class Partial(NamedTuple):
             return Partial(self.dims, Extent.of(math.prod(self.box)))
         extent, size = self.extent(step.dim), mesh._size_of(step.axes)
         if isinstance(step, Pad):
-            length = padded(extent.length, step.multiple, step.per_rank, size)
+            length = padded_extent(extent.length, step.multiple, step.per_rank, size)
             return self.with_extent(step.dim, Extent(extent.intervals, length))
         ranges = step.ranges(extent.length, step.cut_count(size), cut)
         return self.with_extent(step.dim, extent.cut(ranges))
@@ -111,17 +121,17 @@ class Partial(NamedTuple):
         return View(Region._unchecked(intervals, flat), (self.flat.length,), box, window)
 
 
-def nothing(shape: Shape) -> View:
+def empty_view(shape: Shape) -> View:
     """The view of a rank that is not among the holders: an array of shape (0,)."""
     return View(Region._unchecked(whole(shape).intervals, (0, 0)), (0,), shape, (0, 0))
 
 
 @lru_cache(maxsize=16384)
-def resolve(shape: Shape, layout: Layout, rank: int) -> View:
+def view_on_rank(shape: Shape, layout: Layout, rank: int) -> View:
     check_fit(shape, layout)
     cuts = cuts_of(layout, rank)
     if cuts is None:
-        return nothing(shape)
+        return empty_view(shape)
     view, remaining = Partial.of(shape), iter(cuts)
     for step in layout.steps:
         if isinstance(step, Member):

@@ -21,7 +21,7 @@ from obstore.store import ObjectStore, from_url
 
 from anyshard import _limits
 from anyshard._errors import Code, Error, blame
-from anyshard._storage.store import Append, Entry
+from anyshard._storage.store import Append, StoredObject
 from anyshard._threads import map_threads
 
 if TYPE_CHECKING:
@@ -135,12 +135,12 @@ class CloudStore:
         names = {path[len(self._prefix) :] for path in paths if path.startswith(self._prefix)}
         return sorted(names - {""}) or None
 
-    def entries(self, prefix: str) -> Iterator[Entry]:
+    def entries(self, prefix: str) -> Iterator[StoredObject]:
         with self._reporting(prefix, "list"):
             for page in obstore.list(self._client, self._prefix + prefix, chunk_size=_LIST_PAGE):
                 for each in page:
                     key = each["path"][len(self._prefix) :]
-                    yield Entry(key, each["size"], each["last_modified"].timestamp())
+                    yield StoredObject(key, each["size"], each["last_modified"].timestamp())
 
     def delete(self, keys: Iterable[str]) -> None:
         paths = [self._prefix + key for key in keys]

@@ -16,7 +16,7 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _READING = os.O_RDONLY | os.O_NONBLOCK  # A FIFO in a file's place is refused, not waited for.
 
 
-class reporting:  # noqa: N801  (reads as a statement, as `blame` does)
+class storage_errors:  # noqa: N801  (reads as a statement, as `blame` does)
     """Turn an OSError from the block into an Error.
 
     A generator would tie each error to its own traceback, and that cycle would keep the callers'
@@ -42,7 +42,7 @@ class reporting:  # noqa: N801  (reads as a statement, as `blame` does)
 @contextmanager
 def opened(path: str) -> Iterator[tuple[int, int]]:
     """The descriptor and size of a regular file."""
-    with reporting(path, "read"):
+    with storage_errors(path, "read"):
         descriptor = os.open(path, _READING)
         try:
             yield descriptor, _regular_size(descriptor, path)
@@ -51,7 +51,7 @@ def opened(path: str) -> Iterator[tuple[int, int]]:
 
 
 def read_into(path: str, offset: int, buffers: Sequence[memoryview]) -> None:
-    with reporting(path, "read"):  # Not `opened`: a load would pay for a generator per window.
+    with storage_errors(path, "read"):  # Not `opened`: a load would pay for a generator per window.
         descriptor = os.open(path, _READING)
         try:
             size = _regular_size(descriptor, path)

@@ -13,8 +13,8 @@ from functools import partial
 from anyshard import _limits
 from anyshard._errors import Code, Error, blame
 from anyshard._storage import files
-from anyshard._storage.files import reporting
-from anyshard._storage.store import Append, Entry
+from anyshard._storage.files import storage_errors
+from anyshard._storage.store import Append, StoredObject
 
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _NO_LOCKS = (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
@@ -48,12 +48,12 @@ class LocalStore:
     @contextmanager
     def write(self, key: str) -> Iterator[Append]:
         path = self.locate(key)
-        with reporting(path, "write"), self._new_file(path) as append:
+        with storage_errors(path, "write"), self._new_file(path) as append:
             yield append
 
     def create(self, key: str, data: bytes) -> bool:
         path = self.locate(key)
-        with reporting(path, "write"):
+        with storage_errors(path, "write"):
             if os.path.lexists(path):
                 self._will_sync(os.path.dirname(path))  # Its writer may not have done so yet.
                 return False
@@ -70,7 +70,7 @@ class LocalStore:
 
     def swap(self, key: str, expected: bytes, data: bytes) -> bool:
         path = self.locate(key)
-        with reporting(path, "write"), self._staged(path, data) as staged:
+        with storage_errors(path, "write"), self._staged(path, data) as staged:
             return _rename_if(staged, path, expected)
 
     def flush(self, others: Iterable[str] = ()) -> None:
@@ -79,11 +79,11 @@ class LocalStore:
         folders, self._unsynced_folders = self._unsynced_folders, set()
         for folder in sorted(folders if self._fsync else (), reverse=True):
             # A folder may have been emptied and removed, or be above the checkpoint and unreadable.
-            with reporting(folder, "sync"), suppress(FileNotFoundError, PermissionError):
+            with storage_errors(folder, "sync"), suppress(FileNotFoundError, PermissionError):
                 files.sync_directory(folder)
 
     def children(self) -> list[str] | None:
-        with reporting(self.location, "list"):
+        with storage_errors(self.location, "list"):
             try:
                 return sorted(os.listdir(self.location))
             except FileNotFoundError:
@@ -95,28 +95,30 @@ class LocalStore:
                     file=self.location,
                 ) from None
 
-    def entries(self, prefix: str) -> Iterator[Entry]:
+    def entries(self, prefix: str) -> Iterator[StoredObject]:
         folders = [] if os.path.islink(self.locate(prefix)) else [prefix]
         if folders and os.path.isfile(self.locate(prefix)):  # A temporary file, for gc to age.
             with suppress(FileNotFoundError):
                 status = os.stat(self.locate(prefix))
-                yield Entry(prefix, status.st_size, status.st_mtime)
+                yield StoredObject(prefix, status.st_size, status.st_mtime)
         while folders:
             folder = folders.pop()
             path = self.locate(folder)
-            with reporting(path, "list"), suppress(FileNotFoundError, NotADirectoryError):
+            with storage_errors(path, "list"), suppress(FileNotFoundError, NotADirectoryError):
                 for child in list(os.scandir(path)):
                     if child.is_dir(follow_symlinks=False):
                         folders.append(f"{folder}/{child.name}")
                         continue
                     with suppress(FileNotFoundError):
                         status = child.stat()
-                        yield Entry(f"{folder}/{child.name}", status.st_size, status.st_mtime)
+                        yield StoredObject(
+                            f"{folder}/{child.name}", status.st_size, status.st_mtime
+                        )
 
     def delete(self, keys: Iterable[str]) -> None:
         folders = set()
         for key in keys:
-            with reporting(self.locate(key), "delete"), suppress(FileNotFoundError):
+            with storage_errors(self.locate(key), "delete"), suppress(FileNotFoundError):
                 os.unlink(self.locate(key))
             while key := os.path.dirname(key):
                 folders.add(key)

@@ -11,7 +11,7 @@ from anyshard._threads import thread_count
 Append = Callable[[Sequence[memoryview]], None]
 
 
-class Entry(NamedTuple):
+class StoredObject(NamedTuple):
     key: str
     size: int
     modified: float
@@ -56,7 +56,7 @@ class Store(Protocol):
     def children(self) -> list[str] | None:
         """The names at the top level, or None if the location does not exist."""
 
-    def entries(self, prefix: str) -> Iterator[Entry]:
+    def entries(self, prefix: str) -> Iterator[StoredObject]:
         """Every object below the folder `prefix`. Links to folders are not followed."""
 
     def delete(self, keys: Iterable[str]) -> None:

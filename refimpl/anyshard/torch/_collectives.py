@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from anyshard._errors import Code, Error
-from anyshard.torch._layouts import local
+from anyshard.torch._placements import local_tensor
 from anyshard.torch._team import group_or_world
 
 BUCKET_BYTES = 32 * 2**20
@@ -40,7 +40,7 @@ def broadcast_parameters(
         return
     tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else [*model]
     _check_replicas(tensors, group)
-    broadcast_tensors(list(map(local, tensors)), root, group, bucket_bytes)
+    broadcast_tensors(list(map(local_tensor, tensors)), root, group, bucket_bytes)
 
 
 @torch.no_grad()
@@ -74,7 +74,7 @@ def average_gradients(
             dtype = getattr(parameter, "grad_dtype", None)
             parameter.grad = torch.zeros_like(parameter, dtype=dtype)
         if parameter.grad is not None:
-            gradients.append(local(parameter.grad))
+            gradients.append(local_tensor(parameter.grad))
 
     for bucket in _buckets(gradients, bucket_bytes):
         dtype = torch.float32 if bucket[0].itemsize < 4 else bucket[0].dtype

@@ -12,8 +12,8 @@ from anyshard._devices import torch_intake
 from anyshard._devices.device import Access
 from anyshard._documents.catalog import Optimizer, gradient_name, slot_name
 from anyshard._dtypes import Array
-from anyshard._engine.shards import Shard
 from anyshard._errors import Code, Error, blame
+from anyshard._state.shards import Shard
 from anyshard.torch._entries import (
     KEY_ATTRIBUTE,
     MODEL,
@@ -22,13 +22,19 @@ from anyshard.torch._entries import (
     Entry,
     JobState,
     attributes_for,
-    joined,
+    join_name,
 )
-from anyshard.torch._layouts import Copies, Held, Layouts, find_copies, local
 from anyshard.torch._modules import Models, ModelTensor
 from anyshard.torch._optimizers import LiveOptimizer, OptimizerRecord, name_groups
+from anyshard.torch._placements import (
+    Layouts,
+    RankShare,
+    ReplicaSets,
+    find_replica_sets,
+    local_tensor,
+)
 from anyshard.torch._team import Team
-from anyshard.torch._values import Keep, Path, to_value
+from anyshard.torch._values import Keep, ValuePath, to_value
 
 BUFFER_RULES = ("same", "first", "per_rank")
 _QUICK_DTYPES = (torch.float32, torch.float16)
@@ -52,7 +58,7 @@ class Description:
         if buffers not in (None, *BUFFER_RULES):
             raise Error(Code.INVALID_ARGUMENT, f"buffers is one of {BUFFER_RULES}, not {buffers!r}")
         self._team, self._layouts = team, Layouts(team)
-        self._tensors: dict[str, Held] = {}
+        self._tensors: dict[str, RankShare] = {}
         self._details: dict[str, dict[str, Any]] = {}
         self._stepped: dict[str, torch.Tensor] = {}
         self._from_first_rank: set[str] = set()
@@ -95,7 +101,7 @@ class Description:
         arrays = [(name, _as_numpy(tensor)) for name, tensor in tensors.items()]
         copies = dict(zip(tensors, copy(arrays), strict=True))
         for name, array in copies.items():
-            self._tensors[name] = Held(array, *self._tensors[name][1:])
+            self._tensors[name] = RankShare(array, *self._tensors[name][1:])
         return copies
 
     def stepped(self, skipped: Container[str]) -> dict[str, torch.Tensor]:
@@ -110,7 +116,7 @@ class Description:
         groups = {record.live.name: record.claims() for record in self._records}
         claims = [self._layouts.claims(self._tensors), groups]
         found, group_names = self._team.meet("start", claims, _combined)
-        copies: dict[str, Copies] = {}
+        copies: dict[str, ReplicaSets] = {}
         for ranks, names in found:
             copies.update(dict.fromkeys(names, tuple(map(tuple, ranks))))
         shards = {}
@@ -138,13 +144,13 @@ class Description:
         rule = buffers or ("first" if each.follows_first_rank else "same")
         if rule != "same":
             self._from_first_rank.add(name)
-        if rule == "per_rank" and local(tensor) is tensor:
+        if rule == "per_rank" and local_tensor(tensor) is tensor:
             attributes |= {PER_RANK_ATTRIBUTE: True}
             self._add_value(name, tensor, per_rank=True)
         self._add(name, tensor, role="buffer", aliases=aliases, attributes=attributes)
 
-    def _keep(self, entry: Entry, path: Path, tensor: torch.Tensor) -> str:
-        name = joined(entry.name, *path)
+    def _keep(self, entry: Entry, path: ValuePath, tensor: torch.Tensor) -> str:
+        name = join_name(entry.name, *path)
         self._add(name, tensor, role="other", attributes={KEY_ATTRIBUTE: entry.key})
         return name
 
@@ -181,6 +187,6 @@ def _combined(claims: list[Any]) -> list[Any]:
         return (groups[name] for _, groups in claims if name in groups)
 
     return [
-        find_copies([tensors for tensors, _ in claims]),
+        find_replica_sets([tensors for tensors, _ in claims]),
         {name: name_groups(groups_of(name)) for name in optimizers},
     ]

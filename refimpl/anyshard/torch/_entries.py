@@ -12,7 +12,7 @@ from torch import nn
 
 from anyshard._documents.values import check_name
 from anyshard._errors import Code, Error
-from anyshard.torch import _custom
+from anyshard.torch import _custom_classes
 from anyshard.torch._rng import RNG, GeneratorState
 
 JobState = Mapping[str, Any] | nn.Module
@@ -64,7 +64,7 @@ class Entries:
     def _check_nothing_is_hidden(self) -> None:
         given = [(entry.name, each) for entry in self.optimizers for each in entry.item]
         for name, optimizer in given:
-            for attribute, inner in _custom.inner_optimizers(optimizer):
+            for attribute, inner in _custom_classes.inner_optimizers(optimizer):
                 if not any(inner is each for _, each in given):
                     raise Error(
                         Code.INVALID_ARGUMENT,
@@ -81,14 +81,14 @@ class Entries:
         if isinstance(item, RNG | torch.Generator):
             generator = item if isinstance(item, RNG) else GeneratorState(item)
             self.objects.append(entry._replace(item=generator, per_rank=True))
-        elif not entry.per_rank and all(map(_custom.is_usual_module, several)):
+        elif not entry.per_rank and all(map(_custom_classes.is_usual_module, several)):
             self.modules.append(entry._replace(item=several))
-        elif not entry.per_rank and all(map(_custom.is_usual_optimizer, several)):
+        elif not entry.per_rank and all(map(_custom_classes.is_usual_optimizer, several)):
             self.optimizers.append(entry._replace(item=several))
             for number, each in enumerate(several):
-                if _custom.has_own_dict(each):
-                    name = joined(entry.name, "_extra_state", *([number] if number else []))
-                    self.objects.append(Entry(entry.key, name, _custom.ExtraState(each)))
+                if _custom_classes.has_own_dict(each):
+                    name = join_name(entry.name, "_extra_state", *([number] if number else []))
+                    self.objects.append(Entry(entry.key, name, _custom_classes.ExtraState(each)))
         elif _is_stateful(item):
             self.objects.append(entry)
         elif isinstance(item, torch.Tensor) and not entry.per_rank:
@@ -103,12 +103,12 @@ class Entries:
 def members_of(entry: Entry) -> list[Entry]:
     item = entry.item
     return [
-        Entry(entry.key, joined(entry.name, key), each, entry.per_rank, _setter(item, key))
+        Entry(entry.key, join_name(entry.name, key), each, entry.per_rank, _setter(item, key))
         for key, each in (item.items() if isinstance(item, Mapping) else enumerate(item))
     ]
 
 
-def joined(name: str, *keys: Any) -> str:
+def join_name(name: str, *keys: Any) -> str:
     return ".".join(map(str, keys if name == MODEL and keys else (name, *keys)))
 
 

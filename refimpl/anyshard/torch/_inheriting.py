@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from anyshard._devices import intake
-from anyshard._engine import checkpoint
-from anyshard._engine.shards import Shard
 from anyshard._errors import Code, Error
+from anyshard._read import checkpoint
+from anyshard._state.shards import Shard
 from anyshard._storage.locations import Location
 from anyshard.torch._team import Team
 from anyshard.torch._values import to_array
 
 
-def inherited(
+def inherited_names(
     team: Team, shards: Mapping[str, Shard], base: Location, names: Iterable[str] | None
 ) -> tuple[str, ...]:
     """`names` on the caller's word, or else the frozen parameters that equal the base's."""

@@ -11,20 +11,20 @@ from typing import Any, Unpack
 import torch
 
 from anyshard._documents.catalog import TensorInfo
-from anyshard._engine import checkpoint
-from anyshard._engine.load import fill
-from anyshard._engine.matching import LoadReport, Rename, require_match
-from anyshard._engine.options import Progress
 from anyshard._errors import Code, Error, blame
+from anyshard._options import Progress
+from anyshard._read import checkpoint
+from anyshard._read.fill import fill
+from anyshard._state.matching import LoadReport, Rename, require_match
 from anyshard._storage.locations import Location
-from anyshard.torch import _state_targets
+from anyshard.torch import _restore
+from anyshard.torch._broadcast_load import ReadingOnce
 from anyshard.torch._entries import KEY_ATTRIBUTE, MODEL, Entries, JobState
-from anyshard.torch._layouts import Layouts
 from anyshard.torch._modules import Models
-from anyshard.torch._optimizer_targets import OptimizerTargets
 from anyshard.torch._optimizers import LiveOptimizer
 from anyshard.torch._overlap import stop_watching
-from anyshard.torch._reading_once import ReadingOnce
+from anyshard.torch._placements import Layouts
+from anyshard.torch._restore_optimizer import OptimizerTargets
 from anyshard.torch._saving import saver
 from anyshard.torch._targets import Targets
 from anyshard.torch._team import Team, TeamOptions
@@ -156,20 +156,20 @@ def _targets_of(
     ]
     masters = {key: info for each in optimizers for key, info in each.masters.items()}
     for each in models.tensors:
-        _state_targets.add_model_tensor(targets, each, masters.get(id(each.tensor)))
+        _restore.add_model_tensor(targets, each, masters.get(id(each.tensor)))
     for module in models.states:
-        _state_targets.add_module_state(targets, module)
+        _restore.add_module_state(targets, module)
     # After the modules' own loading, which drops gradients where PyTorch is set to swap tensors.
     if any(info.role == "gradient" for info in saved.tensors.values()):
         for each in models.tensors:
             if each.is_parameter:
-                _state_targets.add_gradient(targets, each)
+                _restore.add_gradient(targets, each)
     for entry in entries.tensors:
-        _state_targets.add_tensor(targets, entry)
+        _restore.add_tensor(targets, entry)
     for entry in entries.values:
-        _state_targets.add_value(targets, entry)
+        _restore.add_value(targets, entry)
     for entry in entries.objects:
-        _state_targets.add_object(targets, entry)
+        _restore.add_object(targets, entry)
 
     names = {each.name for each in optimizers}
     asked = {

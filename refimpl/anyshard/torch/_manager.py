@@ -10,12 +10,12 @@ from typing import Unpack
 import torch
 
 from anyshard._devices.intake import check_devices
-from anyshard._engine.background import AsyncSaver, PendingSave
-from anyshard._engine.step_folders import StepFolders
-from anyshard.torch._entries import Entries, JobState, joined
-from anyshard.torch._layouts import local
+from anyshard._job.background import AsyncSaver, PendingSave
+from anyshard._job.step_folders import StepFolders
+from anyshard.torch._entries import Entries, JobState, join_name
 from anyshard.torch._loading import LoadOptions, check_options, load_with
-from anyshard.torch._saving import CollectiveSave, SaveOptions, saver
+from anyshard.torch._placements import local_tensor
+from anyshard.torch._saving import CollectiveSave, JobSaveOptions, saver
 from anyshard.torch._team import Team
 
 
@@ -31,14 +31,19 @@ class Manager(StepFolders):
     def _new_saver(self) -> AsyncSaver:
         return saver
 
-    def save(self, step: int, state: JobState, **options: Unpack[SaveOptions]) -> str:
+    def save(self, step: int, state: JobState, **options: Unpack[JobSaveOptions]) -> str:
         """Save as `anyshard.torch.save` does. The first rank then prunes."""
         team = Team(f"save of step {step}", options)
         with team.reporting():
             return self._save(team, step, state, options).run()
 
     def save_async(
-        self, step: int, state: JobState, *, overlap: bool = False, **options: Unpack[SaveOptions]
+        self,
+        step: int,
+        state: JobState,
+        *,
+        overlap: bool = False,
+        **options: Unpack[JobSaveOptions],
     ) -> PendingSave[str]:
         """As `save`, but return after a snapshot, as `anyshard.torch.save_async` does."""
         team = Team(f"save of step {step}", options)
@@ -59,7 +64,9 @@ class Manager(StepFolders):
         team.leave()
         return step
 
-    def _save(self, team: Team, step: int, state: JobState, options: SaveOptions) -> CollectiveSave:
+    def _save(
+        self, team: Team, step: int, state: JobState, options: JobSaveOptions
+    ) -> CollectiveSave:
         overwrite = options.get("overwrite")
         save = CollectiveSave(team, self.path(step), state, options)
         if overwrite:
@@ -72,8 +79,8 @@ class Manager(StepFolders):
 def _tensors_of(state: JobState) -> Iterator[tuple[str, torch.Tensor]]:
     """Found without `state_dict`, which may do anything."""
     entries = Entries(state)
-    yield from ((entry.name, local(entry.item)) for entry in entries.tensors)
+    yield from ((entry.name, local_tensor(entry.item)) for entry in entries.tensors)
     for entry in entries.modules:
         for module in entry.item:
             for name, tensor in chain(module.named_parameters(), module.named_buffers()):
-                yield joined(entry.name, name), local(tensor)
+                yield join_name(entry.name, name), local_tensor(tensor)

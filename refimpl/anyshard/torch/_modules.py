@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from anyshard._errors import Code, Error
-from anyshard.torch._entries import Entries, Entry, joined
+from anyshard.torch._entries import Entries, Entry, join_name
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by compile and activation checkpointing
 
@@ -81,7 +81,7 @@ class Models:
             cut = key.rfind(".") + 1
             while key[:cut] not in prefixes:  # A hook has made the key up.
                 cut = key.rfind(".", 0, cut - 1) + 1
-            name = joined(entry.name, prefixes[key[:cut]] + key[cut:])
+            name = join_name(entry.name, prefixes[key[:cut]] + key[cut:])
             if isinstance(item, torch.Tensor) and not key.endswith("_extra_state"):
                 self._add_tensor(entry.key, name, item, id(item) in broadcast)
             else:

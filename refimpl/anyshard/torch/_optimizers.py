@@ -12,10 +12,10 @@ import torch.distributed as dist
 from anyshard._documents.catalog import Optimizer, ParameterGroup
 from anyshard._documents.values import encode_named
 from anyshard._errors import Code, Error
-from anyshard.torch._custom import is_zero
+from anyshard.torch._custom_classes import is_zero
 from anyshard.torch._entries import Entry
-from anyshard.torch._layouts import local
 from anyshard.torch._modules import Models
+from anyshard.torch._placements import local_tensor
 from anyshard.torch._values import dtype_name, to_value
 
 # Attributes of the saved optimizer. Those that were imported from elsewhere have none of them.
@@ -26,7 +26,7 @@ OTHER_STATE = "anyshard.torch.state"  # entries of `state` that belong to no par
 NOT_HYPERPARAMETERS = ("params", "param_names")
 
 
-class Member(NamedTuple):
+class GroupMember(NamedTuple):
     names: list[str]
     parameter: torch.Tensor
     is_ours: bool  # whether this rank keeps its state
@@ -34,7 +34,7 @@ class Member(NamedTuple):
 
 class LiveGroup(NamedTuple):
     settings: list[dict[str, Any]]  # the group, and any copy that must stay equal to it
-    members: list[Member]
+    members: list[GroupMember]
     state: dict[Any, Any]
 
 
@@ -55,7 +55,7 @@ class LiveOptimizer:
             for group, own in zip(outer.param_groups, inner.param_groups, strict=True):
                 ours = set(map(id, own["params"]))
                 members = [
-                    Member(self._names(parameter, models), parameter, id(parameter) in ours)
+                    GroupMember(self._names(parameter, models), parameter, id(parameter) in ours)
                     for parameter in group["params"]
                 ]
                 self.groups.append(LiveGroup([group, own], members, inner.state))
@@ -133,7 +133,7 @@ class OptimizerRecord:
             if not isinstance(item, torch.Tensor):
                 values[slot] = to_value(item)
             elif slot == "step" and not item.ndim:
-                values[slot] = self._counts[item.device, item.dtype][name] = local(item)
+                values[slot] = self._counts[item.device, item.dtype][name] = local_tensor(item)
                 self._attributes[STEP_DTYPE] = dtype_name(item.dtype)
             elif item.ndim or not parameter.ndim:
                 self.slots.append((name, slot, item))

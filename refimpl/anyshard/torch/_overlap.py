@@ -22,7 +22,7 @@ from anyshard._devices import torch_device, torch_intake
 from anyshard._devices.torch_device import WORDS
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
-from anyshard.torch._layouts import local
+from anyshard.torch._placements import local_tensor
 
 # By tensor: whether it has stayed as it was from each save until the step.
 _is_steady = WeakIdKeyDictionary()
@@ -43,7 +43,7 @@ class Overlap:
         self.late: dict[str, torch.Tensor] = {}
         self._watches: dict[str, _Watch] = {}
         for name, tensor in tensors.items():
-            if _can_be_late(shard := local(tensor).detach()):
+            if _can_be_late(shard := local_tensor(tensor).detach()):
                 self._watches[name] = _Watch(tensor, shard)
                 if _is_steady.get(tensor):  # type: ignore[no-untyped-call]
                     self.late[name] = shard
@@ -139,13 +139,15 @@ class _Watch:
 
     def was_written(self) -> bool:
         tensor = self._tensor()
-        return tensor is not None and (tensor._version, local(tensor).data_ptr()) != self._mark
+        return (
+            tensor is not None and (tensor._version, local_tensor(tensor).data_ptr()) != self._mark
+        )
 
     def sum_now(self) -> torch.Tensor | None:
         tensor = self._tensor()
         if tensor is None or self._sum is None or self.was_written():
             return None
-        return _sum_of_bits(local(tensor).detach())
+        return _sum_of_bits(local_tensor(tensor).detach())
 
     def has_sum(self, total: torch.Tensor | None) -> bool:
         return total is None or self._sum is None or total.item() == self._sum.item()

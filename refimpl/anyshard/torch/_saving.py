@@ -10,19 +10,19 @@ from typing import Unpack, cast
 import torch
 
 from anyshard._documents.catalog import as_names
-from anyshard._engine.background import AsyncSaver, PendingSave, settled
-from anyshard._engine.cleanup import remove_save
-from anyshard._engine.commit import commit_save, new_save
-from anyshard._engine.delta import inherit_from
-from anyshard._engine.options import WriteOptions, WriteSettings
-from anyshard._engine.part_writer import Receipt
-from anyshard._engine.save import save_part
-from anyshard._engine.snapshot import SnapshotBuffer
 from anyshard._errors import Code, Error
+from anyshard._job.background import AsyncSaver, PendingSave, absolute_location
+from anyshard._options import WriteOptions, WriteSettings
+from anyshard._state.snapshot import SnapshotBuffer
 from anyshard._storage.locations import Location, open_store
+from anyshard._write.commit import commit_save, new_save
+from anyshard._write.delta import inherit_from
+from anyshard._write.garbage import remove_save
+from anyshard._write.part_writer import Receipt
+from anyshard._write.save import save_part
 from anyshard.torch._description import CopyArrays, Described, Description
 from anyshard.torch._entries import JobState
-from anyshard.torch._inheriting import inherited
+from anyshard.torch._inheriting import inherited_names
 from anyshard.torch._overlap import Overlap
 from anyshard.torch._team import CalledOff, Team, TeamOptions
 
@@ -39,7 +39,7 @@ _VALUE_ADVICE = (
 )
 
 
-class SaveOptions(WriteOptions, TeamOptions, total=False):
+class JobSaveOptions(WriteOptions, TeamOptions, total=False):
     """The options of `anyshard.save`, those of the group, and these.
 
     overwrite: replace the checkpoint at the path. It stays whole until the new one is.
@@ -57,7 +57,7 @@ class SaveOptions(WriteOptions, TeamOptions, total=False):
     inherit: Iterable[str] | None
 
 
-def save(path: Location, state: JobState, **options: Unpack[SaveOptions]) -> str:
+def save(path: Location, state: JobState, **options: Unpack[JobSaveOptions]) -> str:
     """Save and commit a checkpoint, and return its save id. Every rank calls this.
 
     Args:
@@ -70,7 +70,7 @@ def save(path: Location, state: JobState, **options: Unpack[SaveOptions]) -> str
 
 
 def save_async(
-    path: Location, state: JobState, *, overlap: bool = False, **options: Unpack[SaveOptions]
+    path: Location, state: JobState, *, overlap: bool = False, **options: Unpack[JobSaveOptions]
 ) -> PendingSave[str]:
     """As `save`, but return after a copy into host memory. The state may then change.
 
@@ -93,7 +93,9 @@ class CollectiveSave:
         before, after: what the first rank does before any writing, and after the commit.
     """
 
-    def __init__(self, team: Team, path: Location, state: JobState, options: SaveOptions) -> None:
+    def __init__(
+        self, team: Team, path: Location, state: JobState, options: JobSaveOptions
+    ) -> None:
         saver.wait()
         self.before: Callable[[], None] = lambda: None
         self.after: Callable[[], None] = lambda: None
@@ -102,7 +104,7 @@ class CollectiveSave:
         base, inherit = options.pop("base", None), options.pop("inherit", None)
         if base is None and inherit is not None:
             raise Error(Code.INVALID_ARGUMENT, "inherit= needs base=")
-        self._base = None if base is None else settled(base)
+        self._base = None if base is None else absolute_location(base)
         team.operation += "" if base is None else " with base="  # It has one meeting more.
         self._inherit = None if inherit is None else as_names(inherit, "an inherited name")
         buffers, gradients = options.pop("buffers", None), options.pop("gradients", False)
@@ -138,7 +140,7 @@ class CollectiveSave:
         with ExitStack() as clearing_up, team.reporting():
             described = self._description.agree()
             if self._base is not None:
-                self._inherit = inherited(team, described.shards, self._base, self._inherit)
+                self._inherit = inherited_names(team, described.shards, self._base, self._inherit)
                 for name in self._inherit:
                     described.shards.pop(name, None)
             save_id: str = team.ask_first("begin writing", lambda: self._begin(clearing_up))

@@ -9,10 +9,10 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from anyshard._documents.catalog import TensorInfo
-from anyshard._engine.checkpoint import Checkpoint
-from anyshard._engine.matching import Rename, mismatch
 from anyshard._errors import Code, Error
-from anyshard.torch._imported import value_named
+from anyshard._read.checkpoint import Checkpoint
+from anyshard._state.matching import Rename, mismatch
+from anyshard.torch._imported_values import value_named
 
 
 class Targets:

@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from anyshard._errors import Code, Error, some
+from anyshard._errors import Code, Error, list_some
 
 DEFAULT_TIMEOUT = 600.0
 _LINGER = 5.0  # seconds for which the first rank, which may host the store, waits for the others
@@ -228,7 +228,7 @@ class Team:
         return standing
 
     def _timed_out(self, stage: str, absent: list[int]) -> dict[str, Any]:
-        who = f"rank {some(absent)}" if absent else "the last rank to arrive"
+        who = f"rank {list_some(absent)}" if absent else "the last rank to arrive"
         cause = f"the {self.operation} was given up: {who} did not {stage} in {self._timeout:g} s"
         return _verdict_of(Error(Code.MISSING_RANK, cause), "")
 

@@ -18,11 +18,11 @@ from torch.distributed.tensor import DTensor
 from anyshard import _dtypes
 from anyshard._devices import torch_intake
 from anyshard._devices.device import Access
-from anyshard._engine.snapshot import copy_of
 from anyshard._errors import Code, Error
+from anyshard._state.snapshot import copy_of
 
-Path = tuple[Any, ...]
-Keep = Callable[[Path, torch.Tensor], str]
+ValuePath = tuple[Any, ...]
+Keep = Callable[[ValuePath, torch.Tensor], str]
 
 STORED_TENSOR = "stored tensor"
 
@@ -31,7 +31,7 @@ _MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
 _SETS = {"set": set, "frozenset": frozenset}
 
 
-def to_value(value: Any, keep: Keep | None = None, path: Path = ()) -> Any:
+def to_value(value: Any, keep: Keep | None = None, path: ValuePath = ()) -> Any:
     """A copy. Tensors are held in it, unless `keep` stores each elsewhere and returns its name."""
     match value:
         case None | bool() | int() | float() | str():
@@ -61,8 +61,8 @@ def to_value(value: Any, keep: Keep | None = None, path: Path = ()) -> Any:
 
 def from_value(
     value: Any,
-    fetch: Callable[[Path, str], torch.Tensor] | None = None,
-    path: Path = (),
+    fetch: Callable[[ValuePath, str], torch.Tensor] | None = None,
+    path: ValuePath = (),
     device: torch.device | str = "cpu",
 ) -> Any:
     def inner(each: Any, key: Any) -> Any:
@@ -91,7 +91,7 @@ def from_value(
     raise Error(Code.INVALID_DOCUMENT, f"a value holds a {kind!r:.80}, which cannot be restored")
 
 
-def refilled(old: Any, new: Any, seen: set[int]) -> Any:
+def refill_in_place(old: Any, new: Any, seen: set[int]) -> Any:
     """`old` with the contents of `new` where it can take them, since the job may refer to it.
 
     `seen` has those filled so far: one empty list may have stood in for several.
@@ -100,12 +100,12 @@ def refilled(old: Any, new: Any, seen: set[int]) -> Any:
         return new
     seen.add(id(old))
     if isinstance(new, dict):
-        items = {key: refilled(old.get(key), each, seen) for key, each in new.items()}
+        items = {key: refill_in_place(old.get(key), each, seen) for key, each in new.items()}
         old.clear()
         for key, each in items.items():  # A Counter's `update` would add.
             old[key] = each
     elif isinstance(new, list):
-        old[:] = map(partial(refilled, seen=seen), chain(old[:], repeat(None)), new)
+        old[:] = map(partial(refill_in_place, seen=seen), chain(old[:], repeat(None)), new)
     elif isinstance(new, set):
         old.clear()
         old.update(new)
@@ -126,7 +126,7 @@ def _can_take(old: _dtypes.Array, new: _dtypes.Array) -> bool:
 def to_array(tensor: torch.Tensor) -> _dtypes.Array:
     if isinstance(tensor, DTensor):
         raise Error(Code.INVALID_ARGUMENT, "a DTensor cannot be stored inside a value or a PerRank")
-    own, dtype = torch_intake.unwrapped(tensor, Access.READ)
+    own, dtype = torch_intake.unwrap(tensor, Access.READ)
     return torch_intake.as_array(own.cpu(), Access.READ).view(dtype)
 
 

@@ -13,7 +13,7 @@ from datetime import timedelta
 import pytest
 
 from anyshard._storage import cloud
-from cloud.proxy import Proxy
+from support.proxy import Proxy
 
 KEY, SECRET, BUCKET = "dummy-key", "dummy-secret", "checkpoints"
 

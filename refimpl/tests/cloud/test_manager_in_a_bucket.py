@@ -2,7 +2,7 @@ import numpy as np
 
 import anyshard
 from anyshard._storage.locations import open_store
-from helpers import assert_same
+from support.helpers import assert_same
 
 
 def test_a_manager_saves_prunes_and_resumes(url):

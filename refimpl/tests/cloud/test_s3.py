@@ -12,7 +12,7 @@ import pytest
 
 import anyshard
 from anyshard._storage.locations import follow_locator, open_store
-from helpers import arange, assert_same, random_bits, refused, save_rows
+from support.helpers import arange, assert_same, random_bits, refused, save_rows
 
 TENSORS = {"a": random_bits((37, 11), "bfloat16"), "b": arange(100)}
 

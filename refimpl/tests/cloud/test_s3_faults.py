@@ -7,8 +7,8 @@ import pytest
 
 import anyshard
 from anyshard._storage.locations import open_store
-from cloud.proxy import Fault
-from helpers import arange, assert_same, random_bits, refused, save_rows
+from support.helpers import arange, assert_same, random_bits, refused, save_rows
+from support.proxy import Fault
 
 OLD, NEW = arange(50), arange(50) + 1
 FOR_EVER = 10**6

@@ -9,8 +9,8 @@ import pytest
 
 import anyshard
 from anyshard import Mesh, Shard
-from faults.suite import LONG, SEED, effort
-from helpers import assert_same, chunk, random_bits, save_ranks
+from support.faults.suite import LONG, SEED, effort
+from support.helpers import assert_same, chunk, random_bits, save_ranks
 
 SHAPES = {"rows": (9, 7), "columns": (4, 6), "copy": (20,), "owned": (30,), "regions": (6, 2)}
 DTYPES = {"columns": "bfloat16", "copy": "int8"}

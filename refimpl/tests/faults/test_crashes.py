@@ -13,10 +13,16 @@ import time
 import pytest
 
 import anyshard
-from faults.disk import Disk, Killed, image_of, restore
-from faults.scenarios import SCENARIOS, collect, foreign_files_remain, old_checkpoint, write_parts
-from faults.suite import SEED, effort, save_step, step_at, tensors_of
-from helpers import files_under, random_bits, refused
+from support.faults.disk import Disk, Killed, image_of, restore
+from support.faults.scenarios import (
+    SCENARIOS,
+    collect,
+    foreign_files_remain,
+    old_checkpoint,
+    write_parts,
+)
+from support.faults.suite import SEED, effort, save_step, step_at, tensors_of
+from support.helpers import files_under, random_bits, refused
 
 PLACE = "run/checkpoint"  # Two levels, so that a first save has a folder to make above its own.
 

@@ -11,10 +11,10 @@ import pytest
 
 import anyshard
 from anyshard._storage.local import LocalStore
-from faults.disk import image_of, restore
-from faults.scenarios import collect, foreign_files_remain, old_checkpoint, write_parts
-from faults.suite import SEED, effort, save_step, step_at, tensors_of
-from helpers import arange, assert_same, files_under, refused, rewrite
+from support.faults.disk import image_of, restore
+from support.faults.scenarios import collect, foreign_files_remain, old_checkpoint, write_parts
+from support.faults.suite import SEED, effort, save_step, step_at, tensors_of
+from support.helpers import arange, assert_same, files_under, refused, rewrite
 
 OPERATIONS = "read read_into size write create swap flush children entries remove_if_empty"
 

@@ -7,7 +7,7 @@ import anyshard
 from anyshard import FlatBuffer, FlatShard, Mesh
 from anyshard._layout.coverage import check_cover
 from fuzz.runner import capped
-from helpers import (
+from support.helpers import (
     arange,
     assert_same,
     files_under,

@@ -1,7 +1,7 @@
 """A checkpoint of a later major version is neither read, collected nor replaced."""
 
 import anyshard
-from helpers import arange, files_under, refused, rewrite
+from support.helpers import arange, files_under, refused, rewrite
 
 
 def test_a_future_major_version_is_refused_with_both_versions(path):

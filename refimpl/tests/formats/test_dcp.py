@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import anyshard
 import anyshard.torch
-from foreign import (
+from support.foreign import (
     FIXTURES,
     as_numpy,
     assert_holds_expected,
@@ -26,7 +26,7 @@ from foreign import (
     imported,
     read_safetensors,
 )
-from helpers import assert_same, random_bits, refused, save_rows
+from support.helpers import assert_same, random_bits, refused, save_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -101,7 +101,7 @@ def test_two_models_keep_their_keys(tmp_path, path):
 
 def test_ranks_save_and_ranks_resume(tmp_path):
     """Four gloo ranks save in several placements, then load an export in others."""
-    script = Path(__file__).with_name("dcp_ranks.py")
+    script = Path(__file__).parents[1] / "support/dcp_ranks.py"
     result = subprocess.run(
         [sys.executable, script, tmp_path], capture_output=True, text=True, timeout=300
     )

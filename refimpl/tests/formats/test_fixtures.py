@@ -10,8 +10,8 @@ import pytest
 import anyshard
 from anyshard import Mesh
 from anyshard._formats.registry import open_foreign
-from foreign import FIXTURES, NAMES, assert_holds_expected, facts_of, imported
-from helpers import assert_same
+from support.foreign import FIXTURES, NAMES, assert_holds_expected, facts_of, imported
+from support.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:reading", "ignore:Megatron does not save")
 

@@ -8,8 +8,8 @@ import torch
 
 import anyshard
 from anyshard import Quantized, Shard
-from foreign import imported, read_safetensors
-from helpers import arange, assert_same, files_under, refused
+from support.foreign import imported, read_safetensors
+from support.helpers import arange, assert_same, files_under, refused
 
 W = arange(2, 3, dtype=np.float32)
 

@@ -14,8 +14,8 @@ import torch
 import anyshard
 from anyshard._formats.pytorch.allow_list import BUILDERS
 from anyshard._formats.pytorch.unpickle import unpickle
-from foreign import FIXTURES, imported, rewrite_pickle
-from helpers import assert_same, refused
+from support.foreign import FIXTURES, imported, rewrite_pickle
+from support.helpers import assert_same, refused
 
 PLAIN = {
     "numbers": [0, -1, 255, 256, 65536, -(2**31), 2**31, -(2**200), 1.5, float("inf")],

@@ -10,7 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import anyshard
-from foreign import (
+from support.foreign import (
     FIXTURES,
     as_numpy,
     assert_holds_expected,
@@ -20,7 +20,7 @@ from foreign import (
     read_safetensors,
     rewrite_pickle,
 )
-from helpers import assert_same, refused
+from support.helpers import assert_same, refused
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Megatron does not save", "ignore:torch.distributed", "ignore:reading"

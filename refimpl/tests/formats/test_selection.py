@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 import anyshard
-from foreign import FIXTURES, as_numpy, imported, read_safetensors
-from helpers import arange, assert_same, chunk, record_reads, refused, save_ranks, save_rows
+from support.foreign import FIXTURES, as_numpy, imported, read_safetensors
+from support.helpers import arange, assert_same, chunk, record_reads, refused, save_ranks, save_rows
 
 ZERO3 = FIXTURES / "deepspeed-zero3-bf16"
 EXPECTED = read_safetensors(ZERO3 / "expected.safetensors")

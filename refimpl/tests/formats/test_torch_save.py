@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import anyshard
-from foreign import as_numpy, flip_bit, imported
-from helpers import assert_same, refused
+from support.foreign import as_numpy, flip_bit, imported
+from support.helpers import assert_same, refused
 
 DTYPES = [
     *("bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64"),

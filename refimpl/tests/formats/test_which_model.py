@@ -12,10 +12,10 @@ from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import anyshard
-from anyshard._formats.file_source import StoredTensor
+from anyshard._formats.importing.file_source import StoredTensor
 from anyshard._formats.orbax.train_state import read_state
-from foreign import as_numpy, assert_holds_expected, copy_of, imported, read_safetensors
-from helpers import assert_same
+from support.foreign import as_numpy, assert_holds_expected, copy_of, imported, read_safetensors
+from support.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:torch.distributed is disabled")
 

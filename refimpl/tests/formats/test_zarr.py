@@ -13,7 +13,15 @@ from zarr.core.buffer import default_buffer_prototype
 
 import anyshard
 from anyshard import _dtypes
-from helpers import arange, assert_same, data_files, random_bits, record_reads, refused, save_rows
+from support.helpers import (
+    arange,
+    assert_same,
+    data_files,
+    random_bits,
+    record_reads,
+    refused,
+    save_rows,
+)
 
 
 @pytest.fixture(params=["view", "export"])

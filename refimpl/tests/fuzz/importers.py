@@ -14,14 +14,13 @@ import msgpack
 import numpy as np
 
 import anyshard
-import ruda_examples
-import ruda_writer
 from anyshard._formats.pytorch.allow_list import BUILDERS
 from anyshard._formats.pytorch.saved import read_saved
 from anyshard._formats.pytorch.unpickle import unpickle
 from fuzz import mutations
 from fuzz.sealing import files_of, write
-from helpers import arange, save_rows
+from support import ruda_examples, ruda_writer
+from support.helpers import arange, save_rows
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 _NUMBERS = {"BININT", "BININT1", "BININT2", "LONG1"}

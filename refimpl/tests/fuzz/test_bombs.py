@@ -16,7 +16,7 @@ from anyshard._cli.main import main
 from fuzz.native import resized
 from fuzz.runner import capped
 from fuzz.sealing import files_of, shard_of, write
-from helpers import arange, refused, rewrite_manifest
+from support.helpers import arange, refused, rewrite_manifest
 
 SECONDS, MEMORY = 4, 2**29
 

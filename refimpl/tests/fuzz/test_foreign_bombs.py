@@ -10,7 +10,7 @@ import pytest
 import anyshard
 from fuzz.importers import FIXTURES
 from fuzz.runner import capped
-from helpers import refused
+from support.helpers import refused
 
 ONE_HASH = [pickle.dumps(n * (2**61 - 1), 2)[2:-1] + b"N" for n in range(1, 40_000)]
 PICKLES = {

@@ -11,7 +11,7 @@ import anyshard
 from anyshard import Mesh, Optimizer, ParameterGroup, Shard
 from anyshard._formats.registry import EXPORTERS
 from fuzz.sealing import files_of, sealed, write
-from helpers import arange, assert_same, data_files, refused, rewrite_manifest
+from support.helpers import arange, assert_same, data_files, refused, rewrite_manifest
 
 NAMES = ["../../escaped", "/escaped", "..", "a\\..\\b", "zarr.json", "\x1b[2J\x9b0m\x07"]
 NAMES += ["one\nforged: all fine", "back\rover", "\u202egnp", "<script>&\"'", "nul\0", "{0}%s"]

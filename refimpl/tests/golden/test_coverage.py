@@ -7,7 +7,7 @@ from pathlib import Path
 from jsonschema import Draft202012Validator
 
 from anyshard._documents.manifest import FEATURES
-from test_spec import REGISTRY, SCHEMAS, validator
+from support.schemas import REGISTRY, SCHEMAS, validator
 
 NOT_OF_THE_FORMAT = ("case.schema.json", "rules.schema.json")
 

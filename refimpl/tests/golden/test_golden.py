@@ -13,7 +13,7 @@ from anyshard_conformance.cases import Case
 from anyshard_conformance.generate.kit import flat_rows
 from anyshard_conformance.reference import Reference
 from anyshard_conformance.session import Session
-from helpers import arange, assert_same, files_under
+from support.helpers import arange, assert_same, files_under
 
 HERE = Path(__file__).parent
 PINS = {

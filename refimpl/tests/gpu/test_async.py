@@ -1,7 +1,7 @@
 """Background saves of state that is on the GPU."""
 
 import anyshard
-from helpers import arange, assert_same
+from support.helpers import arange, assert_same
 
 
 def test_an_async_save_keeps_the_values_of_its_call(gpu, path):

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from gpu.backends import host_alias
-from helpers import REPOSITORY
+from support.gpu.backends import host_alias
+from support.helpers import REPOSITORY
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ import anyshard
 from anyshard_conformance.cases import fixed_cases
 from anyshard_conformance.reference import Reference
 from anyshard_conformance.runner import Runner
-from gpu.simulator import PINNED
-from helpers import assert_same, random_bits, refused, save_rows
+from support.gpu.simulator import PINNED
+from support.helpers import assert_same, random_bits, refused, save_rows
 
 MIB = 2**20
 

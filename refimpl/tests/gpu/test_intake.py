@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import anyshard
-from anyshard._devices import gpu_intake
-from gpu.backends import has_gpu, host_alias
-from gpu.simulator import Simulator
-from helpers import REPOSITORY, arange, assert_same, random_bits, refused
+from anyshard._devices.cuda import gpu_intake
+from support.gpu.backends import has_gpu, host_alias
+from support.gpu.simulator import Simulator
+from support.helpers import REPOSITORY, arange, assert_same, random_bits, refused
 
 
 def saved(path, array):
@@ -211,7 +211,7 @@ def test_without_a_gpu_cuda_is_an_error(cupy, path, cli):
 
 def test_make_test_gpu_says_when_there_is_no_gpu(cupy):
     done = subprocess.run(
-        [sys.executable, REPOSITORY / "refimpl/tests/gpu/preflight.py"],
+        [sys.executable, REPOSITORY / "refimpl/tests/support/gpu/preflight.py"],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,

@@ -12,15 +12,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from anyshard._devices import intake
-from anyshard._devices.copy_table import THREADS, encode
+from anyshard._devices.cuda.copy_table import THREADS, encode
 from anyshard._layout.copies import Copy
-from helpers import REPOSITORY, assert_same, random_bits
+from support.helpers import REPOSITORY, assert_same, random_bits
 
 # In a process of its own, because NVRTC has been seen never to return.
 COMPILE = """
 import sys
 from cupy_backends.cuda.libs import nvrtc
-from anyshard._devices.copy_table import kernel_source
+from anyshard._devices.cuda.copy_table import kernel_source
 try:
     nvrtc.getVersion()
 except RuntimeError:
@@ -164,7 +164,7 @@ def test_offsets_and_strides_beyond_32_bits(gpu, width):
 # With no pool, each array is an allocation of its own, which ends where its last byte does.
 SANITIZED = """
 import cupy
-from gpu.backends import OnGpu
+from support.gpu.backends import OnGpu
 from gpu.test_kernel import Copy, check, transposed
 cupy.cuda.set_allocator(None)
 for width in (1, 2, 4, 8):

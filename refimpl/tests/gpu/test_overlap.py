@@ -13,8 +13,8 @@ import anyshard
 import anyshard.torch
 from anyshard._devices.pinned import PinnedSlabs
 from anyshard.torch import _overlap
-from helpers import refused
-from torch_ranks import assert_equal
+from support.helpers import refused
+from support.torch_ranks import assert_equal
 
 
 class Restless(nn.Module):

@@ -16,8 +16,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 import anyshard
 from anyshard.torch import RNG, Manager, average_gradients, broadcast_parameters, load, save
 from anyshard.torch._targets import new_like
-from helpers import REPOSITORY
-from torch_ranks import assert_equal, on_ranks, state_by_name
+from support.helpers import REPOSITORY
+from support.torch_ranks import assert_equal, on_ranks, state_by_name
 
 MIB = 2**20
 on_either = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

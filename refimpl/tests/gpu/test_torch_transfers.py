@@ -14,7 +14,7 @@ from anyshard._devices import torch_device
 from anyshard._dtypes import NAMES
 from anyshard_conformance.reference import Reference
 from anyshard_conformance.runner import Runner
-from helpers import arange, assert_same, data_files, random_bits, refused
+from support.helpers import arange, assert_same, data_files, random_bits, refused
 
 MIB = 2**20
 DTYPES = [name for name in NAMES if hasattr(torch, name)]
@@ -236,7 +236,7 @@ def test_a_snapshot_pins_little_more_than_it_holds_and_only_once(torch_simulated
 def test_the_simulator_notices_a_missing_wait(torch_simulated, path, monkeypatch):
     tensor = torch_simulated.put(arange(100))
     with monkeypatch.context() as patch:
-        patch.setattr(torch_device._Lane, "wait", lambda lane: None)
+        patch.setattr(torch_device._TorchLane, "wait", lambda lane: None)
         save(path, {"w": tensor})
     assert not np.array_equal(anyshard.open(path).read("w"), arange(100))
     save(path, {"w": tensor})

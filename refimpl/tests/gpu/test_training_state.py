@@ -4,7 +4,7 @@ import numpy as np
 
 import anyshard
 from anyshard import Mesh, Shard
-from helpers import arange, assert_same, save_ranks
+from support.helpers import arange, assert_same, save_ranks
 
 COLUMNS = Mesh(tp=2).pad(1, axis="tp").split("tp", 1)
 WHOLE = arange(1500, 1501, dtype=np.float32)  # A rank's share takes more than one batch.

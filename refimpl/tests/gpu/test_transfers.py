@@ -7,11 +7,11 @@ import pytest
 
 import anyshard
 from anyshard import Mesh, Shard
-from anyshard._devices import lanes
+from anyshard._devices.cuda import lanes
 from anyshard._dtypes import NAMES
 from anyshard._storage import objects
-from gpu.simulator import PINNED
-from helpers import (
+from support.gpu.simulator import PINNED
+from support.helpers import (
     arange,
     assert_same,
     chunk,
@@ -232,7 +232,7 @@ def test_the_callers_current_device_is_kept(simulated, path):
 def test_the_simulator_notices_a_missing_wait(simulated, path, monkeypatch):
     array = simulated.put(arange(100))
     with monkeypatch.context() as patch:
-        patch.setattr(lanes.Lane, "wait", lambda lane: None)
+        patch.setattr(lanes.CudaLane, "wait", lambda lane: None)
         save(path, {"w": array})
     assert not np.array_equal(anyshard.open(path).read("w"), arange(100))
     save(path, {"w": array}, overwrite=True)

@@ -7,8 +7,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from anyshard.torch import average_gradients, broadcast_parameters, load, save
-from helpers import refused
-from torch_ranks import assert_equal, layers, on_ranks
+from support.helpers import refused
+from support.torch_ranks import assert_equal, layers, on_ranks
 
 
 def counting(patch, name):

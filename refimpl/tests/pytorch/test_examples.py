@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import anyshard
-from helpers import REPOSITORY
+from support.helpers import REPOSITORY
 
 EXAMPLES = REPOSITORY / "refimpl/examples"
 ENVIRONMENT = {

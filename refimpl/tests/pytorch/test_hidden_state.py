@@ -8,8 +8,8 @@ import torch
 from torch import nn, optim
 
 from anyshard.torch import RNG, Manager, PerRank, load, save
-from helpers import refused
-from torch_ranks import assert_equal, layers, state_by_name, take_steps
+from support.helpers import refused
+from support.torch_ranks import assert_equal, layers, state_by_name, take_steps
 
 
 class Counting(optim.Adam):

@@ -11,8 +11,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 
 import anyshard
 from anyshard.torch import load, save
-from helpers import REPOSITORY, refused
-from torch_ranks import assert_equal, layers, state_by_name, take_steps
+from support.helpers import REPOSITORY, refused
+from support.torch_ranks import assert_equal, layers, state_by_name, take_steps
 
 FIXTURES = REPOSITORY / "refimpl/tests/fixtures"
 

@@ -14,8 +14,8 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import anyshard
 from anyshard.torch import RNG, Manager, PerRank, load, save, save_async
-from helpers import refused
-from torch_ranks import assert_equal, layers, state_by_name, take_steps
+from support.helpers import refused
+from support.torch_ranks import assert_equal, layers, state_by_name, take_steps
 
 OPTIMIZERS = {
     "AdamW": partial(optim.AdamW, amsgrad=True),

@@ -18,8 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import anyshard
 from anyshard.torch import PerRank, load, save
-from helpers import record_reads, refused
-from torch_ranks import assert_equal, layers, on_ranks, state_by_name, take_steps, whole
+from support.helpers import record_reads, refused
+from support.torch_ranks import assert_equal, layers, on_ranks, state_by_name, take_steps, whole
 
 
 def grid():

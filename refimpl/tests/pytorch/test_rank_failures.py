@@ -15,8 +15,8 @@ from anyshard._storage import files
 from anyshard._storage.local import LocalStore
 from anyshard.torch import Manager, load, save, save_async
 from anyshard.torch._team import _sessions
-from helpers import refused
-from torch_ranks import on_ranks
+from support.helpers import refused
+from support.torch_ranks import on_ranks
 
 TIMEOUT = 5  # Waited out only for ranks that are dead, and long enough for the living to arrive.
 

@@ -9,9 +9,17 @@ from numbers import Real
 from typing import Any
 
 from anyshard import _limits
-from anyshard._documents.envelope import Object, count, invalid, list_of, member, optional, typed
-from anyshard._formats.markers import read_object
-from anyshard._formats.problems import as_source
+from anyshard._documents.envelope import (
+    Object,
+    count,
+    expect_type,
+    invalid,
+    list_of,
+    member,
+    optional,
+)
+from anyshard._formats.importing.markers import read_object
+from anyshard._sources.problems import as_source
 
 META, STATE = "sharding_meta.json", "training_state.json"
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
@@ -83,8 +91,8 @@ def read_state(path: str) -> dict[str, Any]:
             count(member(body, name, int), repr(name), limit=2**64 - 1)
         if not is_rate(body["learning_rate"]):
             raise invalid(f"'learning_rate' must be a number, not {body['learning_rate']!r:.80}")
-        for name, text in typed(body.setdefault("metadata", {}), dict, "'metadata'").items():
-            typed(text, str, f"metadata {name!r}")
+        for name, text in expect_type(body.setdefault("metadata", {}), dict, "'metadata'").items():
+            expect_type(text, str, f"metadata {name!r}")
         body["learning_rate"] = float(body["learning_rate"])
         body[VERSION_VALUE] = body.pop("version")
         return body

@@ -11,20 +11,20 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo
-from anyshard._engine.options import Meter
-from anyshard._engine.source import Read, Source
-from anyshard._errors import blame, some
+from anyshard._errors import blame, list_some
 from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
-from anyshard._formats.export_job import ExportJob
-from anyshard._formats.problems import refused, report
-from anyshard._formats.safetensors_export import write_file
-from anyshard._formats.selection import WEIGHT_ROLES
-from anyshard._formats.staging import staged_folder, write_whole
+from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.exporting.staging import staged_folder, write_whole
+from anyshard._formats.safetensors.exporter import write_file
 from anyshard._layout.holders import holder_grid, replica_count
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Region, whole
 from anyshard._layout.steps import Own, Split
+from anyshard._options import Meter
+from anyshard._sources.problems import refused, report
+from anyshard._sources.selection import WEIGHT_ROLES
+from anyshard._sources.source import Read, Source
 from anyshard._storage.files import sync_directory
 
 _DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "uint32", "int8", "bool")
@@ -33,7 +33,7 @@ _STATE_KEYS = ("step", "epoch", "learning_rate", "metadata")
 _OURS = re.compile(rf"rank_[0-9]+|{META}|{MODEL}|{OPTIMIZER}|{STATE}")
 
 
-class _Entry(NamedTuple):
+class _FileEntry(NamedTuple):
     """One name in boostr's files."""
 
     file: str
@@ -44,7 +44,7 @@ class _Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Local:
+class _RankSource:
     """A Source whose tensors are one rank's boxes of another's."""
 
     source: Source
@@ -100,7 +100,7 @@ def _export(job: ExportJob, world_size: int) -> None:
             folder = root if world_size == 1 else os.path.join(root, documents.rank_folder(rank))
             os.makedirs(folder, exist_ok=True)
             held = [each for each in entries if rank in each.regions]
-            local = _Local(job.source, {each.info.name: each.regions[rank] for each in held})
+            local = _RankSource(job.source, {each.info.name: each.regions[rank] for each in held})
             for file in (MODEL, OPTIMIZER):
                 named = [
                     (each.key, replace(each.info, shape=each.regions[rank].shape))
@@ -118,15 +118,15 @@ def _export(job: ExportJob, world_size: int) -> None:
             _write_json(os.path.join(root, META), sharding.encode(owned))
 
 
-def _entries(tensors: Sequence[TensorInfo], world_size: int) -> list[_Entry]:
-    entries: dict[tuple[str, str], _Entry] = {}
+def _entries(tensors: Sequence[TensorInfo], world_size: int) -> list[_FileEntry]:
+    entries: dict[tuple[str, str], _FileEntry] = {}
     for info in tensors:
         with blame(tensor=info.name):
             if info.dtype.name not in (*_DTYPES, *_NOT_READ_BACK):
                 raise refused(f"boostr has no {info.dtype}")
             regions, dim = _spread(info, world_size)
             for file, key in _keys(info):
-                first = entries.setdefault((file, key), _Entry(file, key, info, regions, dim))
+                first = entries.setdefault((file, key), _FileEntry(file, key, info, regions, dim))
                 if first.info is not info:
                     raise refused(f"it and {first.info.name!r} would both be {key!r} in {file}")
     return list(entries.values())
@@ -171,7 +171,7 @@ def _spread(info: TensorInfo, world_size: int) -> tuple[dict[int, Region], int |
     )
 
 
-def _sharding(entries: Sequence[_Entry], catalog: Catalog, world_size: int) -> Sharding:
+def _sharding(entries: Sequence[_FileEntry], catalog: Catalog, world_size: int) -> Sharding:
     # Optimizer keys are listed too: boostr keeps only rank 0's slice of any that is not.
     dims: dict[str, int | None] = {}
     for each in entries:
@@ -234,10 +234,10 @@ def _warn_of_losses(job: ExportJob, world_size: int) -> None:
         if info.role == "gradient"
     ]
     if lost:
-        report(f"boostr has no place for {some(lost)}")
+        report(f"boostr has no place for {list_some(lost)}")
     for dtype, fate in _NOT_READ_BACK.items():
         if names := [repr(info.name) for info in job.tensors if info.dtype.name == dtype]:
-            report(f"boostr {fate} the {dtype} of {some(names)}")
+            report(f"boostr {fate} the {dtype} of {list_some(names)}")
 
 
 def _has_attributes(info: TensorInfo) -> bool:

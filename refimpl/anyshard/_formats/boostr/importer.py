@@ -11,19 +11,21 @@ from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo, slot_name
 from anyshard._documents.values import same
-from anyshard._errors import blame, some
+from anyshard._errors import blame, list_some
 from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
-from anyshard._formats.checksums import same_bytes
-from anyshard._formats.file_source import FilePiece, FileSource
-from anyshard._formats.markers import report_unread
-from anyshard._formats.problems import malformed, report, unsupported
-from anyshard._formats.safetensors_import import read_header
-from anyshard._formats.splits import split_into
-from anyshard._layout.copies import packed
+from anyshard._formats.importing.checksums import same_bytes
+from anyshard._formats.importing.file_source import FilePiece, FileSource
+from anyshard._formats.importing.markers import report_unread
+from anyshard._formats.importing.splits import split_into
+from anyshard._formats.safetensors.importer import read_header
+from anyshard._layout.copies import packed_placement
 from anyshard._layout.layout import Layout, Mesh
+from anyshard._sources.problems import malformed, report, unsupported
 
-Held = Mapping[int, tuple[TensorInfo, FilePiece]]  # one name's tensor, on each rank that has it
+PiecesByRank = Mapping[
+    int, tuple[TensorInfo, FilePiece]
+]  # one name's tensor, on each rank that has it
 Joined = tuple[TensorInfo, list[FilePiece]]
 
 
@@ -77,7 +79,7 @@ def _ranks(path: str) -> tuple[Sharding, list[str]]:
         sharding, folders = Sharding(1, documents.REPLICATED, {}), [path]
     needed = [os.path.join(folder, name) for folder in folders for name in (MODEL, STATE)]
     if absent := [os.path.relpath(file, path) for file in needed if not os.path.exists(file)]:
-        raise malformed(f"the save is not complete: it lacks {some(absent)}", file=path)
+        raise malformed(f"the save is not complete: it lacks {list_some(absent)}", file=path)
     return sharding, folders
 
 
@@ -86,7 +88,7 @@ def _report_unread(path: str, folders: Sequence[str]) -> None:
         report_unread(folder, (MODEL, OPTIMIZER))
     ranks = {name for name in os.listdir(path) if re.fullmatch(r"rank_[0-9]+", name)}
     if extra := sorted(ranks - set(map(os.path.basename, folders))):
-        report(f"{path} also holds {some(extra)}, past its {len(folders)} ranks; not imported")
+        report(f"{path} also holds {list_some(extra)}, past its {len(folders)} ranks; not imported")
 
 
 def _values(
@@ -106,7 +108,7 @@ def _values(
     return shared, by_rank if any(by_rank) else []
 
 
-def _held(folders: Sequence[str], file: str) -> Mapping[str, Held]:
+def _held(folders: Sequence[str], file: str) -> Mapping[str, PiecesByRank]:
     held: defaultdict[str, dict[int, tuple[TensorInfo, FilePiece]]] = defaultdict(dict)
     for rank, folder in enumerate(folders):
         if os.path.exists(path := os.path.join(folder, file)):
@@ -115,11 +117,11 @@ def _held(folders: Sequence[str], file: str) -> Mapping[str, Held]:
     return dict(held)
 
 
-def _join(held: Held, mesh: Mesh, dim: int | None) -> Joined:
+def _join(held: PiecesByRank, mesh: Mesh, dim: int | None) -> Joined:
     return _copies(held, mesh) if dim is None else _concatenated(held, mesh, dim)
 
 
-def _copies(held: Held, mesh: Mesh) -> Joined:
+def _copies(held: PiecesByRank, mesh: Mesh) -> Joined:
     (first, (info, piece)), *others = held.items()
     for rank, (other, copy) in others:
         places = [(each.path, each.placement.offset) for each in (piece, copy)]
@@ -134,9 +136,9 @@ def _copies(held: Held, mesh: Mesh) -> Joined:
     return replace(info, layout=layout), [piece]
 
 
-def _concatenated(held: Held, mesh: Mesh, dim: int) -> Joined:
+def _concatenated(held: PiecesByRank, mesh: Mesh, dim: int) -> Joined:
     if absent := [rank for rank in range(mesh.size) if rank not in held]:
-        raise malformed(f"it is split, but rank {some(absent)} has no piece of it")
+        raise malformed(f"it is split, but rank {list_some(absent)} has no piece of it")
     infos = [info for info, _ in held.values()]
     first = infos[0]
     if any(len(info.shape) <= dim for info in infos) or any(
@@ -144,26 +146,29 @@ def _concatenated(held: Held, mesh: Mesh, dim: int) -> Joined:
         != (first.dtype, first.shape[:dim], first.shape[dim + 1 :])
         for info in infos
     ):
-        found = some(f"{info.dtype} {info.shape}" for info in infos)
+        found = list_some(f"{info.dtype} {info.shape}" for info in infos)
         raise malformed(f"its pieces do not join along axis {dim}: {found}")
     sizes = [info.shape[dim] for info in infos]
     shape = (*first.shape[:dim], sum(sizes), *first.shape[dim + 1 :])
     layout = split_into(mesh, "tp", dim, sizes, ("ceil", "balanced"))
     pieces = [
-        FilePiece(path, packed(layout.region(shape, rank), info.dtype.itemsize, placement.offset))
+        FilePiece(
+            path,
+            packed_placement(layout.region(shape, rank), info.dtype.itemsize, placement.offset),
+        )
         for rank, (info, (path, placement, *_)) in held.items()
     ]
     return replace(first, shape=shape, layout=layout), pieces
 
 
-def _parameter_of(key: str, model: Mapping[str, Held]) -> str | None:
+def _parameter_of(key: str, model: Mapping[str, PiecesByRank]) -> str | None:
     """The longest model name that `key` extends, as `w.m` does `w`."""
     while (key := key.rpartition(".")[0]) and key not in model:
         pass
     return key or None
 
 
-def _is_shaped_like(state: Held, parameter: Held) -> bool:
+def _is_shaped_like(state: PiecesByRank, parameter: PiecesByRank) -> bool:
     return all(
         rank in parameter and info.shape == parameter[rank][0].shape
         for rank, (info, _) in state.items()

@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
-from anyshard._engine.options import Meter
-from anyshard._formats.boxes import box_at, box_shape, grid_indexes, runs
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA
 from anyshard._formats.dcp.state_dict import SmallTensor, flat_state
-from anyshard._formats.export_job import ExportJob
-from anyshard._formats.inventory import Path
-from anyshard._formats.problems import refused
+from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.exporting.staging import staged_folder, write_whole
+from anyshard._formats.importing.inventory import TreePath
 from anyshard._formats.pytorch.archive import ArchiveWriter
 from anyshard._formats.pytorch.inert import Call, Global, Instance
 from anyshard._formats.pytorch.pickling import (
@@ -25,9 +23,11 @@ from anyshard._formats.pytorch.pickling import (
     torch_dtype,
     torch_size,
 )
-from anyshard._formats.staging import staged_folder, write_whole
+from anyshard._layout.boxes import box_at, box_shape, grid_indexes, runs
 from anyshard._layout.integers import Shape, ceil_div
 from anyshard._layout.region import Region, whole
+from anyshard._options import Meter
+from anyshard._sources.problems import refused
 from anyshard._threads import map_threads
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -35,7 +35,7 @@ _CHUNK_BYTES = 2**26  # A loading rank reads whole chunks, however little of one
 _NOT_IN_TORCH = ("float8_e3m4", "float8_e4m3", "float8_e4m3b11fnuz")
 
 
-class _Record(NamedTuple):
+class _Zip(NamedTuple):
     """One zip in a data file. A tied tensor's keys all lead to the same."""
 
     keys: list[str]
@@ -75,11 +75,11 @@ def export(job: ExportJob) -> None:
         write_whole(os.path.join(folder, METADATA), pickled(metadata))
 
 
-def _records(flat: dict[str, tuple[Path, Any]]) -> Iterator[_Record]:
+def _records(flat: dict[str, tuple[TreePath, Any]]) -> Iterator[_Zip]:
     keys_of: dict[str, list[str]] = {}
     for key, (_, item) in flat.items():
         if not isinstance(item, TensorInfo):
-            yield _Record(
+            yield _Zip(
                 [key], item, whole(item.array.shape) if isinstance(item, SmallTensor) else None
             )
         elif item.name in keys_of:
@@ -90,14 +90,14 @@ def _records(flat: dict[str, tuple[Path, Any]]) -> Iterator[_Record]:
             keys_of[item.name] = keys = [key]
             box = box_shape(item.shape, _CHUNK_BYTES // item.dtype.itemsize)
             regions = [box_at(item.shape, box, at) for at in grid_indexes(item.shape, box)]
-            yield from (_Record(keys, item, region) for region in regions or [whole(item.shape)])
+            yield from (_Zip(keys, item, region) for region in regions or [whole(item.shape)])
 
 
-def _dealt(records: list[_Record], job: ExportJob) -> list[list[_Record]]:
+def _dealt(records: list[_Zip], job: ExportJob) -> list[list[_Zip]]:
     """Files of about equal size, enough to keep every thread busy."""
     total = sum(record.nbytes for record in records)
     count = max(ceil_div(total, job.max_file_bytes), min(job.threads, total // _CHUNK_BYTES), 1)
-    files: dict[int, list[_Record]] = {}
+    files: dict[int, list[_Zip]] = {}
     before = 0
     for record in records:
         files.setdefault(before * count // (total + 1), []).append(record)
@@ -105,7 +105,7 @@ def _dealt(records: list[_Record], job: ExportJob) -> list[list[_Record]]:
     return list(files.values())
 
 
-def _write_file(path: str, records: Sequence[_Record], job: ExportJob, meter: Meter) -> list[int]:
+def _write_file(path: str, records: Sequence[_Zip], job: ExportJob, meter: Meter) -> list[int]:
     """Returns the length of each record."""
     scratch, lengths, end = Scratch(), [], 0
 
@@ -135,7 +135,7 @@ def _write_file(path: str, records: Sequence[_Record], job: ExportJob, meter: Me
 
 
 def _metadata(
-    flat: dict[str, tuple[Path, Any]], files: Sequence[tuple[str, list[_Record], list[int]]]
+    flat: dict[str, tuple[TreePath, Any]], files: Sequence[tuple[str, list[_Zip], list[int]]]
 ) -> Instance:
     entries: dict[str, Instance] = {}
     places: dict[Instance, Instance] = {}

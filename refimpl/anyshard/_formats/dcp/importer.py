@@ -6,11 +6,11 @@ import os
 
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA, is_finished, read_items
 from anyshard._formats.dcp.ownership import lay_out
-from anyshard._formats.file_source import FileSource
-from anyshard._formats.inventory import nested
-from anyshard._formats.markers import chosen_step, newest_step, report_unread
-from anyshard._formats.problems import as_source
+from anyshard._formats.importing.file_source import FileSource
+from anyshard._formats.importing.inventory import tree_from_leaves
+from anyshard._formats.importing.markers import chosen_step, newest_step, report_unread
 from anyshard._formats.pytorch.state_dicts import read_state
+from anyshard._sources.problems import as_source
 
 
 def recognises(path: str) -> bool:
@@ -23,7 +23,7 @@ def open_source(path: str) -> FileSource:
     report_unread(folder)
     with as_source(os.path.join(folder, METADATA)):
         leaves = ((items.paths.get(key, (key,)), item) for key, item in items.items.items())
-        inventory = read_state(nested(leaves))
+        inventory = read_state(tree_from_leaves(leaves))
         return inventory.source(lay_out(inventory, items.writers))
 
 

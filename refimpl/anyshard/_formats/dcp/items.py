@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 
 from anyshard import _dtypes
 from anyshard._errors import Code, Error, blame
-from anyshard._formats.file_source import FilePiece, StoredTensor
-from anyshard._formats.inventory import Path
-from anyshard._formats.markers import is_inside
-from anyshard._formats.problems import as_source, malformed, unsupported
+from anyshard._formats.importing.file_source import FilePiece, StoredTensor
+from anyshard._formats.importing.inventory import TreePath
+from anyshard._formats.importing.markers import is_inside
 from anyshard._formats.pytorch.allow_list import BUILDERS, TensorView, dtype_of
 from anyshard._formats.pytorch.archive import Archive
 from anyshard._formats.pytorch.inert import (
@@ -26,13 +25,14 @@ from anyshard._formats.pytorch.inert import (
     get_all,
     get_count,
 )
-from anyshard._formats.pytorch.plain import simplified
+from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import Parsed, Saved, read_zip
 from anyshard._formats.pytorch.unpickle import unpickle
-from anyshard._layout.copies import packed
+from anyshard._layout.copies import packed_placement
 from anyshard._layout.coverage import check_cover
 from anyshard._layout.integers import Shape, as_shape
 from anyshard._layout.region import Region, check_within
+from anyshard._sources.problems import as_source, malformed, unsupported
 from anyshard._storage import files
 
 METADATA, DATA_SUFFIX = ".metadata", ".distcp"
@@ -47,13 +47,13 @@ class _Place(NamedTuple):
     length: int
 
 
-class _Wanted(NamedTuple):
+class _ItemToRead(NamedTuple):
     key: str
     place: _Place
     region: Region | None  # None for an object
 
 
-class _Declared(NamedTuple):
+class _TensorHeader(NamedTuple):
     shape: Shape
     dtype: _dtypes.DType
 
@@ -68,7 +68,7 @@ class Items:
     """
 
     items: dict[str, Any]
-    paths: dict[str, Path]
+    paths: dict[str, TreePath]
     writers: int
 
 
@@ -88,7 +88,7 @@ def read_items(folder: str) -> Items:
         declared, wanted = _parse(metadata)
         paths = _paths(expect(metadata, Instance, "its content"))
     del metadata
-    by_file: defaultdict[str, list[_Wanted]] = defaultdict(list)
+    by_file: defaultdict[str, list[_ItemToRead]] = defaultdict(list)
     for each in wanted:
         by_file[each.place.file].append(each)
     objects: dict[str, Any] = {}
@@ -98,7 +98,7 @@ def read_items(folder: str) -> Items:
         for (key, _, region), saved in _read_file(os.path.join(folder, name), held, parsed):
             with blame(tensor=key, file=saved.path):
                 if region is None:
-                    objects[key] = simplified(saved.content, saved)
+                    objects[key] = to_plain_tree(saved.content, saved)
                 else:
                     pieces[key].append(_piece(saved, declared[key], region, _writer(name)))
     # The entries are in the order of the ranks that wrote them. Only the paths keep the model's.
@@ -115,7 +115,7 @@ def _writer(file: str) -> int:
     return int(match[1]) if match else 0
 
 
-def _parse(metadata: Any) -> tuple[dict[str, _Declared | None], list[_Wanted]]:
+def _parse(metadata: Any) -> tuple[dict[str, _TensorHeader | None], list[_ItemToRead]]:
     places = {}
     for index, info in get(metadata, "storage_data", dict).items():
         key = get(index, "fqn", str)
@@ -123,7 +123,7 @@ def _parse(metadata: Any) -> tuple[dict[str, _Declared | None], list[_Wanted]]:
         with blame(tensor=key):
             start = None if offset is None else expect_counts(offset, "an offset")
             places[key, start] = _place(info)
-    declared: dict[str, _Declared | None] = {}
+    declared: dict[str, _TensorHeader | None] = {}
     wanted = []
     covers: set[tuple[Any, ...]] = set()
     for key, entry in get(metadata, "state_dict_metadata", dict).items():
@@ -139,7 +139,7 @@ def _parse(metadata: Any) -> tuple[dict[str, _Declared | None], list[_Wanted]]:
                 chunks = list(boxes)
             for offset, region in chunks:
                 if (key, offset) in places:
-                    wanted.append(_Wanted(key, places[key, offset], region))
+                    wanted.append(_ItemToRead(key, places[key, offset], region))
                 elif region is None or region.size:
                     raise malformed("it is listed, but no file is said to hold it")
     return declared, wanted
@@ -155,11 +155,13 @@ def _place(info: Any) -> _Place:
     return _Place(file, get_count(info, "offset"), get_count(info, "length"))
 
 
-def _declared(entry: Instance) -> _Declared:
+def _declared(entry: Instance) -> _TensorHeader:
     properties = get(entry, "properties", Instance)
     state = properties.state
     dtype = state[0] if isinstance(state, tuple) and state else get(properties, "dtype", object)
-    return _Declared(as_shape(expect_counts(get(entry, "size", object), "size")), dtype_of(dtype))
+    return _TensorHeader(
+        as_shape(expect_counts(get(entry, "size", object), "size")), dtype_of(dtype)
+    )
 
 
 def _chunk(chunk: Instance, shape: Shape) -> tuple[Shape, Region]:
@@ -177,7 +179,7 @@ def _box(starts: Shape, sizes: Shape, shape: Shape) -> Region:
     return region
 
 
-def _paths(metadata: Instance) -> dict[str, Path]:
+def _paths(metadata: Instance) -> dict[str, TreePath]:
     recorded = metadata.state.get("planner_data")
     return {
         key: path
@@ -188,7 +190,9 @@ def _paths(metadata: Instance) -> dict[str, Path]:
     }
 
 
-def _read_file(path: str, held: list[_Wanted], parsed: Parsed) -> Iterator[tuple[_Wanted, Saved]]:
+def _read_file(
+    path: str, held: list[_ItemToRead], parsed: Parsed
+) -> Iterator[tuple[_ItemToRead, Saved]]:
     with as_source(path), blame(tensor=held[0].key), files.opened(path) as (descriptor, size):
         for each in held:
             _, offset, length = each.place
@@ -204,7 +208,7 @@ def _read_file(path: str, held: list[_Wanted], parsed: Parsed) -> Iterator[tuple
             yield each, saved
 
 
-def _piece(saved: Saved, declared: _Declared | None, region: Region, rank: int) -> FilePiece:
+def _piece(saved: Saved, declared: _TensorHeader | None, region: Region, rank: int) -> FilePiece:
     view = expect(saved.content, TensorView, "a chunk")
     assert declared is not None
     # Where chunks are empty, several may have one offset, and so one place in a file.
@@ -214,5 +218,5 @@ def _piece(saved: Saved, declared: _Declared | None, region: Region, rank: int) 
             f" {region.shape}; the file is from another save, or its writer was at fault"
         )
     if not region.size:
-        return FilePiece(saved.path, packed(region, view.dtype.itemsize), rank)
+        return FilePiece(saved.path, packed_placement(region, view.dtype.itemsize), rank)
     return saved.piece(view, region, rank)

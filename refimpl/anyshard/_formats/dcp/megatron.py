@@ -9,12 +9,18 @@ from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
 from anyshard._documents.envelope import member
-from anyshard._errors import some
+from anyshard._errors import list_some
 from anyshard._formats.dcp.items import is_finished, read_items
 from anyshard._formats.dcp.ownership import lay_out
-from anyshard._formats.file_source import FileSource, StoredTensor
-from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_step, as_values, children
-from anyshard._formats.markers import (
+from anyshard._formats.importing.file_source import FileSource, StoredTensor
+from anyshard._formats.importing.inventory import (
+    MASTER_SLOT,
+    Inventory,
+    as_step,
+    as_values,
+    children,
+)
+from anyshard._formats.importing.markers import (
     chosen_step,
     newest_step,
     read_marker,
@@ -22,12 +28,12 @@ from anyshard._formats.markers import (
     report_unread,
     step_folder,
 )
-from anyshard._formats.problems import as_source, report, unsupported
 from anyshard._formats.pytorch.inert import expect
 from anyshard._formats.pytorch.optimizers import optimizer_of
-from anyshard._formats.pytorch.plain import simplified
+from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import read_saved
 from anyshard._formats.pytorch.state_dicts import mark_trained, role_by_looks
+from anyshard._sources.problems import as_source, report, unsupported
 
 _LATEST, _CONFIG, _COMMON = "latest_checkpointed_iteration.txt", "metadata.json", "common.pt"
 _LEGACY_RANKS = ("mp_rank_00", "mp_rank_00_000")
@@ -68,7 +74,7 @@ def open_source(path: str) -> FileSource:
         objects = {key: item for key, item in items.items.items() if key not in tensors}
         inventory.add_rest({_OBJECTS_VALUE: objects} if objects else {})
     with as_source(saved.path):
-        common = expect(simplified(saved.content, saved), dict, "its content")
+        common = expect(to_plain_tree(saved.content, saved), dict, "its content")
         _add_optimizer(inventory, common)
         inventory.add_rest(common)
     return inventory.source(lay_out(inventory, items.writers, lone_axis="tp"))
@@ -110,7 +116,7 @@ def _add_tensors(inventory: Inventory, tensors: dict[str, StoredTensor]) -> None
     if unplaced:
         report(
             "optimizer state that is stored by bucket or flattened, and not in its parameter's"
-            f" shape, is kept with the role 'other': {some(unplaced, 2)}"
+            f" shape, is kept with the role 'other': {list_some(unplaced, 2)}"
         )
 
 

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from anyshard._formats.file_source import StoredTensor
-from anyshard._formats.inventory import Inventory
+from anyshard._formats.importing.file_source import StoredTensor
+from anyshard._formats.importing.inventory import Inventory
 from anyshard._layout.integers import Shape
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.region import Region
 from anyshard._layout.steps import Split
 
-Steps = tuple[Split, ...]
+Splits = tuple[Split, ...]
 
 _OUTER, _INNER = ("dp",), ("tp",)
 
@@ -31,7 +31,7 @@ class _Holding(NamedTuple):
 class _Fit(NamedTuple):
     score: int
     sizes: dict[str, int]
-    steps: dict[_Holding, Steps | None]
+    steps: dict[_Holding, Splits | None]
 
 
 def lay_out(inventory: Inventory, writers: int, *, lone_axis: str = "dp") -> int:
@@ -71,7 +71,7 @@ def _holding(stored: StoredTensor) -> _Holding:
 def _fit(counts: Counter[_Holding], outer: int, inner: int) -> _Fit:
     """The score is how many ways the tensors are cut, in all."""
     mesh = Mesh(dp=outer, tp=inner)
-    found: dict[_Holding, Steps | None] = {}
+    found: dict[_Holding, Splits | None] = {}
     score = 0
     for holding, count in counts.items():
         candidates = _candidates(holding.shape, inner > 1)
@@ -81,7 +81,7 @@ def _fit(counts: Counter[_Holding], outer: int, inner: int) -> _Fit:
     return _Fit(score, dict(mesh.axes), found)
 
 
-def _candidates(shape: Shape, two_axes: bool) -> Iterator[Steps]:
+def _candidates(shape: Shape, two_axes: bool) -> Iterator[Splits]:
     """Those that cut most come first. Two sections are a fused gate and up projection."""
     dims = range(len(shape))
 

@@ -11,16 +11,16 @@ import numpy as np
 
 from anyshard._documents.catalog import Optimizer
 from anyshard._dtypes import Array
-from anyshard._formats.export_job import ExportJob
-from anyshard._formats.inventory import Path, children, dotted
-from anyshard._formats.problems import refused, report
-from anyshard._formats.selection import WEIGHT_ROLES
+from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.importing.inventory import TreePath, children, dotted
+from anyshard._sources.problems import refused, report
+from anyshard._sources.selection import WEIGHT_ROLES
 
 # What the package anyshard.torch puts in a checkpoint. Importing it would import PyTorch.
 _TAG = "anyshard.torch"
 _KEY_ATTRIBUTE, _OTHER_STATE = f"{_TAG}.key", f"{_TAG}.state"
 
-Items = Iterator[tuple[Path, Any]]
+_FlatItems = Iterator[tuple[TreePath, Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,14 +30,14 @@ class SmallTensor:
     array: Array
 
 
-def flat_state(job: ExportJob) -> dict[str, tuple[Path, Any]]:
+def flat_state(job: ExportJob) -> dict[str, tuple[TreePath, Any]]:
     """By key, the path and the item: a TensorInfo, a SmallTensor, or a value."""
     catalog = job.source.catalog
     names = {*catalog.optimizers, *(info.optimizer for info in job.tensors if info.optimizer)}
     roots = {name: _path_of(name if len(names) > 1 else job.optimizer_key) for name in names}
-    flat: dict[str, tuple[Path, Any]] = {}
+    flat: dict[str, tuple[TreePath, Any]] = {}
 
-    def add(items: Items) -> None:
+    def add(items: _FlatItems) -> None:
         for path, item in items:
             if dotted(path) not in flat:
                 flat[dotted(path)] = path, item
@@ -57,7 +57,7 @@ def flat_state(job: ExportJob) -> dict[str, tuple[Path, Any]]:
     return flat
 
 
-def _tensors(job: ExportJob, roots: Mapping[str, Path]) -> Items:
+def _tensors(job: ExportJob, roots: Mapping[str, TreePath]) -> _FlatItems:
     for info in job.tensors:
         if info.optimizer is not None and info.parameter is not None:
             parameter = _in_its_module(job, info.parameter)
@@ -75,7 +75,7 @@ def _in_its_module(job: ExportJob, parameter: str) -> str:
     return parameter.removeprefix(f"{key}.") if key else parameter
 
 
-def _path_of(key: str) -> Path:
+def _path_of(key: str) -> TreePath:
     return tuple(key.split(".")) if key else ()
 
 
@@ -116,7 +116,7 @@ def _untagged(value: Any) -> Any:
     return value
 
 
-def _leaves(path: Path, value: Any, holders: set[str]) -> Items:
+def _leaves(path: TreePath, value: Any, holders: set[str]) -> _FlatItems:
     """DCP takes every dict apart, and each list that holds a dict or a tensor."""
     if isinstance(value, dict):
         for key, child in value.items():

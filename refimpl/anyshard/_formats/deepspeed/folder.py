@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from anyshard._errors import Code, Error
 from anyshard._formats.dcp.items import is_finished
-from anyshard._formats.markers import newest_step, read_marker, step_folder
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.importing.markers import newest_step, read_marker, step_folder
 from anyshard._formats.pytorch.saved import Saved, read_saved
+from anyshard._sources.problems import malformed, unsupported
 
 UNIVERSAL = "zero"  # the folder that holds one folder per parameter
 

@@ -11,20 +11,20 @@ import numpy as np
 
 from anyshard._documents.catalog import TensorInfo, slot_name
 from anyshard._documents.values import same
-from anyshard._engine.source import Source
-from anyshard._errors import blame, some
-from anyshard._formats.adapted import AdaptedSource, is_float
-from anyshard._formats.file_source import FileSource, StoredTensor
-from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_values
-from anyshard._formats.problems import as_source, malformed, report, unsupported
+from anyshard._errors import blame, list_some
+from anyshard._formats.importing.file_source import FileSource, StoredTensor
+from anyshard._formats.importing.inventory import MASTER_SLOT, Inventory, as_values
+from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import expect, expect_counts, get, get_all, get_count
-from anyshard._formats.pytorch.plain import simplified
+from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import Saved
-from anyshard._formats.splits import flat_layout
 from anyshard._layout.integers import Shape, as_shape, ceil_div
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.region import Region, subrange, whole
+from anyshard._sources.adapted import AdaptedSource, is_float
+from anyshard._sources.problems import as_source, malformed, report, unsupported
+from anyshard._sources.source import Source
 
 _STRUCTURE = {
     *("module", "buffer_names", "param_shapes", "shared_params", "optimizer"),
@@ -99,8 +99,8 @@ class Model:
                 if owner in inventory.tensors:
                     inventory.add_alias(owner, alias)
             if absent := [name for name in self.shapes if name not in self.module]:
-                report(f"only the optimizer's state was saved of {some(absent)}")
-            inventory.add_rest({"module": simplified(extras, self._first)} if extras else {})
+                report(f"only the optimizer's state was saved of {list_some(absent)}")
+            inventory.add_rest({"module": to_plain_tree(extras, self._first)} if extras else {})
         self._compare_buffers(buffers)
 
     def source(self, inventory: Inventory, optimizer_values: dict[str, Any]) -> Source:
@@ -121,7 +121,7 @@ class Model:
 
     def _values(self, saved: Saved) -> dict[Any, Any]:
         kept = {key: value for key, value in saved.content.items() if key not in _STRUCTURE}
-        tree: dict[Any, Any] = simplified(kept, saved)
+        tree: dict[Any, Any] = to_plain_tree(kept, saved)
         return tree
 
     def _is_tie(self, alias: Any, owner: Any) -> bool:
@@ -171,7 +171,9 @@ class Model:
 
         differing = [name for name in buffers if len({crc(each, name) for each in self.ranks}) > 1]
         if differing:
-            report(f"the ranks differ in the buffers {some(sorted(differing))}; rank 0's are kept")
+            report(
+                f"the ranks differ in the buffers {list_some(sorted(differing))}; rank 0's are kept"
+            )
 
     def _with_rounded(self, files: FileSource) -> Source:
         origins: dict[str, TensorInfo] = dict(files.catalog.tensors)
@@ -208,7 +210,7 @@ def check_same_save(
 def _summary(saved: Saved) -> dict[str, Any]:
     with as_source(saved.path):
         content = expect(saved.content, dict, "its content")
-    return {key: as_values(simplified(content.get(key), saved)) for key in _SAME_ON_ALL_RANKS}
+    return {key: as_values(to_plain_tree(content.get(key), saved)) for key in _SAME_ON_ALL_RANKS}
 
 
 def _shapes(listed: Any) -> dict[str, Shape]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshard._documents.catalog import Optimizer
-from anyshard._formats.inventory import MASTER_SLOT, as_step, as_values, tensors_in
-from anyshard._formats.problems import as_source, malformed, unsupported
+from anyshard._formats.importing.inventory import MASTER_SLOT, as_step, as_values, tensors_in
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import expect, expect_count, get, get_all
 from anyshard._formats.pytorch.optimizers import optimizer_of
-from anyshard._formats.pytorch.plain import simplified
+from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import Saved
+from anyshard._sources.problems import as_source, malformed, unsupported
 
 _MASTERS_3, _INNER_3 = "fp32_flat_groups", "optimizer_state_dict"
 _MASTERS, _INNER = "single_partition_of_fp32_groups", "base_optimizer_state"
@@ -67,7 +67,7 @@ class Partitions:
     def values(self) -> dict[str, Any]:
         """What the ZeRO wrapper keeps for itself, such as the loss scaler."""
         kept = {key: value for key, value in self.fields.items() if key not in _STRUCTURE}
-        tree: dict[str, Any] = simplified(kept, self.saved)
+        tree: dict[str, Any] = to_plain_tree(kept, self.saved)
         return tree
 
     def optimizer(
@@ -95,7 +95,7 @@ def read_partitions(saved: Saved, fields: Any, buffer_count: int) -> Partitions:
             groups = [{"params": [number]} for number in states]
         else:
             states = expect(expect(inner, dict, "the state").get("state", {}), dict, "'state'")
-            groups = simplified(get_all(inner, "param_groups", dict), saved)
+            groups = to_plain_tree(get_all(inner, "param_groups", dict), saved)
         slots: list[dict[str, TensorView]] = [{} for _ in range(buffer_count)]
         scalars: list[dict[str, Any]] = [{} for _ in range(buffer_count)]
         if stage_3 or _MASTERS in fields:
@@ -122,7 +122,7 @@ def read_partitions(saved: Saved, fields: Any, buffer_count: int) -> Partitions:
 
 
 def _scalar(key: str, held: Any, saved: Saved) -> Any:
-    tree = simplified(held, saved)
+    tree = to_plain_tree(held, saved)
     if isinstance(tree, dict | list | tuple) and any(tensors_in(tree)):
         raise unsupported(f"the optimizer's state {key!r} is not a flat tensor")
     return as_step(tree) if key == "step" else as_values(tree)

@@ -7,19 +7,19 @@ import os
 from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
-from anyshard._errors import blame, some
+from anyshard._errors import blame, list_some
 from anyshard._formats.deepspeed.model import Model, master_fits_weight
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
-from anyshard._formats.file_source import StoredTensor
-from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_step
-from anyshard._formats.markers import is_inside
-from anyshard._formats.problems import as_source, malformed, report
+from anyshard._formats.importing.file_source import StoredTensor
+from anyshard._formats.importing.inventory import MASTER_SLOT, Inventory, as_step
+from anyshard._formats.importing.markers import is_inside
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import get
-from anyshard._formats.pytorch.plain import simplified
+from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import read_saved
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import whole
+from anyshard._sources.problems import as_source, malformed, report
 
 _COMMON, _STEP = "optimizer_state.pt", "step.pt"
 _ALWAYS = ("fp32.pt", "exp_avg.pt", "exp_avg_sq.pt")
@@ -41,7 +41,7 @@ def add_optimizer(inventory: Inventory, folder: str, model: Model) -> Partitions
                 with blame(tensor=name):
                     if file == _STEP:
                         step = read_saved(os.path.join(own, file))
-                        state[name]["step"] = as_step(simplified(step.content, step))
+                        state[name]["step"] = as_step(to_plain_tree(step.content, step))
                     elif file.endswith(".pt"):
                         slot = MASTER_SLOT if file == _ALWAYS[0] else file.removesuffix(".pt")
                         stored = _read_slot(os.path.join(own, file), shape)
@@ -51,7 +51,7 @@ def add_optimizer(inventory: Inventory, folder: str, model: Model) -> Partitions
         _check_masters(inventory, folder, model)
     # The other names in the module are here too, but as copies in float32.
     if strangers := set(os.listdir(folder)) - {_COMMON, *model.module, *model.shapes}:
-        report(f"{folder} has {some(sorted(strangers))}, which the model lacks; not imported")
+        report(f"{folder} has {list_some(sorted(strangers))}, which the model lacks; not imported")
     names = [list(shapes) for shapes in model.flat_buffers]
     kept = {name: scalars for name, scalars in state.items() if scalars}
     inventory.optimizers[DEFAULT_OPTIMIZER] = common.optimizer(names, kept)

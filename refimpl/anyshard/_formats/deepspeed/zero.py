@@ -16,16 +16,16 @@ from anyshard._formats.deepspeed.model import (
     master_fits_weight,
 )
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
-from anyshard._formats.file_source import StoredTensor
-from anyshard._formats.inventory import MASTER_SLOT, Inventory, as_values
-from anyshard._formats.problems import as_source, malformed, unsupported
+from anyshard._formats.importing.file_source import StoredTensor
+from anyshard._formats.importing.inventory import MASTER_SLOT, Inventory, as_values
+from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.pytorch.inert import get
 from anyshard._formats.pytorch.saved import Saved
-from anyshard._formats.splits import flat_layout
 from anyshard._layout.buffer import FlatBuffer
 from anyshard._layout.integers import Shape, ceil_div, round_up
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.region import Region, subrange, whole
+from anyshard._sources.problems import as_source, malformed, unsupported
 
 _ALIGNMENTS = (1, 8, 4)  # none, or `parameter_alignment`: 16 bytes of the training dtype
 _PER_RANK = 2  # Every partition starts on a 4-byte boundary.

@@ -21,14 +21,14 @@ import numpy as np
 from anyshard import _dtypes, _limits
 from anyshard._devices.host import run_copy
 from anyshard._documents.catalog import Catalog, TensorInfo
-from anyshard._engine.source import Read
 from anyshard._errors import Code, Error, blame
-from anyshard._formats.file_source import StoredTensor
-from anyshard._formats.markers import is_inside
-from anyshard._formats.problems import malformed, unsupported
-from anyshard._layout.copies import Placement, packed, plan_copies
+from anyshard._formats.importing.file_source import StoredTensor
+from anyshard._formats.importing.markers import is_inside
+from anyshard._layout.copies import Placement, packed_placement, plan_copies
 from anyshard._layout.integers import Shape, as_shape
 from anyshard._layout.region import Box, Region, products
+from anyshard._sources.problems import malformed, unsupported
+from anyshard._sources.source import Read
 
 _LARGE_CHUNK_BYTES = 2**24
 
@@ -125,7 +125,7 @@ class OrbaxSource:
         target, offset = np.asarray(buffer), 0
         for info, region in reads:
             with blame(tensor=info.name):
-                self._read(info.name, packed(region, info.dtype.itemsize, offset), target)
+                self._read(info.name, packed_placement(region, info.dtype.itemsize, offset), target)
             offset += region.size * info.dtype.itemsize
 
     def explicit_pieces(self, info: TensorInfo) -> Sequence[tuple[int, Region]]:
@@ -144,7 +144,7 @@ class OrbaxSource:
                 if (chunk := self._decoded.get((name, box))) is None:
                     self._decoded[name, box] = chunk = tensor.decode(box)
             self._own.held.append(chunk)
-            for copy in plan_copies(packed(Region(box), itemsize), wanted, itemsize):
+            for copy in plan_copies(packed_placement(Region(box), itemsize), wanted, itemsize):
                 run_copy(chunk, target, copy)
 
 

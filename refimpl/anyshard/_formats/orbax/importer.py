@@ -7,11 +7,11 @@ import os
 from typing import Any
 
 from anyshard._documents.values import encode
-from anyshard._formats.markers import chosen_step, newest_step, read_text
+from anyshard._formats.importing.markers import chosen_step, newest_step, read_text
 from anyshard._formats.orbax.arrays import OrbaxSource
 from anyshard._formats.orbax.pytrees import METADATA, Leaves, lay_out, read_leaves
 from anyshard._formats.orbax.train_state import read_state
-from anyshard._formats.problems import as_source, malformed, report
+from anyshard._sources.problems import as_source, malformed, report
 
 _STEP_METADATA, _UNFINISHED = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
 _ITEMS_VALUE = "orbax_items"

@@ -8,33 +8,33 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from anyshard._documents.envelope import Object, list_of, member, parse_json, typed
+from anyshard._documents.envelope import Object, expect_type, list_of, member, parse_json
 from anyshard._documents.values import check_text
 from anyshard._errors import Error, blame
-from anyshard._formats.inventory import Inventory, dotted
-from anyshard._formats.markers import read_object
+from anyshard._formats.importing.inventory import Inventory, dotted
+from anyshard._formats.importing.markers import read_object
 from anyshard._formats.orbax.arrays import ArrayOpener
-from anyshard._formats.problems import as_source, malformed, report
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.steps import Split
+from anyshard._sources.problems import as_source, malformed, report
 
 METADATA = "_METADATA"
 
-Path = tuple[str, ...]
+LeafPath = tuple[str, ...]
 
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 _EMPTY = ("None", "Dict", "List", "Tuple", "NamedTuple")
 _MOST_KEYS = 24
 
 
-class Sharding(NamedTuple):
+class NamedSharding(NamedTuple):
     sizes: tuple[tuple[str, int], ...]  # of the mesh's axes
     axes: tuple[tuple[str, ...], ...]  # those that cut each dimension
 
 
 class Leaves(NamedTuple):
-    content: dict[Path, Any]  # tensors, numbers and strings
-    shardings: dict[int, Sharding]  # by the id of a tensor
+    content: dict[LeafPath, Any]  # tensors, numbers and strings
+    shardings: dict[int, NamedSharding]  # by the id of a tensor
 
 
 def read_leaves(folder: str) -> Leaves:
@@ -42,7 +42,7 @@ def read_leaves(folder: str) -> Leaves:
     with as_source(path):
         metadata = read_object(path)
         tree = member(metadata, "tree_metadata", dict)
-        entries = [_entry(typed(entry, dict, "a leaf")) for entry in tree.values()]
+        entries = [_entry(expect_type(entry, dict, "a leaf")) for entry in tree.values()]
     has_database = os.path.exists(os.path.join(folder, "manifest.ocdbt"))
     opener = ArrayOpener(
         folder,
@@ -74,7 +74,7 @@ def read_leaves(folder: str) -> Leaves:
     return leaves
 
 
-def lay_out(inventory: Inventory, shardings: Mapping[int, Sharding]) -> int:
+def lay_out(inventory: Inventory, shardings: Mapping[int, NamedSharding]) -> int:
     """Lay the tensors out on the most used mesh, less its idle axes, and return its size."""
     meshes = Counter(sharding.sizes for sharding in shardings.values() if any(sharding.axes))
     sizes = max(meshes, key=meshes.__getitem__, default=())
@@ -93,7 +93,7 @@ def lay_out(inventory: Inventory, shardings: Mapping[int, Sharding]) -> int:
     return mesh.size
 
 
-def _entry(entry: Object) -> tuple[Path, str, bool]:
+def _entry(entry: Object) -> tuple[LeafPath, str, bool]:
     keys = list_of(entry, "key_metadata", dict, required=True)
     if not 0 < len(keys) <= _MOST_KEYS:
         raise malformed(f"a leaf has {len(keys)} keys")
@@ -106,12 +106,12 @@ def _read_if_present(path: str) -> Object:
     return read_object(path) if os.path.exists(path) else {}
 
 
-def _sharding(text: Any, dimensions: int) -> Sharding | None:
+def _sharding(text: Any, dimensions: int) -> NamedSharding | None:
     """Only a NamedSharding has axes."""
     if text is None:
         return None
-    document = parse_json(typed(text, str, "its sharding").encode(errors="replace"))
-    body = typed(document, dict, "its sharding")
+    document = parse_json(expect_type(text, str, "its sharding").encode(errors="replace"))
+    body = expect_type(document, dict, "its sharding")
     if body.get("sharding_type") != "NamedSharding":
         return None
     names, extents = list_of(body, "axis_names", str), list_of(body, "shape", int)
@@ -124,4 +124,4 @@ def _sharding(text: Any, dimensions: int) -> Sharding | None:
         )
         for cut in member(body, "partition_spec", list)[:dimensions]
     ]
-    return Sharding(tuple(sizes.items()), tuple(axes))
+    return NamedSharding(tuple(sizes.items()), tuple(axes))

@@ -8,11 +8,17 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, ParameterGroup, slot_name
-from anyshard._errors import some
-from anyshard._formats.file_source import StoredTensor
-from anyshard._formats.inventory import Inventory, as_values, dotted, is_average, nested
-from anyshard._formats.orbax.pytrees import Path
-from anyshard._formats.problems import report
+from anyshard._errors import list_some
+from anyshard._formats.importing.file_source import StoredTensor
+from anyshard._formats.importing.inventory import (
+    Inventory,
+    as_values,
+    dotted,
+    is_average,
+    tree_from_leaves,
+)
+from anyshard._formats.orbax.pytrees import LeafPath
+from anyshard._sources.problems import report
 
 _PARAMETER_KEYS = ("params", "model")
 _BUFFER_KEYS = ("buffers", "batch_stats")
@@ -20,7 +26,7 @@ _OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
 _SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
 
 
-def read_state(leaves: Mapping[Path, Any]) -> Inventory:
+def read_state(leaves: Mapping[LeafPath, Any]) -> Inventory:
     left = _unboxed(leaves)
     for path, held in left.items():
         if path[-1] == "step" and len(path) <= 2 and _is_scalar(held):
@@ -30,7 +36,7 @@ def read_state(leaves: Mapping[Path, Any]) -> Inventory:
     (root, *others), inventory = _roots(model, tensors), Inventory()
     # A second model has the same names below its own key, for its buffers and its optimizer too.
     own = [path for path in tensors if all(_shared(path, root) >= _shared(path, o) for o in others)]
-    parameters: dict[Path, str] = {}
+    parameters: dict[LeafPath, str] = {}
     for path in filter(set(own).__contains__, model):
         # Collections lie beside the parameters, or at the top of their tree.
         above = path[:-1][: len(root) + 1]
@@ -40,7 +46,7 @@ def read_state(leaves: Mapping[Path, Any]) -> Inventory:
             parameters[path[len(root) :]] = name = dotted(path[len(root) :])
             inventory.add(name, left.pop(path))
     _add_optimizer(inventory, left, own, parameters)
-    inventory.add_rest(nested(left.items()))
+    inventory.add_rest(tree_from_leaves(left.items()))
     return inventory
 
 
@@ -48,7 +54,7 @@ def _is_scalar(held: Any) -> bool:
     return isinstance(held, StoredTensor) and not held.shape
 
 
-def _unboxed(leaves: Mapping[Path, Any]) -> dict[Path, Any]:
+def _unboxed(leaves: Mapping[LeafPath, Any]) -> dict[LeafPath, Any]:
     """Flax boxes an array in an object whose one field is `value`."""
     below = Counter(path[:depth] for path in leaves for depth in range(1, len(path) + 1))
     return {
@@ -57,7 +63,7 @@ def _unboxed(leaves: Mapping[Path, Any]) -> dict[Path, Any]:
     }
 
 
-def _roots(paths: list[Path], tensors: list[Path]) -> list[Path]:
+def _roots(paths: list[LeafPath], tensors: list[LeafPath]) -> list[LeafPath]:
     """Where the parameters are, and then where other models' are.
 
     That is under `params`, which Flax may nest in another, or `model`.
@@ -72,7 +78,7 @@ def _roots(paths: list[Path], tensors: list[Path]) -> list[Path]:
         )
         if rivals := [dotted(other) for other in others if not is_average(other)]:
             report(
-                f"{dotted(root)!r} is taken for the model; the tensors under {some(rivals, 3)}"
+                f"{dotted(root)!r} is taken for the model; the tensors under {list_some(rivals, 3)}"
                 " have the role 'other'"
             )
         inner = (*root, "params")
@@ -80,22 +86,25 @@ def _roots(paths: list[Path], tensors: list[Path]) -> list[Path]:
     return [()]
 
 
-def _above_optimizer(path: Path) -> Path:
+def _above_optimizer(path: LeafPath) -> LeafPath:
     return tuple(takewhile(lambda key: key not in _OPTIMIZER_KEYS, path))
 
 
-def _shared(first: Path, second: Path) -> int:
+def _shared(first: LeafPath, second: LeafPath) -> int:
     """How many keys two paths start with in common."""
     return len(list(takewhile(lambda keys: keys[0] == keys[1], zip(first, second, strict=False))))
 
 
 def _add_optimizer(
-    inventory: Inventory, left: dict[Path, Any], own: list[Path], parameters: Mapping[Path, str]
+    inventory: Inventory,
+    left: dict[LeafPath, Any],
+    own: list[LeafPath],
+    parameters: Mapping[LeafPath, str],
 ) -> None:
     """A slot is a field of a transformation's state that holds a tree like the parameters'."""
     groups: dict[str, str] = {}
     steps: dict[str, dict[str, Any]] = {}
-    counts: dict[Path, Any] = {}
+    counts: dict[LeafPath, Any] = {}
     for path in own:
         if _OPTIMIZER_KEYS.isdisjoint(path[:-1]):
             continue

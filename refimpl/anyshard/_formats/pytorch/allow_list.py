@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anyshard import _dtypes
-from anyshard._formats.problems import malformed, unsupported
 from anyshard._formats.pytorch.inert import Global, expect, expect_count, expect_counts
 from anyshard._formats.pytorch.unpickle import Builders, checked_key
 from anyshard._layout.integers import Shape, as_shape
+from anyshard._sources.problems import malformed, unsupported
 
 STORAGE_DTYPES = {
     "BoolStorage": "bool",

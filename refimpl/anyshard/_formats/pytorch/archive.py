@@ -12,8 +12,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from anyshard._errors import Code, Error
-from anyshard._formats.checksums import Extent, zip_crc
-from anyshard._formats.problems import malformed, unsupported
+from anyshard._formats.importing.checksums import FileRun, zip_crc
+from anyshard._sources.problems import malformed, unsupported
 
 MAGIC = b"PK\x03\x04"
 
@@ -27,7 +27,7 @@ _IN_EXTRA = 0xFFFFFFFF
 _VERSION, _FIRST_DATE = 20, 33
 
 
-class _Entry(NamedTuple):
+class _ZipEntry(NamedTuple):
     header: int
     size: int
     crc: int
@@ -44,7 +44,7 @@ class Archive:
     def __init__(self, path: str, descriptor: int, start: int, length: int) -> None:
         self._path, self._descriptor, self._start, self._length = path, descriptor, start, length
         self.name = ""
-        self._entries: dict[bytes, _Entry] = {}
+        self._entries: dict[bytes, _ZipEntry] = {}
         try:
             self._read_directory()
         except struct.error:
@@ -53,7 +53,7 @@ class Archive:
     def __contains__(self, record: str) -> bool:
         return record.encode(errors="replace") in self._entries
 
-    def extent(self, record: str) -> Extent:
+    def extent(self, record: str) -> FileRun:
         key = record.encode(errors="replace")
         if key not in self._entries:
             raise malformed(f"its zip has no record {record!r:.80}")
@@ -65,7 +65,7 @@ class Archive:
         if magic != MAGIC or start + size > self._length:
             raise malformed(f"the zip header of record {record!r:.80} is damaged")
         # torch.serialization.set_crc32_options(False) leaves zeros.
-        return Extent(self._path, self._start + start, size, crc or None)
+        return FileRun(self._path, self._start + start, size, crc or None)
 
     def read(self, record: str) -> bytes:
         extent = self.extent(record)
@@ -104,7 +104,7 @@ class Archive:
             folder, _, record = directory[name_at:extra_at].partition(b"/")
             if record in self._entries:
                 raise malformed(f"its zip has the record {record!r:.80} twice")
-            self._entries[record] = _Entry(numbers[2], numbers[0], fields[7], fields[4])
+            self._entries[record] = _ZipEntry(numbers[2], numbers[0], fields[7], fields[4])
             self.name = self.name or folder.decode(errors="replace")
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from anyshard._formats.file_source import FileSource
-from anyshard._formats.huggingface import check_listed, config_values, read_weight_map
-from anyshard._formats.markers import report_unread
-from anyshard._formats.problems import as_source, malformed, unsupported
+from anyshard._formats.importing.file_source import FileSource
+from anyshard._formats.importing.markers import report_unread
 from anyshard._formats.pytorch.inert import Instance, expect
-from anyshard._formats.pytorch.plain import simplified
+from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import is_saved, read_saved
 from anyshard._formats.pytorch.state_dicts import read_state
+from anyshard._formats.safetensors.huggingface import check_listed, config_values, read_weight_map
+from anyshard._sources.problems import as_source, malformed, unsupported
 
 _INDEX_SUFFIX = ".bin.index.json"
 _ENTRY_POINTS = ("pytorch_model.bin.index.json", "pytorch_model.bin", "adapter_model.bin")
@@ -48,7 +48,7 @@ def _read_tree(path: str) -> Any:
         case Instance(kind=kind, state={"_modules": _}):
             cause = f"it holds a whole {kind}, which takes code to rebuild"
             raise unsupported(f"{cause}; save its state_dict()", file=path)
-    return simplified(saved.content, saved)
+    return to_plain_tree(saved.content, saved)
 
 
 def _read_index(path: str) -> dict[Any, Any]:

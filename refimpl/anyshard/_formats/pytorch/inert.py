@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
-from anyshard._formats.problems import malformed
+from anyshard._sources.problems import malformed
 
 T = TypeVar("T")
 

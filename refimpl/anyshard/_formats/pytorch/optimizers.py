@@ -8,9 +8,9 @@ from typing import Any
 
 from anyshard._documents.catalog import Optimizer, ParameterGroup
 from anyshard._documents.values import same
-from anyshard._formats.inventory import (
+from anyshard._formats.importing.inventory import (
     Inventory,
-    Path,
+    TreePath,
     as_step,
     as_values,
     children,
@@ -27,7 +27,7 @@ _MEMBERS = ("params", "param_names")
 class OptimizerState:
     """Parameters go by their keys as text: names, or the numbers that `state_dict()` gives."""
 
-    path: Path
+    path: TreePath
     groups: list[dict[Any, Any]]
     state: dict[str, dict[Any, Any]]
 
@@ -99,7 +99,7 @@ def optimizer_of(
     return Optimizer("", made, merged)
 
 
-def take_optimizers(tree: Any, path: Path = ()) -> Iterator[OptimizerState]:
+def take_optimizers(tree: Any, path: TreePath = ()) -> Iterator[OptimizerState]:
     if isinstance(tree, dict):
         _unflatten(tree)
         groups, state = tree.get("param_groups"), tree.get("state", {})

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from anyshard import _dtypes, _limits
-from anyshard._formats.problems import as_source, malformed, report, unsupported
 from anyshard._formats.pytorch.allow_list import Storage, TensorView
 from anyshard._formats.pytorch.inert import Global, Instance, expect, expect_counts
 from anyshard._formats.pytorch.saved import Saved
 from anyshard._layout.integers import as_shape
+from anyshard._sources.problems import as_source, malformed, report, unsupported
 
 _CLASS_KEY = "__class__"
 
@@ -26,7 +26,7 @@ _NUMPY_MODULES = ("numpy.core.", "numpy._core.")
 _NOT_DENSE = re.compile(r"torch\._utils\._rebuild_|torch\.distributed\..*\.ShardedTensor$")
 
 
-def simplified(value: Any, saved: Saved) -> Any:
+def to_plain_tree(value: Any, saved: Saved) -> Any:
     """A tree of values and StoredTensors. An object becomes a dict that names its class."""
     with as_source(saved.path):
         return _Simplifier(saved).tree(value)

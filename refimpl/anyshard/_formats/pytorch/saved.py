@@ -8,9 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from anyshard._formats.checksums import Extent
-from anyshard._formats.file_source import FilePiece, StoredTensor
-from anyshard._formats.problems import as_source, malformed, unsupported
+from anyshard._formats.importing.checksums import FileRun
+from anyshard._formats.importing.file_source import FilePiece, StoredTensor
 from anyshard._formats.pytorch.allow_list import BUILDERS, Storage, TensorView, storage_of
 from anyshard._formats.pytorch.archive import MAGIC, Archive
 from anyshard._formats.pytorch.inert import expect, get
@@ -18,6 +17,7 @@ from anyshard._formats.pytorch.unpickle import unpickle
 from anyshard._layout.copies import Placement
 from anyshard._layout.integers import c_strides
 from anyshard._layout.region import Region, whole
+from anyshard._sources.problems import as_source, malformed, unsupported
 from anyshard._storage import files
 
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # in the first of five pickles
@@ -33,7 +33,7 @@ class Saved:
     path: str
     name: str
     content: Any
-    extents: dict[str, Extent]
+    extents: dict[str, FileRun]
     pickled_bytes: int
 
     def piece(self, view: TensorView, region: Region, rank: int = 0) -> FilePiece:
@@ -126,7 +126,7 @@ def _read_legacy(path: str, data: mmap.mmap) -> Saved:
     for key in keys:
         storage = storages[key]
         length = int.from_bytes(data[at : at + 8], "little")
-        extents[key] = Extent(path, at + 8, storage.nbytes, None)
+        extents[key] = FileRun(path, at + 8, storage.nbytes, None)
         at += 8 + storage.nbytes
         if at > len(data) or length * storage.dtype.itemsize != storage.nbytes:
             raise malformed(f"it is cut short or damaged, in storage {key!r:.80}")

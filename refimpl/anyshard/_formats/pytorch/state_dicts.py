@@ -11,13 +11,20 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
-from anyshard._errors import some
-from anyshard._formats.file_source import StoredTensor
-from anyshard._formats.inventory import Inventory, Path, dotted, is_average, take_tensors, words
-from anyshard._formats.problems import report
+from anyshard._errors import list_some
+from anyshard._formats.importing.file_source import StoredTensor
+from anyshard._formats.importing.inventory import (
+    Inventory,
+    TreePath,
+    dotted,
+    is_average,
+    take_tensors,
+    words_in,
+)
 from anyshard._formats.pytorch.optimizers import OptimizerState, take_optimizers
+from anyshard._sources.problems import report
 
-Found = Sequence[tuple[Path, StoredTensor]]
+Found = Sequence[tuple[TreePath, StoredTensor]]
 
 _MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "net")
 _STATISTICS = ("running_mean", "running_var")
@@ -44,7 +51,8 @@ def read_state(tree: Any) -> Inventory:
             names = {key: dotted((*root, name)) for key, name in names.items()}
         elif root is None and names and found:
             report(
-                f"optimizer {dotted(optimizer.path)!r} has {some(names.values(), 2)}, and the model"
+                f"optimizer {dotted(optimizer.path)!r} has {list_some(names.values(), 2)},"
+                " and the model"
                 " no such names; its state is kept under the optimizer's"
             )
         names = _by_owner(names, owners, optimizer.state)
@@ -70,7 +78,7 @@ def mark_trained(inventory: Inventory) -> None:
             inventory.change(name, trainable=True)
 
 
-def _root_holding(found: Found, names: Collection[str], optimizer: Path) -> Path | None:
+def _root_holding(found: Found, names: Collection[str], optimizer: TreePath) -> TreePath | None:
     """The place in the tree under which the most tensors have one of `names`.
 
     Among twins, the one whose key is like the optimizer's wins: `critic` for `critic_optim`.
@@ -81,24 +89,24 @@ def _root_holding(found: Found, names: Collection[str], optimizer: Path) -> Path
         for depth in range(len(path))
         if dotted(path[depth:]) in names
     )
-    telling = words(optimizer) - {"state", "dict"}
+    telling = words_in(optimizer) - {"state", "dict"}
     scores = {
-        root: (count, not is_average(root), len(words(root) & telling), _is_usual(root))
+        root: (count, not is_average(root), len(words_in(root) & telling), _is_usual(root))
         for root, count in counts.items()
     }
     top = max(scores.values(), default=None)
     best = [root for root, score in scores.items() if score == top]
     if len(best) > 1:
         report(
-            f"optimizer {dotted(optimizer)!r} fits each of {some(map(dotted, best))};"
+            f"optimizer {dotted(optimizer)!r} fits each of {list_some(map(dotted, best))};"
             " its state is given to the first"
         )
     return best[0] if best else None
 
 
-def _likeliest(found: Found) -> Path:
+def _likeliest(found: Found) -> TreePath:
     """A place with a model's usual key, or else the one that directly holds the most elements."""
-    sizes: Counter[Path] = Counter()
+    sizes: Counter[TreePath] = Counter()
     for path, stored in found:
         usual = [path[:depth] for depth in range(1, len(path)) if _is_usual(path[:depth])]
         sizes[usual[-1] if usual else path[:-1]] += math.prod(stored.shape)
@@ -108,17 +116,17 @@ def _likeliest(found: Found) -> Path:
     if rivals := [root for root in rivals if not is_average(root)]:
         report(
             f"{dotted(best)!r} is taken for the model; the tensors under"
-            f" {some(map(dotted, rivals), 3)} have the role 'other'"
+            f" {list_some(map(dotted, rivals), 3)} have the role 'other'"
         )
     return best
 
 
-def _is_usual(root: Path) -> bool:
+def _is_usual(root: TreePath) -> bool:
     return bool(root) and root[-1] in _MODEL_KEYS
 
 
 def _add_tensors(
-    inventory: Inventory, found: Found, models: Sequence[Path], trained: Collection[str]
+    inventory: Inventory, found: Found, models: Sequence[TreePath], trained: Collection[str]
 ) -> dict[str, str]:
     """Returns the name that each alias stands for. Names for the very same bytes are a tie."""
     owners: dict[str, str] = {}

@@ -15,8 +15,8 @@ from collections.abc import Callable, Mapping
 from mmap import mmap
 from typing import Any
 
-from anyshard._formats.problems import malformed, unsupported
 from anyshard._formats.pytorch.inert import Global, Instance, expect
+from anyshard._sources.problems import malformed, unsupported
 
 Builders = Mapping[str, Callable[..., Any]]
 

@@ -11,7 +11,6 @@ from anyshard._documents.catalog import Optimizer, TensorInfo
 from anyshard._documents.conventions import Accumulation
 from anyshard._dtypes import DType
 from anyshard._errors import blame
-from anyshard._formats.problems import refused
 from anyshard._formats.ruda import optimizers
 from anyshard._formats.ruda.models import WORKING, is_representable
 from anyshard._formats.ruda.placing import Placed, details_of
@@ -19,9 +18,10 @@ from anyshard._formats.ruda.states import MASTER, build_state, working_dtype
 from anyshard._formats.ruda.wire import CODES, id_text
 from anyshard._formats.ruda.writing import Payload
 from anyshard._layout.region import Region, whole
+from anyshard._sources.problems import refused
 
 # For each parameter that has state, by its id: the slots, and the scalars.
-States = Mapping[int, tuple[Mapping[str, TensorInfo], Mapping[str, Any]]]
+StatesById = Mapping[int, tuple[Mapping[str, TensorInfo], Mapping[str, Any]]]
 
 
 def model_item(parameters: Sequence[Placed], rank: int, *, is_storage: bool) -> Any:
@@ -57,7 +57,7 @@ def optimizer_item(
     optimizer: Optimizer,
     parameters: Sequence[Placed],
     routes: Mapping[int, str],
-    states: States,
+    states: StatesById,
     rank: int,
 ) -> Any:
     kind = details_of(optimizer.attributes).get("record")

@@ -14,11 +14,9 @@ import numpy as np
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, TensorInfo
 from anyshard._documents.conventions import ACCUMULATION, Accumulation
-from anyshard._engine.matching import check_tied_state, names_of
-from anyshard._engine.source import Source
-from anyshard._errors import Code, Error, some
-from anyshard._formats.export_job import ExportJob
-from anyshard._formats.problems import refused, report
+from anyshard._errors import Code, Error, list_some
+from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.exporting.staging import staged_folder, write_whole
 from anyshard._formats.ruda import building
 from anyshard._formats.ruda.muon_building import muon_item
 from anyshard._formats.ruda.optimizers import ADAPTOR, AXIS_MUON, FLAT_MUON, STATE_DTYPE
@@ -27,8 +25,10 @@ from anyshard._formats.ruda.record import DETAILS, ID_ATTRIBUTE, NAMES_FILE
 from anyshard._formats.ruda.states import STEP, VELOCITY, WRAPPERS
 from anyshard._formats.ruda.wire import id_text
 from anyshard._formats.ruda.writing import write_record
-from anyshard._formats.staging import staged_folder, write_whole
 from anyshard._layout.region import whole
+from anyshard._sources.problems import refused, report
+from anyshard._sources.source import Source
+from anyshard._state.matching import check_tied_state, names_of
 from anyshard._storage.files import sync_directory
 
 Builder = Callable[[int], Any]  # from a rank to the item of one of its files
@@ -61,7 +61,7 @@ def _export(job: ExportJob, suffix: str) -> None:
             text = json.dumps(names, indent=1, ensure_ascii=False)
             write_whole(os.path.join(root, NAMES_FILE), text.encode())
     if lost := plan.losses():
-        report(f"ruda's records have no place for {some(lost)}")
+        report(f"ruda's records have no place for {list_some(lost)}")
 
 
 class _Plan:

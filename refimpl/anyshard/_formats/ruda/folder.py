@@ -13,11 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 from anyshard._documents.envelope import invalid
-from anyshard._formats.problems import as_source, report, unsupported
 from anyshard._formats.ruda import models, optimizers
 from anyshard._formats.ruda.record import Record
 from anyshard._formats.ruda.wire import read_tree
-from anyshard._storage.files import reporting
+from anyshard._sources.problems import as_source, report, unsupported
+from anyshard._storage.files import storage_errors
 
 _SUFFIXES = (".mpk", ".mpk.gz")
 RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_.]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
@@ -38,7 +38,7 @@ class Spool:
         self._folder: str | None = None
 
     def decompressed(self, path: str) -> str:
-        with reporting(tempfile.gettempdir(), "write"):
+        with storage_errors(tempfile.gettempdir(), "write"):
             if self._folder is None:
                 self._folder = tempfile.mkdtemp(prefix="anyshard-ruda-")
                 weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
@@ -62,7 +62,7 @@ def record_files(path: str) -> list[str]:
 
 
 def read_record(path: str, spool: Spool) -> Record:
-    with as_source(path), reporting(path, "read"):
+    with as_source(path), storage_errors(path, "read"):
         for suffix, recorder in _OTHER_RECORDERS.items():
             if path.endswith(suffix):
                 cause = f"it is from ruda's {recorder}; save it with NamedMpkFileRecorder"

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from anyshard._documents.catalog import everywhere
 from anyshard._documents.values import same
-from anyshard._errors import Error, some
-from anyshard._formats.checksums import same_bytes
-from anyshard._formats.problems import malformed
-from anyshard._formats.ruda.record import Held, Parameter, Record
-from anyshard._formats.splits import flat_layout, split_into
+from anyshard._errors import Error, list_some
+from anyshard._formats.importing.checksums import same_bytes
+from anyshard._formats.importing.splits import flat_layout, split_into
+from anyshard._formats.ruda.record import Parameter, Record, RecordedTensor
 from anyshard._layout.layout import Layout, Mesh
+from anyshard._sources.problems import malformed
 
 
 class Ranked(NamedTuple):
@@ -39,7 +39,7 @@ class Group:
         return self.record.parameters[self.number]
 
     @property
-    def slots(self) -> dict[str, list[Held]]:
+    def slots(self) -> dict[str, list[RecordedTensor]]:
         held = [member.record.tensors.get(self.number, {}) for member in self.members]
         return {slot: [each[slot] for each in held] for slot in held[0]}
 
@@ -58,7 +58,7 @@ def shared_facts(records: Sequence[Ranked]) -> dict[str, Any]:
         for name, value in {"record": record.kind, **record.facts}.items():
             known, first = facts.setdefault(name, (value, record))
             if not same(known, value):
-                raise differing(name, (first, known), (record, value))
+                raise difference_error(name, (first, known), (record, value))
     return {name: value for name, (value, _) in facts.items()}
 
 
@@ -69,7 +69,7 @@ def check_alike(number: int, holders: Sequence[Ranked]) -> None:
         expected = aspect(first, number)
         for _, record in holders[1:]:
             if (found := aspect(record, number)) != expected:
-                raise differing(what, (first, expected), (record, found))
+                raise difference_error(what, (first, expected), (record, found))
 
 
 def join(number: int, holders: Sequence[Ranked], world_size: int, is_on_all: bool) -> Group:
@@ -82,7 +82,9 @@ def join(number: int, holders: Sequence[Ranked], world_size: int, is_on_all: boo
         by_seat[own.rank if own else 0].append(holder)
     copies = max(map(len, by_seat))
     if absent := [rank for rank, found in enumerate(by_seat) if len(found) < copies]:
-        cause = f"its group has {len(by_seat)} ranks, and a record is missing for {some(absent)}"
+        cause = (
+            f"its group has {len(by_seat)} ranks, and a record is missing for {list_some(absent)}"
+        )
         raise malformed(cause, file=holders[0].record.path)
     for first, *others in by_seat:
         for other in others:
@@ -95,7 +97,7 @@ def join(number: int, holders: Sequence[Ranked], world_size: int, is_on_all: boo
     if seat is None or (seat.world == 1 and copies == world_size > 1):
         return Group(number, members, everywhere(world_size))
     if len(set(ranks)) < len(ranks):
-        paths = some(holder.record.path for holder in holders)
+        paths = list_some(holder.record.path for holder in holders)
         cause = f"one rank has it twice, in {paths}; put rank-<number> in each file's path"
         raise malformed(cause)
     axes = {"replica": copies} if copies > 1 else {}
@@ -107,7 +109,7 @@ def join(number: int, holders: Sequence[Ranked], world_size: int, is_on_all: boo
     return Group(number, members, layout)
 
 
-def differing(what: str, first: tuple[Record, Any], second: tuple[Record, Any]) -> Error:
+def difference_error(what: str, first: tuple[Record, Any], second: tuple[Record, Any]) -> Error:
     sides = " but ".join(f"{record.path} has {value!s:.200}" for record, value in (first, second))
     return malformed(f"the records differ in {what}: {sides}")
 

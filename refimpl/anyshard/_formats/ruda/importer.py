@@ -20,10 +20,9 @@ from anyshard._documents.catalog import (
 from anyshard._documents.layouts import LayoutTables
 from anyshard._documents.values import same
 from anyshard._dtypes import Array
-from anyshard._errors import blame, some
-from anyshard._formats.adapted import AdaptedSource
-from anyshard._formats.file_source import FilePiece, FileSource
-from anyshard._formats.problems import as_source, malformed
+from anyshard._errors import blame, list_some
+from anyshard._formats.importing.file_source import FilePiece, FileSource
+from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.ruda import folder, groups, models, naming
 from anyshard._formats.ruda.groups import Group, Ranked
 from anyshard._formats.ruda.optimizers import AXIS_MUON, FLAT_MUON, SPLIT_MUON
@@ -36,15 +35,16 @@ from anyshard._formats.ruda.record import (
     MODEL,
     OPTIMIZER,
     PLAIN,
-    Held,
     Parameter,
     Record,
+    RecordedTensor,
 )
 from anyshard._formats.ruda.wire import convert
-from anyshard._formats.splits import flat_layout
-from anyshard._layout.copies import packed
+from anyshard._layout.copies import packed_placement
 from anyshard._layout.layout import Layout, Mesh
-from anyshard._layout.view import resolve
+from anyshard._layout.view import view_on_rank
+from anyshard._sources.adapted import AdaptedSource
+from anyshard._sources.problems import as_source, malformed
 
 
 @dataclass(frozen=True)
@@ -68,13 +68,13 @@ def open_source(path: str) -> AdaptedSource:
     spool = folder.Spool()
     records = [folder.read_record(file, spool) for file in files]
     with as_source(path):
-        assembly = _Assembly([Ranked(naming.rank_of(each, path), each) for each in records], path)
+        assembly = _JobImport([Ranked(naming.rank_of(each, path), each) for each in records], path)
         catalog = assembly.catalog()
     source = FileSource(catalog, assembly.pieces, assembly.rank_values)
     return _Narrowed(source, catalog, assembly.payloads, spool)
 
 
-class _Assembly:
+class _JobImport:
     def __init__(self, records: Sequence[Ranked], root: str) -> None:
         self.pieces: dict[str, list[FilePiece]] = {}
         self.payloads: dict[str, TensorInfo] = {}  # each tensor in the dtype of its files
@@ -120,10 +120,12 @@ class _Assembly:
             aspects = zip(Parameter._fields[:3], earlier.parameter, group.parameter, strict=False)
             for what, theirs, ours in aspects:
                 if theirs is not None and ours is not None and theirs != ours:
-                    raise groups.differing(what, (earlier.record, theirs), (group.record, ours))
+                    raise groups.difference_error(
+                        what, (earlier.record, theirs), (group.record, ours)
+                    )
             if earlier.parameter.seat and group.parameter.seat and earlier.layout != group.layout:
                 sides = (earlier.record, earlier.layout), (group.record, group.layout)
-                raise groups.differing("placement", *sides)
+                raise groups.difference_error("placement", *sides)
         self._known[group.number].append(group)
 
     def _add_model(self) -> None:
@@ -237,7 +239,7 @@ class _Assembly:
             name, group = self._names[number][0], Group(number, holders, layout)
             with blame(tensor=name):
                 if len(holders) < len(records):
-                    ranks = some(rank for rank, _ in holders)
+                    ranks = list_some(rank for rank, _ in holders)
                     raise malformed(f"only rank {ranks} has a gradient for it")
                 groups.check_alike(number, holders)
                 self._remember(group)
@@ -252,15 +254,17 @@ class _Assembly:
         info = TensorInfo(name, shape, held[0].dtype, group.layout, **details)
         self._store(info, [rank for rank, _ in group.members], held)
 
-    def _store(self, info: TensorInfo, ranks: Sequence[int], held: Sequence[Held]) -> None:
+    def _store(
+        self, info: TensorInfo, ranks: Sequence[int], held: Sequence[RecordedTensor]
+    ) -> None:
         assert isinstance(info.layout, Layout)
         if self._tensors.setdefault(info.name, info) is not info:
             raise malformed("two tensors would have this name", tensor=info.name)
         dtype = held[0].payload.dtype
         self.payloads[info.name] = replace(info, dtype=dtype)
-        regions = [resolve(info.shape, info.layout, rank).region for rank in ranks]
+        regions = [view_on_rank(info.shape, info.layout, rank).region for rank in ranks]
         self.pieces[info.name] = [
-            FilePiece(blob.path, packed(region, dtype.itemsize, blob.offset))
+            FilePiece(blob.path, packed_placement(region, dtype.itemsize, blob.offset))
             for region, ((blob, _, _), _) in zip(regions, held, strict=True)
             if region.size
         ]
@@ -272,7 +276,7 @@ class _Assembly:
             if any(each.seat for _, record in records for each in record.parameters.values()) and (
                 absent := set(range(self._world_size)) - {rank for rank, _ in records}
             ):
-                cause = f"rank {some(sorted(absent))} has no {category} record, as others have"
+                cause = f"rank {list_some(sorted(absent))} has no {category} record, as others have"
                 raise malformed(cause)
 
     def _describe(self, number: int) -> dict[str, Any]:

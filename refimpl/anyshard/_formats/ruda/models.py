@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 
 from anyshard._documents.conventions import Accumulation
-from anyshard._documents.envelope import invalid, member, typed
+from anyshard._documents.envelope import expect_type, invalid, member
 from anyshard._dtypes import DType
-from anyshard._formats.checksums import same_bytes
-from anyshard._formats.problems import unsupported
+from anyshard._formats.importing.checksums import same_bytes
 from anyshard._formats.ruda.record import (
     DELTA,
     GRADIENTS,
@@ -22,9 +21,9 @@ from anyshard._formats.ruda.record import (
     Parameter,
     Record,
     fields,
+    fields_after_version,
     rows,
-    sharded,
-    versioned,
+    sharded_parameter,
 )
 from anyshard._formats.ruda.wire import (
     FLOATS,
@@ -36,6 +35,7 @@ from anyshard._formats.ruda.wire import (
     parse_id,
     parse_tensor,
 )
+from anyshard._sources.problems import unsupported
 from anyshard._storage import files
 
 MODULE, STORAGE = "FullyShardedModuleParameterRecord", "FullyShardedStorageRecord"
@@ -44,37 +44,43 @@ WORKING = {"F32": "float32", "F64": "float64"}
 
 def parse_module(item: Any) -> Record:
     record = Record(MODULE, MODEL)
-    (entries,) = versioned(item, 1, MODULE)
-    for entry in typed(entries, list, "the parameters"):
-        shape, rank, world, code, trainable, param = versioned(entry, 6, "a parameter record")
+    (entries,) = fields_after_version(item, 1, MODULE)
+    for entry in expect_type(entries, list, "the parameters"):
+        shape, rank, world, code, trainable, param = fields_after_version(
+            entry, 6, "a parameter record"
+        )
         number, payload = _parse_param(param)
         dtype = parse_dtype(code, FLOATS)
-        record.declare(number, sharded(shape, rank, world, dtype, trainable))
+        record.declare(number, sharded_parameter(shape, rank, world, dtype, trainable))
         record.hold(number, ITSELF, payload, dtype)
     return record
 
 
 def parse_storage(item: Any) -> Record:
     record = Record(STORAGE, MODEL)
-    floats, packed = (typed(each, list, "the parameters") for each in versioned(item, 2, STORAGE))
-    entries = [(FLOATS, *versioned(entry, 6, "a float parameter")) for entry in floats]
+    floats, packed = (
+        expect_type(each, list, "the parameters") for each in fields_after_version(item, 2, STORAGE)
+    )
+    entries = [(FLOATS, *fields_after_version(entry, 6, "a float parameter")) for entry in floats]
     for entry in packed:
-        *head, tensor = versioned(entry, 5, "a packed parameter")
+        *head, tensor = fields_after_version(entry, 5, "a packed parameter")
         entries.append((PACKED, *head, False, tensor))
     for allowed, shape, rank, world, number, trainable, tensor in entries:
         payload = parse_tensor(tensor)
         dtype = parse_dtype(tensor["dtype"], allowed)
-        record.declare(parse_id(number), sharded(shape, rank, world, dtype, trainable))
+        record.declare(parse_id(number), sharded_parameter(shape, rank, world, dtype, trainable))
         record.hold(parse_id(number), ITSELF, payload, dtype)
     return record
 
 
 def parse_delta(item: Any) -> Record:
-    base_id, signatures, inner = versioned(item, 3, "a delta record")
+    base_id, signatures, inner = fields_after_version(item, 3, "a delta record")
     updates = (
-        parse_storage(inner) if len(typed(inner, list, "updates")) > 2 else parse_module(inner)
+        parse_storage(inner)
+        if len(expect_type(inner, list, "updates")) > 2
+        else parse_module(inner)
     )
-    if not typed(base_id, str, "'base_id'"):
+    if not expect_type(base_id, str, "'base_id'"):
         raise invalid("its base_id is empty")
     record = Record(updates.kind, DELTA, {"base_id": base_id}, tensors=updates.tensors)
     record.declare_all(signatures, FLOATS | PACKED if updates.kind == STORAGE else FLOATS)
@@ -132,7 +138,7 @@ def params_in(tree: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str
 def parse_gradients(item: Any, weight: Any = None) -> Record:
     """Gradients that are already summed across ranks, with a window that is the same on all."""
     record = Record("FullyShardedGradientsRecord", GRADIENTS)
-    gradients, window, placement = versioned(item, 3, record.kind)
+    gradients, window, placement = fields_after_version(item, 3, record.kind)
     record.declare_all(placement)
     dtype = _working_dtype(window)
     accumulation = Accumulation(
@@ -175,12 +181,12 @@ def is_representable(number: float, dtype: DType) -> bool:
 
 
 def _parse_param(tree: Any) -> tuple[int, Tensor]:
-    param = typed(tree, dict, "a Param")
+    param = expect_type(tree, dict, "a Param")
     return parse_id(member(param, "id", str)), parse_tensor(param.get("param"))
 
 
 def _working_dtype(window: Any) -> DType:
-    dtype = parse_dtype(typed(window, dict, "the window").get("dtype"), WORKING)
+    dtype = parse_dtype(expect_type(window, dict, "the window").get("dtype"), WORKING)
     _representable(window, "loss_scale", dtype)
     return dtype
 
@@ -201,7 +207,7 @@ def _read_weight(tensor: Tensor, dtype: DType) -> float:
 
 
 def _gradients(tree: Any, dtype: DType, window: Accumulation) -> Iterator[tuple[int, Tensor]]:
-    entries = typed(tree, dict, "the gradients").get("gradients")
+    entries = expect_type(tree, dict, "the gradients").get("gradients")
     for number, code, tensor in rows(entries, 3, "the gradients"):
         if not window.microbatches:
             raise invalid("it has gradients, but no microbatches")

@@ -7,21 +7,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from anyshard._errors import Code, Error
-from anyshard._formats.problems import refused
-from anyshard._formats.ruda.building import States, state_tree
+from anyshard._formats.ruda.building import StatesById, state_tree
 from anyshard._formats.ruda.optimizers import FLAT_MUON, MUON, SPLIT_MUON, STATE_DTYPE
 from anyshard._formats.ruda.placing import Placed
 from anyshard._formats.ruda.record import Seat
 from anyshard._formats.ruda.states import MASTER
 from anyshard._formats.ruda.wire import CODES, id_text
 from anyshard._layout.integers import ceil_div
+from anyshard._sources.problems import refused
 
 
 def muon_item(
     details: Mapping[str, Any],
     parameters: Sequence[Placed],
     routes: Mapping[int, str],
-    states: States,
+    states: StatesById,
     rank: int,
 ) -> Any:
     """`parameters` are in the manifest's order. ruda compares that, and the placement's too."""
@@ -40,7 +40,7 @@ def _flat(
     details: Mapping[str, Any],
     parameters: Sequence[Placed],
     chosen: set[int],
-    states: States,
+    states: StatesById,
     rank: int,
 ) -> tuple[Any, ...]:
     manifest, placement, trees = [], {}, {}
@@ -68,7 +68,7 @@ def _by_axis(
     details: Mapping[str, Any],
     parameters: Sequence[Placed],
     chosen: set[int],
-    states: States,
+    states: StatesById,
     rank: int,
 ) -> tuple[Any, ...]:
     """Matrices are cut into rows or columns where the record has a placement. The rest is whole."""

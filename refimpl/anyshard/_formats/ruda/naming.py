@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from urllib.parse import unquote
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, as_names
-from anyshard._formats.markers import read_object
-from anyshard._formats.problems import as_source
+from anyshard._formats.importing.markers import read_object
 from anyshard._formats.ruda.folder import RANK_IN_NAME
 from anyshard._formats.ruda.groups import Ranked
 from anyshard._formats.ruda.record import NAMES_FILE, Record, by_id
 from anyshard._formats.ruda.wire import id_text
+from anyshard._sources.problems import as_source
 
 
 def rank_of(record: Record, root: str) -> int:

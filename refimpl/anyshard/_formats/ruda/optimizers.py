@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from anyshard import _dtypes
-from anyshard._documents.envelope import count, invalid, typed
+from anyshard._documents.envelope import count, expect_type, invalid
 from anyshard._dtypes import DType
 from anyshard._formats.ruda.record import (
     OPTIMIZER,
@@ -14,12 +14,19 @@ from anyshard._formats.ruda.record import (
     Record,
     by_id,
     fields,
+    fields_after_version,
     rows,
     seat_of,
-    sharded,
-    versioned,
+    sharded_parameter,
 )
-from anyshard._formats.ruda.states import MASTER, STEP, VELOCITY, State, parse_state, working_dtype
+from anyshard._formats.ruda.states import (
+    MASTER,
+    STEP,
+    VELOCITY,
+    ParameterState,
+    parse_state,
+    working_dtype,
+)
 from anyshard._formats.ruda.wire import FLOATS, id_text, parse_dtype, parse_id, parse_tensor
 from anyshard._layout.integers import as_shape, ceil_div
 
@@ -36,10 +43,10 @@ _ADAM_SLOTS = {"exp_avg", "exp_avg_sq"}
 
 def parse_elementwise(item: Any) -> Record:
     record = Record(ELEMENTWISE, OPTIMIZER)
-    placement, states, listed = versioned(item, 3, ELEMENTWISE)
+    placement, states, listed = fields_after_version(item, 3, ELEMENTWISE)
     record.declare_all(placement)
     dtypes = by_id(listed, "the dtype list")
-    for number, tree in by_id(typed(states, dict, "the states"), "the states").items():
+    for number, tree in by_id(expect_type(states, dict, "the states"), "the states").items():
         state = parse_state(tree)
         codes, working = dtypes.get(number), _working_dtype(record, number, state)
         if type(codes) is not list or len(codes) != len(state.slots):
@@ -51,11 +58,11 @@ def parse_elementwise(item: Any) -> Record:
 
 
 def parse_grouped(item: Any) -> Record:
-    inner, routes, groups = versioned(item, 3, GROUPED)
+    inner, routes, groups = fields_after_version(item, 3, GROUPED)
     record = parse_elementwise(inner)
     record.kind = GROUPED
     record.facts["group_count"] = count(groups, "the number of groups", 1, _MOST_GROUPS)
-    for number, group in by_id(typed(routes, list, "the routes"), "the routes").items():
+    for number, group in by_id(expect_type(routes, list, "the routes"), "the routes").items():
         if number not in record.parameters or count(group, "a route") >= groups:
             raise invalid(f"the route of {id_text(number)} to group {group} is out of range")
         record.groups[number] = str(group)
@@ -76,7 +83,7 @@ def parse_adaptor(item: Any) -> Record:
 
 
 def parse_flat_muon(item: Any) -> Record:
-    key, manifest, placement, states = versioned(item, 4, FLAT_MUON)
+    key, manifest, placement, states = fields_after_version(item, 4, FLAT_MUON)
     record = Record(FLAT_MUON, OPTIMIZER, {"config_key": key})
     local, seats = _rows_by_id(manifest, 4, "the manifest"), _rows_by_id(placement, 5)
     if local.keys() != seats.keys():
@@ -84,12 +91,12 @@ def parse_flat_muon(item: Any) -> Record:
     record.placement = dict.fromkeys(seats)
     for number, (length, trainable, name) in local.items():
         shape, rank, world, use_muon = seats[number]
-        parameter = sharded(shape, rank, world, _named_dtype(record, name), trainable)
+        parameter = sharded_parameter(shape, rank, world, _named_dtype(record, name), trainable)
         if length != ceil_div(math.prod(shape), world):
             raise invalid(f"its manifest gives {length!r:.80} slots for {shape} on {world} ranks")
         _declare_routed(record, number, parameter, use_muon)
 
-    for number, tree in by_id(typed(states, dict, "the states"), "the states").items():
+    for number, tree in by_id(expect_type(states, dict, "the states"), "the states").items():
         parameter = record.parameter(number)
         code, *variants = fields(tree, 5, "a Muon state")
         chosen = [n for n, variant in enumerate(variants) if variant is not None]
@@ -110,7 +117,7 @@ def parse_flat_muon(item: Any) -> Record:
 
 
 def parse_whole_muon(item: Any) -> Record:
-    key, manifest, muon, adamw = versioned(item, 4, WHOLE_MUON)
+    key, manifest, muon, adamw = fields_after_version(item, 4, WHOLE_MUON)
     record = Record(WHOLE_MUON, OPTIMIZER, {"config_key": key})
     for number, parameter, use_muon in _manifest(record, manifest):
         _declare_routed(record, number, parameter, use_muon)
@@ -121,7 +128,7 @@ def parse_whole_muon(item: Any) -> Record:
 
 def parse_split_muon(item: Any) -> Record:
     """Muon over rows or columns. Its AdamW parameters are whole on every rank."""
-    key, manifest, placement, muon, adamw = versioned(item, 5, SPLIT_MUON)
+    key, manifest, placement, muon, adamw = fields_after_version(item, 5, SPLIT_MUON)
     record = Record(SPLIT_MUON, OPTIMIZER, {"config_key": key})
     cuts = _rows_by_id(placement, 4)
     for number, parameter, use_muon in _manifest(record, manifest):
@@ -131,8 +138,8 @@ def parse_split_muon(item: Any) -> Record:
     if not cuts.keys() <= record.parameters.keys():
         raise invalid("its placement lists a parameter that its manifest does not")
     record.placement = {number: cut["axis"] for number, (_, _, cut) in cuts.items()}
-    for number, tree in by_id(typed(muon, dict, "the states"), "the states").items():
-        *found, inner = versioned(tree, 5, "a MuonShardedState")
+    for number, tree in by_id(expect_type(muon, dict, "the states"), "the states").items():
+        *found, inner = fields_after_version(tree, 5, "a MuonShardedState")
         shape, _, _, seat = record.parameter(number)
         if seat is None or found != [seat.rank, seat.axis, list(seat.lengths), list(shape or ())]:
             raise invalid(f"the state of {id_text(number)} contradicts its placement")
@@ -146,13 +153,13 @@ def _rows_by_id(tree: Any, length: int, what: str = "the placement") -> dict[int
     return by_id([[number, rest] for number, *rest in rows(tree, length, what)], what)
 
 
-def _working_dtype(record: Record, number: int, state: State) -> DType:
+def _working_dtype(record: Record, number: int, state: ParameterState) -> DType:
     dtype = record.parameter(number).dtype
     assert dtype is not None  # Placements and manifests give it.
     return working_dtype(state.slots, dtype)
 
 
-def _add_state(record: Record, number: int, state: State, dtype: DType | None) -> None:
+def _add_state(record: Record, number: int, state: ParameterState, dtype: DType | None) -> None:
     if record.scalars.setdefault(number, state.scalars) is not state.scalars:
         raise invalid(f"it holds the state of {id_text(number)} twice")
     for slot, tree in state.slots.items():
@@ -162,9 +169,9 @@ def _add_state(record: Record, number: int, state: State, dtype: DType | None) -
         record.hold(number, slot, payload, payload.dtype if dtype is None else dtype)
 
 
-def _adapted(tree: Any) -> dict[int, State]:
+def _adapted(tree: Any) -> dict[int, ParameterState]:
     states = {}
-    for number, entry in by_id(typed(tree, dict, "the states"), "the states").items():
+    for number, entry in by_id(expect_type(tree, dict, "the states"), "the states").items():
         match entry:
             case {"V1": dict() as ranked} if len(ranked) == 1:
                 ((label, inner),) = ranked.items()
@@ -179,7 +186,7 @@ def _adapted(tree: Any) -> dict[int, State]:
 
 def _named_dtype(record: Record, name: Any) -> DType:
     """The spelling is kept, because ruda compares manifests as text."""
-    dtype = parse_dtype(typed(name, str, "a dtype's name").upper(), FLOATS)
+    dtype = parse_dtype(expect_type(name, str, "a dtype's name").upper(), FLOATS)
     record.facts[f"name of {dtype}"] = name
     return dtype
 
@@ -189,7 +196,10 @@ def _manifest(record: Record, tree: Any) -> list[tuple[int, Parameter, Any]]:
         (
             parse_id(number),
             Parameter(
-                as_shape(typed(shape, list, "a shape")), _named_dtype(record, name), None, None
+                as_shape(expect_type(shape, list, "a shape")),
+                _named_dtype(record, name),
+                None,
+                None,
             ),
             use_muon,
         )
@@ -200,8 +210,10 @@ def _manifest(record: Record, tree: Any) -> list[tuple[int, Parameter, Any]]:
 def _split(record: Record, parameter: Parameter, rank: Any, world: Any, cut: Any) -> Parameter:
     """The manifest's shape may be the rank's or the whole matrix's."""
     seat, shape = seat_of(rank, world), list(parameter.shape or ())
-    axis = count(typed(cut, dict, "a cut").get("axis"), "a split axis")
-    lengths = tuple(count(n, "a length", 1) for n in typed(cut.get("lengths"), list, "'lengths'"))
+    axis = count(expect_type(cut, dict, "a cut").get("axis"), "a split axis")
+    lengths = tuple(
+        count(n, "a length", 1) for n in expect_type(cut.get("lengths"), list, "'lengths'")
+    )
     if not (axis < len(shape) == 2 and len(lengths) == world) or (
         shape[axis] not in (lengths[rank], sum(lengths))
     ):
@@ -216,14 +228,14 @@ def _split(record: Record, parameter: Parameter, rank: Any, world: Any, cut: Any
 
 def _declare_routed(record: Record, number: int, parameter: Parameter, use_muon: Any) -> None:
     record.declare(number, parameter)
-    record.groups[number] = MUON if typed(use_muon, bool, "'use_muon'") else ADAMW
+    record.groups[number] = MUON if expect_type(use_muon, bool, "'use_muon'") else ADAMW
     shape = parameter.shape or ()
     if use_muon and (parameter.trainable is False or len(shape) != 2 or not all(shape)):
         raise invalid(f"Muon has {id_text(number)}, which is frozen, empty or not a matrix")
 
 
 def _flat_muon_state(tree: Any, parameter: Parameter, working: DType) -> Any:
-    rank, world, matrix, code, inner = versioned(tree, 5, "a MuonFlatShardedState")
+    rank, world, matrix, code, inner = fields_after_version(tree, 5, "a MuonFlatShardedState")
     found = seat_of(rank, world), matrix, parse_dtype(code, FLOATS)
     if found != (parameter.seat, {"shape": list(parameter.shape or ())}, working):
         raise invalid(f"a Muon state for {code} {matrix!r:.80} contradicts its placement")
@@ -231,7 +243,7 @@ def _flat_muon_state(tree: Any, parameter: Parameter, working: DType) -> Any:
 
 
 def _add_routed_state(
-    record: Record, number: int, state: State, dtype: DType | None = None
+    record: Record, number: int, state: ParameterState, dtype: DType | None = None
 ) -> None:
     working = _working_dtype(record, number, state) if dtype is None else dtype
     slots = state.slots.keys() - {MASTER}

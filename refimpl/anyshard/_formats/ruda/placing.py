@@ -17,15 +17,15 @@ from anyshard._documents.layouts import parse_layouts
 from anyshard._documents.schemes import SCHEMES, check_component
 from anyshard._dtypes import DType
 from anyshard._errors import Code, Error, blame
-from anyshard._formats.problems import refused
+from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.ruda.record import DETAILS, ID_ATTRIBUTE, Seat
 from anyshard._formats.ruda.wire import CODES, FLOATS, PACKED
 from anyshard._formats.ruda.writing import Payload
-from anyshard._formats.splits import flat_layout
 from anyshard._layout.integers import Shape, as_shape
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.steps import Flatten, Own, Pad, Split
-from anyshard._layout.view import cuts_of, resolve
+from anyshard._layout.view import cuts_of, view_on_rank
+from anyshard._sources.problems import refused
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Placed:
     def seat(self, rank: int) -> list[Any]:
         """[shape, rank, world]. Under tensor parallelism the shape is the partition's."""
         last, cuts = self.layout.steps[-1], cuts_of(self.layout, rank)
-        shape = list(resolve(self.shape, self.layout, rank).box)
+        shape = list(view_on_rank(self.shape, self.layout, rank).box)
         if isinstance(last, Split) and cuts:
             return [shape, cuts[-1], self.layout.mesh._size_of(last.axes)]
         return [shape, 0, 1]
@@ -89,7 +89,7 @@ class Placed:
         if info.shape != self.shape:
             cause = f"ruda needs it in its parameter's shape, {self.shape}, and not {info.shape}"
             raise refused(cause, info.name)
-        view = resolve(self.shape, self.layout, rank)
+        view = view_on_rank(self.shape, self.layout, rank)
         return Payload(info, view.region, view.shape, is_exact)
 
 

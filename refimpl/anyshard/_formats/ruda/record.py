@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from anyshard import _limits
-from anyshard._documents.envelope import count, invalid, typed
+from anyshard._documents.envelope import count, expect_type, invalid
 from anyshard._dtypes import DType
 from anyshard._formats.ruda.wire import FLOATS, Tensor, id_text, parse_dtype, parse_id
 from anyshard._layout.integers import Shape, as_shape, ceil_div
@@ -43,7 +43,7 @@ class Parameter(NamedTuple):
     seat: Seat | None
 
 
-class Held(NamedTuple):
+class RecordedTensor(NamedTuple):
     payload: Tensor
     dtype: DType  # the real one
 
@@ -66,7 +66,7 @@ class Record:
     category: str
     facts: dict[str, Any] = field(default_factory=dict)
     parameters: dict[int, Parameter] = field(default_factory=dict)
-    tensors: dict[int, dict[str, Held]] = field(default_factory=dict)
+    tensors: dict[int, dict[str, RecordedTensor]] = field(default_factory=dict)
     scalars: dict[int, dict[str, Any]] = field(default_factory=dict)
     groups: dict[int, str] = field(default_factory=dict)
     placement: dict[int, int | None] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class Record:
             raise invalid(f"{what} has shape {payload.shape}, where this rank holds {expected}")
         if payload.dtype != dtype and payload.dtype.kind in "iub":
             raise invalid(f"{what} is {dtype}, but its payload is {payload.dtype}")
-        held = Held(payload, dtype)
+        held = RecordedTensor(payload, dtype)
         if self.tensors.setdefault(number, {}).setdefault(slot, held) is not held:
             raise invalid(f"it holds {what} twice")
 
@@ -102,16 +102,16 @@ class Record:
         last = -1
         for number, shape, rank, world, code, trainable in rows(placement, 6, "a placement"):
             dtype = parse_dtype(code, dtypes)
-            self.declare(parse_id(number), sharded(shape, rank, world, dtype, trainable))
+            self.declare(parse_id(number), sharded_parameter(shape, rank, world, dtype, trainable))
             if parse_id(number) < last:
                 raise invalid("its parameters do not ascend by id")
             last = parse_id(number)
 
 
-def sharded(shape: Any, rank: Any, world: Any, dtype: DType, trainable: Any) -> Parameter:
-    logical = as_shape(typed(shape, list, "a shape"))
+def sharded_parameter(shape: Any, rank: Any, world: Any, dtype: DType, trainable: Any) -> Parameter:
+    logical = as_shape(expect_type(shape, list, "a shape"))
     _limits.check("a parameter's size", math.prod(logical), _limits.INTEGER)
-    if typed(trainable, bool, "'trainable'") and dtype.kind in "iu":
+    if expect_type(trainable, bool, "'trainable'") and dtype.kind in "iu":
         raise invalid(f"a packed parameter of {dtype} is marked trainable")
     return Parameter(logical, dtype, trainable, seat_of(rank, world))
 
@@ -130,10 +130,10 @@ def fields(tree: Any, length: int, what: str) -> list[Any]:
 
 
 def rows(tree: Any, length: int, what: str) -> list[list[Any]]:
-    return [fields(row, length, f"an entry of {what}") for row in typed(tree, list, what)]
+    return [fields(row, length, f"an entry of {what}") for row in expect_type(tree, list, what)]
 
 
-def versioned(tree: Any, length: int, what: str) -> list[Any]:
+def fields_after_version(tree: Any, length: int, what: str) -> list[Any]:
     """The fields that follow the version."""
     version, *rest = fields(tree, length + 1, what)
     if type(version) is not int or version != 1:

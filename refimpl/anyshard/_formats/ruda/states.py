@@ -12,8 +12,8 @@ import numpy as np
 
 from anyshard._documents.envelope import count, invalid
 from anyshard._dtypes import DType
-from anyshard._formats.inventory import MASTER_SLOT
-from anyshard._formats.problems import refused
+from anyshard._formats.importing.inventory import MASTER_SLOT
+from anyshard._sources.problems import refused
 
 STEP, MASTER, WRAPPERS = "step", MASTER_SLOT, "ruda_wrappers"
 VELOCITY = "momentum_buffer"
@@ -21,12 +21,12 @@ _BRANCHES = ("Left", "Right")
 _ADAN = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
 
 
-class State(NamedTuple):
+class ParameterState(NamedTuple):
     slots: dict[str, Any]  # tensors
     scalars: dict[str, Any]
 
 
-def parse_state(tree: Any) -> State:
+def parse_state(tree: Any) -> ParameterState:
     """A choice's branches, and where the master sits among them, are kept as a scalar."""
     slots, wrappers = {}, []
     while True:
@@ -39,34 +39,36 @@ def parse_state(tree: Any) -> State:
             case _:
                 break
         tree = inner
-    state = State({}, {}) if tree is None and wrappers[-1:] == [MASTER] else _parse_bare(tree)
+    state = (
+        ParameterState({}, {}) if tree is None and wrappers[-1:] == [MASTER] else _parse_bare(tree)
+    )
     if set(wrappers) - {MASTER}:
         state.scalars[WRAPPERS] = wrappers
     if STEP in state.scalars:
         count(state.scalars[STEP], "a state's time", limit=2**64 - 1)
     present = {name: tensor for name, tensor in state.slots.items() if tensor is not None}
-    return State(slots | present, state.scalars)
+    return ParameterState(slots | present, state.scalars)
 
 
-def _parse_bare(tree: Any) -> State:
+def _parse_bare(tree: Any) -> ParameterState:
     match tree:
         case {
             "square_avg": {"square_avg": dict() as square},
             "centered": {"avg": dict() as average} as centered,
         } if (momentum := tree.get("momentum")) is None or _is_one(momentum, "buf"):
             slots = {"square_avg": square, "avg": average, "grad_avg": centered.get("grad_avg")}
-            return State(slots | {VELOCITY: momentum and momentum["buf"]}, {})
+            return ParameterState(slots | {VELOCITY: momentum and momentum["buf"]}, {})
         case {"lr_decay": {"time": time, "sum": dict() as total}}:
-            return State({"sum": total}, {STEP: time})
+            return ParameterState({"sum": total}, {STEP: time})
         case {"momentum": {"time": time, "moment_1": dict() as m, "moment_2": dict() as v} as adam}:
             slots = {"exp_avg": m, "exp_avg_sq": v, "max_exp_avg_sq": adam.get("max_moment_2")}
-            return State(slots, {STEP: time})
+            return ParameterState(slots, {STEP: time})
         case {"momentum": {"time": time} as adan} if all(adan.get(name) for name in _ADAN):
-            return State({name: adan[name] for name in _ADAN}, {STEP: time})
+            return ParameterState({name: adan[name] for name in _ADAN}, {STEP: time})
         case {"momentum": momentum} if len(tree) == 1 and _is_one(momentum, "velocity"):
-            return State({VELOCITY: momentum["velocity"]}, {})
+            return ParameterState({VELOCITY: momentum["velocity"]}, {})
         case {"momentum": None} if len(tree) == 1:
-            return State({}, {VELOCITY: None})
+            return ParameterState({}, {VELOCITY: None})
     raise invalid(f"{tree!r:.120} is not the state of Adam, SGD, AdaGrad, RMSProp or Adan")
 
 

@@ -17,8 +17,8 @@ import numpy as np
 from anyshard import _dtypes
 from anyshard._documents.envelope import invalid
 from anyshard._dtypes import Array, DType
-from anyshard._formats.problems import unsupported
 from anyshard._layout.integers import Shape, as_shape
+from anyshard._sources.problems import unsupported
 
 FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 PACKED = {"U8": "uint8", "I32": "int32", "I64": "int64"}

@@ -14,13 +14,13 @@ import numpy as np
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import DType
-from anyshard._engine.options import Meter
 from anyshard._errors import Code, Error
-from anyshard._formats.export_job import ExportJob
-from anyshard._formats.problems import refused
+from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.ruda.wire import CODES, convert
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import Region, subrange
+from anyshard._options import Meter
+from anyshard._sources.problems import refused
 from anyshard._threads import share_out
 
 _RUDA_MODEL_VERSION = "0.21.27"  # ruda shows it when a file does not parse, and never checks it.

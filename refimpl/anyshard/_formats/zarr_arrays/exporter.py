@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from anyshard._engine.lookup import current_root
 from anyshard._errors import Code, Error
-from anyshard._formats.export_job import ExportJob
-from anyshard._formats.staging import staged_folder, write_whole
+from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.exporting.staging import staged_folder, write_whole
 from anyshard._formats.zarr_arrays.hierarchy import METADATA, Hierarchy, chunk_name, group_metadata
+from anyshard._read.documents import current_root
 from anyshard._storage.codecs import crc32c, crc_bytes
 from anyshard._storage.files import sync_directory
 from anyshard._storage.locations import open_store

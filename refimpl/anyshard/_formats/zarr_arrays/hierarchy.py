@@ -14,10 +14,10 @@ import numpy as np
 from anyshard import _dtypes
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.envelope import dump_json, sha256
-from anyshard._engine.source import Source
-from anyshard._formats.boxes import box_at, box_shape, grid_indexes
+from anyshard._layout.boxes import box_at, box_shape, grid_indexes
 from anyshard._layout.integers import Shape, ceil_div
 from anyshard._layout.region import Region
+from anyshard._sources.source import Source
 
 METADATA = "zarr.json"
 

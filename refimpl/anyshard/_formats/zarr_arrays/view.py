@@ -11,11 +11,11 @@ from typing import Any
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from anyshard._engine.options import BATCH_BYTES
-from anyshard._engine.reader import SaveReader
-from anyshard._engine.source import Source
 from anyshard._errors import Code, Error
 from anyshard._formats.zarr_arrays.hierarchy import METADATA, Hierarchy, chunk_name, group_metadata
+from anyshard._options import BATCH_BYTES
+from anyshard._read.save_reader import SaveReader
+from anyshard._sources.source import Source
 from anyshard._storage.locations import Location, open_store
 
 

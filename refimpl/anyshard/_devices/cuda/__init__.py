@@ -1,0 +1,1 @@
+"""CUDA GPUs through CuPy, with a kernel of our own for copies."""

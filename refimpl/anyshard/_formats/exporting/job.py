@@ -1,0 +1,29 @@
+"""What every exporter is given."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from anyshard._documents.catalog import TensorInfo
+from anyshard._options import Meter, Progress
+from anyshard._sources.source import Source
+
+
+@dataclass(frozen=True)
+class ExportJob:
+    source: Source
+    tensors: Sequence[TensorInfo]
+    destination: str
+    overwrite: bool
+    threads: int
+    batch_bytes: int
+    max_file_bytes: int
+    progress: Progress | None
+    configs: Mapping[str, str]  # Hugging Face's, by file name
+    model_key: str
+    optimizer_key: str
+    raw: bool
+
+    def meter(self, written: Iterable[TensorInfo]) -> Meter:
+        return Meter(self.progress, sum(info.nbytes for info in written))

@@ -1,0 +1,168 @@
+"""A Source whose tensors lie as raw bytes in local files."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from operator import mul
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyshard import _limits
+from anyshard._devices.host import Scratch, run_copy
+from anyshard._documents.catalog import Catalog, TensorInfo
+from anyshard._dtypes import Array, DType
+from anyshard._errors import blame
+from anyshard._formats.importing.checksums import FileRun
+from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copies
+from anyshard._layout.integers import Shape, c_strides
+from anyshard._layout.region import Interval, Region, products, whole
+from anyshard._sources.source import Read
+from anyshard._storage import files
+
+_LEAST_WINDOW = 2**16
+_FEW_PIECES = 4
+_MOST_VALUE_BYTES = 2**24
+
+
+class FilePiece(NamedTuple):
+    path: str
+    placement: Placement  # in bytes from the start of the file, with no negative stride
+    rank: int = 0
+    extent: FileRun | None = None  # the checksummed bytes that it lies in
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    """A tensor that an importer has found, and not yet named."""
+
+    shape: Shape
+    dtype: DType
+    pieces: tuple[FilePiece, ...]
+    trainable: bool | None = None
+
+    def read(self) -> Array:
+        """For the little that an importer must look at, such as a step count."""
+        _limits.check("the size of a tensor in a value", self.nbytes, _MOST_VALUE_BYTES)
+        return self._read(whole(self.shape), self.pieces).reshape(self.shape)
+
+    def peek(self, region: Region) -> Array:
+        """A few elements, without the CRC that would take a read of all their neighbours."""
+        return self._read(region, [piece._replace(extent=None) for piece in self.pieces])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def _read(self, region: Region, pieces: Sequence[FilePiece]) -> Array:
+        array = np.empty(region.size, self.dtype)
+        _fill(array.view(np.uint8), 0, region, self.dtype.itemsize, pieces, Scratch())
+        return array
+
+
+@dataclass(frozen=True)
+class FileSource:
+    """The importer that builds one checks that each tensor's pieces cover it exactly once."""
+
+    catalog: Catalog
+    pieces: Mapping[str, Sequence[FilePiece]]
+    values_by_rank: Sequence[Mapping[str, Any]] = ()
+    _finders: dict[str, _Finder] = field(default_factory=dict, init=False, repr=False)
+
+    def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
+        target, scratch, offset = np.asarray(buffer), Scratch(), 0
+        for info, region in reads:
+            itemsize = info.dtype.itemsize
+            with blame(tensor=info.name):
+                _fill(target, offset, region, itemsize, self._near(info, region), scratch)
+            offset += region.size * itemsize
+
+    def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
+        return [(piece.rank, piece.placement.region) for piece in self.pieces[info.name]]
+
+    def rank_values(self, rank: int) -> Mapping[str, Any]:
+        return self.values_by_rank[rank]
+
+    def _near(self, info: TensorInfo, region: Region) -> Sequence[FilePiece]:
+        pieces = self.pieces[info.name]
+        if len(pieces) <= _FEW_PIECES or not region.size:
+            return pieces
+        if info.name not in self._finders:
+            self._finders[info.name] = _Finder(info.shape, pieces)
+        return self._finders[info.name].near(region)
+
+
+class _Finder:
+    """Finds the pieces around a region by bisection, so the cost does not grow with the ranks."""
+
+    def __init__(self, shape: Shape, pieces: Sequence[FilePiece]) -> None:
+        self._strides = c_strides(shape)
+        spans = sorted(
+            (self._span(piece.placement.region), number)
+            for number, piece in enumerate(pieces)
+            if piece.placement.region.size
+        )
+        self._pieces = [pieces[number] for _, number in spans]
+        self._firsts = [first for (first, _), _ in spans]
+        self._reaches = list(accumulate((last for (_, last), _ in spans), max))
+
+    def near(self, region: Region) -> Sequence[FilePiece]:
+        first, last = self._span(region)
+        return self._pieces[bisect_left(self._reaches, first) : bisect_right(self._firsts, last)]
+
+    def _span(self, region: Region) -> Interval:
+        """The C-order positions in the tensor of the region's first and last elements."""
+        boxes = products(region)
+        return (
+            min(sum(map(mul, [min(dim)[0] for dim in box], self._strides)) for box in boxes),
+            max(sum(map(mul, [max(dim)[1] - 1 for dim in box], self._strides)) for box in boxes),
+        )
+
+
+def _fill(
+    target: Array,
+    offset: int,
+    region: Region,
+    itemsize: int,
+    pieces: Sequence[FilePiece],
+    scratch: Scratch,
+) -> None:
+    wanted = packed_placement(region, itemsize)
+    for path, placement, _, extent in pieces:
+        # Planned from byte 0, so that pieces of one shape share a cached plan.
+        for planned in plan_copies(placement._replace(offset=0), wanted, itemsize):
+            copy = planned.shifted(placement.offset, offset)
+            _read(path, copy, target, scratch)
+            if extent is None:
+                continue
+            if not copy.shape and copy.width == extent.size:
+                extent.check_against(target.data[copy.target : copy.target + copy.width])
+            else:
+                extent.check()
+
+
+def _read(path: str, copy: Copy, target: Array, scratch: Scratch) -> None:
+    span = copy.source_stop - copy.source
+    if span == copy.width == copy.nbytes:
+        files.read_into(path, copy.source, [target.data[copy.target : copy.target + copy.width]])
+    elif span <= max(min(len(target), 4 * copy.nbytes), _LEAST_WINDOW):
+        window = scratch.take(span)
+        files.read_into(path, copy.source, [window.data])
+        run_copy(window, target, copy.shifted(-copy.source, 0))
+    else:
+        for half in _halves(copy):
+            _read(path, half, target, scratch)
+
+
+def _halves(copy: Copy) -> Iterator[Copy]:
+    """Cut along the longest source stride. The source may be transposed, or may repeat itself."""
+    dims = [dim for dim, extent in enumerate(copy.shape) if extent > 1]
+    dim = max(dims, key=copy.source_strides.__getitem__)
+    middle = copy.shape[dim] // 2
+    for start, stop in ((0, middle), (middle, copy.shape[dim])):
+        moved = copy.shifted(start * copy.source_strides[dim], start * copy.target_strides[dim])
+        yield moved._replace(shape=(*copy.shape[:dim], stop - start, *copy.shape[dim + 1 :]))

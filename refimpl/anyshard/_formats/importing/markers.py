@@ -1,0 +1,86 @@
+"""Find the way around a run's folder: small files such as `latest`, and numbered steps."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable, Iterable
+
+from anyshard._documents.envelope import Object, expect_type
+from anyshard._errors import list_some
+from anyshard._sources.problems import as_source, malformed, report
+from anyshard._storage import files
+from anyshard._tools.reshard.rules import read_typed_json
+
+_MOST_BYTES = 2**24
+_STATE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors")
+_STEP = re.compile(r"((?:global_step|step|iter|checkpoint|ckpt|epoch)[-_=]?|)([0-9]+)")
+
+
+def read_text(path: str) -> str:
+    """A small file that a person may have edited, in any Unicode encoding."""
+    with files.opened(path) as (descriptor, size):
+        if size > _MOST_BYTES:
+            raise malformed(f"at {size:,} bytes it is too large for what it should be", file=path)
+        data = os.pread(descriptor, size, 0)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeError:
+        raise malformed("it is not Unicode text", file=path) from None
+
+
+def read_object(path: str) -> Object:
+    with as_source(path):
+        return expect_type(read_typed_json(path), dict, "its content")
+
+
+def read_marker(path: str) -> str:
+    name = read_text(path).strip().rstrip("/")
+    if not name or not is_inside(name):
+        raise malformed(f"it must name a folder beside it, not {name!r:.80}", file=path)
+    return name
+
+
+def step_folder(marker: str, name: str) -> str:
+    folder = os.path.join(os.path.dirname(marker), name)
+    if not os.path.isdir(folder):
+        raise malformed(f"it names the folder {name!r:.80}, which is not there", file=marker)
+    return folder
+
+
+def is_inside(name: str) -> bool:
+    """Whether a relative path from a file can be opened, and stays in that file's folder."""
+    return name.isprintable() and not os.path.isabs(name) and ".." not in name.split("/")
+
+
+def report_unread(folder: str, read: Iterable[str] = ()) -> None:
+    """Name the state that lies beside what is imported, such as a trainer's optimizer.pt."""
+    unread = [
+        name
+        for name in sorted({*os.listdir(folder)} - {*map(os.path.basename, read)})
+        if name.endswith(_STATE_SUFFIXES) or os.path.isfile(os.path.join(folder, name, ".metadata"))
+    ]
+    if unread:
+        report(f"{folder} also holds {list_some(unread)}; not imported")
+
+
+def newest_step(run: str, is_finished: Callable[[str], bool]) -> str | None:
+    """Among folders such as `step-100` and `step-200`, the finished one with the top number."""
+    steps = [
+        (int(match[2]), match[1], os.path.join(run, name))
+        for name in os.listdir(run)
+        if (match := _STEP.fullmatch(name))
+    ]
+    finished = [step for step in steps if os.path.isdir(step[2]) and is_finished(step[2])]
+    if len({prefix for _, prefix, _ in finished}) != 1:
+        return None
+    return max(finished)[2]
+
+
+def chosen_step(run: str, is_finished: Callable[[str], bool]) -> str:
+    """The same, saying which it is, since no file has named it. With none, it is `run`."""
+    step = newest_step(run, is_finished)
+    if step is not None:
+        report(f"reading {step}, the newest finished step")
+    return step or run

@@ -1,0 +1,61 @@
+"""What a Hugging Face folder has beside its weights: an index, and configuration files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Container, Mapping
+from typing import Any
+
+from anyshard._documents.envelope import expect_type, member
+from anyshard._dtypes import DType
+from anyshard._formats.importing.markers import is_inside, read_object, read_text
+from anyshard._sources.problems import as_source, malformed
+from anyshard._storage.locations import Location, local_path
+
+FILES_VALUE = "huggingface_files"  # the value that keeps the configuration, by file name
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG_FILES = (CONFIG, "generation_config.json", ADAPTER_CONFIG)
+
+_DTYPE = re.compile(r'("(?:torch_)?dtype"\s*:\s*")b?float\w+')
+
+
+def read_weight_map(path: str) -> dict[str, str]:
+    """The file that holds each tensor."""
+    with as_source(path):
+        index = read_object(path)
+        places: dict[str, Any] = member(index, "weight_map", dict)
+        for file in places.values():
+            if not is_inside(expect_type(file, str, "a file's name")):
+                raise malformed(f"the index names {file!r}, which is outside its folder")
+        if not places:
+            raise malformed("the index lists no tensors")
+        return places
+
+
+def check_listed(places: Mapping[str, str], found: Container[str]) -> None:
+    for name, file in places.items():
+        if name not in found:
+            raise malformed(f"the index puts it in {file}, which does not hold it", tensor=name)
+
+
+def config_values(folder: str) -> dict[str, Any]:
+    """The files are kept as text: transformers writes Infinity, which is not JSON."""
+    paths = {name: os.path.join(folder, name) for name in CONFIG_FILES}
+    kept = {name: read_text(path) for name, path in paths.items() if os.path.isfile(path)}
+    return {FILES_VALUE: kept} if kept else {}
+
+
+def configs_for(
+    values: Mapping[str, Any], config: Location | None, cast: DType | None
+) -> dict[str, str]:
+    """The files to write beside exported weights: those that were imported, or the one given."""
+    kept = values.get(FILES_VALUE)
+    found = kept if isinstance(kept, dict) else {}
+    texts = {name: found[name] for name in CONFIG_FILES if isinstance(found.get(name), str)}
+    if config is not None:
+        path = local_path(config)
+        texts[CONFIG] = read_text(os.path.join(path, CONFIG) if os.path.isdir(path) else path)
+    if cast is not None and CONFIG in texts:  # transformers converts weights to what it says.
+        texts[CONFIG] = _DTYPE.sub(rf"\g<1>{cast.name}", texts[CONFIG])
+    return texts

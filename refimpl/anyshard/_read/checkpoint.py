@@ -1,0 +1,248 @@
+"""An open checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any, Self
+
+from anyshard._devices import intake
+from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, TensorInfo
+from anyshard._documents.conventions import Quantized, quantized_weights
+from anyshard._errors import Code, Error, blame
+from anyshard._layout.integers import integer
+from anyshard._layout.layout import Layout, Mesh
+from anyshard._options import Progress
+from anyshard._read.fetch import Fetch
+from anyshard._read.fill import fill, read_staged, twin_faults
+from anyshard._read.gradients import saved_norm
+from anyshard._read.save_reader import SaveReader
+from anyshard._state.deliver import deliver_staged
+from anyshard._state.matching import (
+    LoadReport,
+    Matching,
+    Rename,
+    Wanted,
+    name_faults,
+    names_of,
+    require_match,
+)
+from anyshard._state.shards import State, view_of
+from anyshard._storage.locations import Location, open_store
+from anyshard._storage.store import reading_threads
+
+_POLICIES = ("cycle", "fresh")
+
+
+def open(  # noqa: A001
+    path: Location,
+    *,
+    id: str | None = None,  # noqa: A002
+    base: Location | None = None,
+    verify: bool = True,
+    threads: int | None = None,
+) -> Checkpoint:
+    """Open the checkpoint that is committed at `path`.
+
+    Args:
+        id: refuse any other save than this one, so that all ranks load the same.
+        base: where a delta's base is, if it has moved.
+        verify: False skips the CRCs of tensor data. Documents are always checked.
+        threads: by default the number of cores, up to 8, and 16 for an object store.
+    """
+    reader = SaveReader(open_store(path), base=base)
+    if id is not None and id != reader.root.save_id:  # CORE-7
+        cause = f"the committed save is {reader.root.save_id}, not {id}"
+        raise Error(Code.CONFLICT, cause, file=reader.store.location)
+    reader.base()
+    return Checkpoint(reader, verify, reading_threads(reader.store, threads))
+
+
+class _Tensors(Mapping[str, TensorInfo]):
+    """Lists each tensor once, and finds it by its aliases too."""
+
+    def __init__(self, reader: SaveReader) -> None:
+        self._reader = reader
+
+    def __getitem__(self, name: str) -> TensorInfo:
+        return self._reader.tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self._reader.catalog.find(name) is not None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._reader.catalog.tensors)
+
+    def __len__(self) -> int:
+        return len(self._reader.catalog.tensors)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors>"
+
+
+class Checkpoint:
+    """One committed save, from `anyshard.open`. It holds no file open between calls.
+
+    Attributes:
+        path: where it is, as an absolute path or a URL.
+        id: the save's id. If the path is overwritten, reads fail; they never see the new save.
+        world_size: how many ranks the tensors are laid out over.
+        tensors: a TensorInfo by name or alias.
+        optimizers: an Optimizer by name.
+        values: the values that all ranks shared.
+        value_ranks: how many ranks saved values of their own, or 0 if none did.
+    """
+
+    def __init__(self, reader: SaveReader, verify: bool, threads: int) -> None:
+        self.path: str = reader.store.location
+        self.id: str = reader.root.save_id
+        self.world_size: int = reader.catalog.world_size
+        self.tensors: Mapping[str, TensorInfo] = _Tensors(reader)
+        self.optimizers: Mapping[str, Optimizer] = reader.catalog.optimizers
+        self.values: Mapping[str, Any] = reader.catalog.values
+        self.value_ranks: int = reader.catalog.value_ranks
+        self._reader = reader
+        self._verify = verify
+        self._threads = threads
+
+    def read(
+        self,
+        name: str,
+        *,
+        layout: Layout | Mesh | None = None,
+        rank: int | None = None,
+        region: Any = None,
+        device: str = "cpu",
+        reduce: bool = False,
+    ) -> Any:
+        """A new array: the whole tensor, what `rank` holds of it in `layout`, or a region of it.
+
+        A region is a Region, or slices as in `numpy.s_[2:4, :]`. Every dimension is kept.
+        With `reduce`, the tensor is the sum or mean of an unreduced gradient's rows.
+        """
+        info = self._reader.tensor(name)
+        reduced = reduce and info.reduction is not None
+        with blame(tensor=name):
+            view = view_of(info.shape[1:] if reduced else info.shape, layout, region, rank)
+            array, memory = intake.device_named(device).empty(view.shape, info.dtype)
+        try:
+            fill(self._reader, [Wanted(name, info, view, memory, reduced)], [], self._fetch())
+        except Error as error:
+            error.touched = ()  # The caller never had the array.
+            raise
+        return array
+
+    def load_into(
+        self,
+        state: State,
+        *,
+        rank: int | None = None,
+        strict: bool = True,
+        partial: bool = False,
+        rename: Rename | None = None,
+        cast: bool = False,
+        reduce: bool = False,
+        atomic: bool = False,
+        progress: Progress | None = None,
+    ) -> LoadReport:
+        """Fill the arrays of `state` in place. Names, shapes and dtypes are all checked first.
+
+        Args:
+            state: arrays, Shards and FlatShards by name, in any layouts.
+            rank: the loading rank, which sharded targets need.
+            strict: refuse targets that were not saved, and saved tensors that have no target.
+            partial: allow saved tensors that have no target, as a pipeline stage must.
+            rename: from a target's name to its name in the checkpoint: a dict or a function.
+            cast: convert where a target's dtype is not the saved one.
+            reduce: give the targets of unreduced gradients the sum or mean of their rows.
+            atomic: change nothing unless every byte has been read and verified. This holds a
+                second copy of the targets on the host.
+        """
+        matching = self._match(state, rank, rename, cast, reduce)
+        report, fetch = matching.report(), self._fetch(progress)
+        require_match(report, matching.problems, strict=strict, partial=partial, file=self.path)
+        if atomic:
+            deliver_staged(read_staged(self._reader, matching.wanted, fetch), matching.padding)
+        else:
+            fill(self._reader, matching.wanted, matching.padding, fetch)
+        return report
+
+    def check(
+        self,
+        state: State,
+        *,
+        rank: int | None = None,
+        partial: bool = False,
+        rename: Rename | None = None,
+        cast: bool = False,
+        reduce: bool = False,
+    ) -> list[Error]:
+        """Every way in which a prepared state differs from what was saved. Nothing is changed.
+
+        That is all that would stop a strict `load_into` with these arguments, and also the
+        trainability and the ties of Shards that declare them.
+        """
+        matching = self._match(state, rank, rename, cast, reduce)
+        return [*matching.problems, *matching.remarks, *name_faults(matching.report(), partial)]
+
+    def slots(self, parameter: str, optimizer: str = DEFAULT_OPTIMIZER) -> dict[str, TensorInfo]:
+        """The optimizer's tensors for a parameter, by slot. Empty if it never had any."""
+        catalog = self._reader.catalog
+        return {
+            slot: info
+            for name in reversed((parameter, *names_of(catalog, parameter)))  # READ-7
+            for slot, info in catalog.slots.get((optimizer, name), {}).items()
+        }
+
+    @cached_property
+    def quantized(self) -> Mapping[str, tuple[Quantized, Mapping[str, TensorInfo]]]:
+        """By name, each quantized weight and its tensors by component."""
+        return quantized_weights(self._reader.catalog.tensors.values())
+
+    def gradient_norm(self) -> float:
+        """The L2 norm of all pending gradients together, reduced, and with their loss scale."""
+        return saved_norm(self._reader, self._fetch())
+
+    def rank_values(
+        self, rank: int, world_size: int, *, policy: str | None = None
+    ) -> Mapping[str, Any]:
+        """The per-rank values for `rank` of a job of `world_size` ranks.
+
+        `rank_values(r, ckpt.value_ranks)` gives what rank r saved. Any other size needs a policy:
+        "cycle" gives rank r the values of saved rank `r % value_ranks`, and "fresh" gives none.
+        """
+        if policy not in (None, *_POLICIES):
+            raise Error(Code.INVALID_ARGUMENT, f"policy is one of {_POLICIES}, not {policy!r}")
+        if not integer(rank, "rank", code=Code.INVALID_ARGUMENT) < world_size:
+            raise Error(Code.INVALID_ARGUMENT, f"rank {rank} is not below world size {world_size}")
+        resized = world_size != self.value_ranks
+        if not self.value_ranks or (resized and policy == "fresh"):
+            return {}
+        if resized and policy is None:  # READ-5
+            raise Error(
+                Code.RESIZE_REFUSED,
+                f"{self.value_ranks} ranks saved values of their own, and {world_size} are loading;"
+                ' pass policy="cycle" or policy="fresh", or combine the saved ones yourself',
+                file=self.path,
+            )
+        return self._reader.rank_values(rank % self.value_ranks)
+
+    def _match(
+        self, state: State, rank: int | None, rename: Rename | None, cast: bool, reduce: bool
+    ) -> Matching:
+        matching = Matching(self._reader.catalog, rank, rename, cast, reduce)
+        matching.add_state(state)
+        matching.problems += twin_faults(self._reader, matching.twins, self._fetch())
+        return matching
+
+    def _fetch(self, progress: Progress | None = None) -> Fetch:
+        return Fetch(self._threads, self._verify, progress=progress)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.path!r}: {len(self.tensors)} tensors, {self.world_size} ranks>"

@@ -1,0 +1,99 @@
+"""Run planned reads: from stored chunks, through their CRCs, into arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from anyshard._collector import uncollected
+from anyshard._devices.device import CopyIn, Device, Receiver
+from anyshard._errors import Error, list_some
+from anyshard._options import BATCH_BYTES, Meter, Progress
+from anyshard._read.windows import Window, plan_windows
+from anyshard._storage.objects import ArrayReader, DamagedChunk
+from anyshard._threads import share_out
+
+ReadPlan = Mapping[ArrayReader, Sequence[CopyIn]]
+
+
+@dataclass
+class Fetch:
+    """One load's settings, and the tensors whose targets it has begun to change."""
+
+    threads: int = 1
+    verify: bool = True
+    window_bytes: int = BATCH_BYTES
+    progress: Progress | None = None
+    touched: set[str] = field(default_factory=set)
+
+    def run(self, plan: ReadPlan) -> None:
+        jobs = self._jobs(plan)
+        total = sum(_nbytes(*job) for each in jobs.values() for job in each)
+        meter = Meter(self.progress, total)
+        for device, each in jobs.items():
+            self._run_on(device, each, meter)
+
+    @uncollected()
+    def _jobs(self, plan: ReadPlan) -> dict[Device, list[tuple[ArrayReader, Window]]]:
+        jobs: dict[Device, list[tuple[ArrayReader, Window]]] = {}
+        for array, moves in plan.items():
+            for device in {move.memory.device for move in moves}:
+                own = [move for move in moves if move.memory.device is device]
+                windows = plan_windows(array.metadata, own, self.window_bytes)
+                jobs.setdefault(device, []).extend((array, window) for window in windows)
+        return jobs
+
+    def _run_on(self, device: Device, jobs: list[tuple[ArrayReader, Window]], meter: Meter) -> None:
+        def worker(taken: Iterator[tuple[ArrayReader, Window]]) -> None:
+            with device.receiver() as receiver:
+                for array, window in taken:
+                    self.touched.update([move.tensor for move in window.moves])
+                    try:
+                        self._read(array, window, receiver, device.is_host)
+                    except Error as error:
+                        raise _naming_tensors(error, array, window) from error.__cause__
+                    meter.advance(_nbytes(array, window))
+
+        share_out(jobs, worker, self.threads)
+
+    def _read(self, array: ArrayReader, window: Window, receiver: Receiver, is_host: bool) -> None:
+        start = window.chunks.start * array.metadata.chunk_bytes
+        staging = receiver.buffer(_nbytes(array, window))
+        direct = _in_place(window.moves, start, staging) if is_host else None
+        array.read(window.chunks, direct or [staging], verify=self.verify)
+        if direct is None:
+            receiver.scatter([CopyIn(m.copy.shifted(-start, 0), *m[1:]) for m in window.moves])
+
+
+def _nbytes(array: ArrayReader, window: Window) -> int:
+    return len(window.chunks) * array.metadata.chunk_bytes
+
+
+def _in_place(moves: list[CopyIn], start: int, staging: memoryview) -> list[memoryview] | None:
+    """Buffers that take the window straight into its targets, if each byte has one plain place.
+
+    What the chunks hold beyond the wanted bytes goes to `staging`, for the sake of the CRC.
+    """
+    buffers, at = [], 0
+    for copy, memory, _ in moves:
+        source = copy.source - start
+        if copy.shape or source < at:
+            return None
+        if source > at:
+            buffers.append(staging[at:source])
+        buffers.append(memory.span.data[copy.target : copy.target + copy.width])
+        at = source + copy.width
+    return [*buffers, staging[at:]]
+
+
+def _naming_tensors(error: Error, array: ArrayReader, window: Window) -> Error:
+    moves = window.moves
+    if isinstance(error, DamagedChunk):
+        start = error.chunk * array.metadata.chunk_bytes
+        stop = start + array.metadata.chunk_bytes
+        moves = [
+            move for move in moves if move.copy.source < stop and start < move.copy.source_stop
+        ]
+    first, *others = dict.fromkeys(move.tensor for move in moves)
+    also = f" (this also affects {list_some(map(repr, others))})" if others else ""
+    return Error(error.code, error.cause + also, tensor=first, file=error.file)

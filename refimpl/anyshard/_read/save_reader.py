@@ -1,0 +1,243 @@
+"""One committed save: find the stored pieces behind any region, and plan their reads."""
+
+from __future__ import annotations
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyshard import _limits
+from anyshard._collector import uncollected
+from anyshard._devices.device import CopyIn
+from anyshard._devices.host import memory_of
+from anyshard._documents import keys
+from anyshard._documents.catalog import Explicit, TensorInfo
+from anyshard._documents.envelope import parsing
+from anyshard._documents.index import StoredPiece
+from anyshard._documents.manifest import COMPRESSION, Manifest
+from anyshard._documents.part import Part
+from anyshard._errors import Code, Error, blame
+from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copies
+from anyshard._layout.coverage import check_cover
+from anyshard._layout.holders import pieces_near
+from anyshard._layout.region import Region
+from anyshard._options import BATCH_BYTES
+from anyshard._read.documents import read_pinned, require_root
+from anyshard._read.fetch import Fetch, ReadPlan
+from anyshard._read.part_reader import PartReader
+from anyshard._sources.source import Read
+from anyshard._state.matching import Target
+from anyshard._storage.locations import Location, follow_locator, open_store
+from anyshard._storage.objects import ArrayReader
+from anyshard._storage.store import Store
+from anyshard._threads import map_threads
+
+_MOST_NAMES_TO_SUGGEST_FROM = 5000
+_TAKEN_ON_TRUST = 2**26
+
+_PieceCopies = list[tuple[int, Region, tuple[Copy, ...]]]
+_Geometry = dict[
+    object, _PieceCopies
+]  # for one plan, in which many tensors differ only in their names
+
+
+class _PieceOverlap(NamedTuple):
+    save: SaveReader
+    rank: int
+    info: TensorInfo
+    region: Region
+    copies: tuple[Copy, ...]  # from the start of the piece, to that of the target's placement
+    target: Target
+
+
+class UnknownTensor(Error, KeyError):
+    """Also a KeyError, so that `in` and `get` work on a checkpoint's tensors."""
+
+
+class SaveReader:
+    """Reads the root and the manifest at once, and a part only when it is needed (READ-6).
+
+    Everything hangs from the root that was read, so a later commit cannot mix in (CORE-7).
+    """
+
+    @uncollected()
+    def __init__(self, store: Store, *, base: Location | None = None) -> None:
+        self.store = store
+        self.root = require_root(store)
+        key = keys.manifest(self.root.save_id)
+        with parsing(store.locate(key)):
+            self.manifest = Manifest.parse(
+                read_pinned(store, key, self.root.manifest_sha256), self.root
+            )
+        self.catalog = self.manifest.catalog
+        self._base_location = base
+        self._base: SaveReader | None = None
+        self._parts: dict[int, PartReader] = {}
+        self._explicit: dict[str, dict[Region, tuple[int, StoredPiece]]] = {}
+
+    def tensor(self, name: str) -> TensorInfo:
+        if (info := self.catalog.find(name)) is not None:
+            return info
+        names = list(self.catalog.tensors)[:_MOST_NAMES_TO_SUGGEST_FROM]
+        close = difflib.get_close_matches(name, names, n=1) if isinstance(name, str) else []
+        cause = "not in this checkpoint" + (f"; did you mean {close[0]!r}?" if close else "")
+        raise UnknownTensor(Code.UNKNOWN_TENSOR, cause, tensor=name, file=self.store.location)
+
+    def base(self) -> SaveReader | None:
+        if self._base is None and self.manifest.base is not None:
+            self._base = self._open_base(
+                self.manifest.base.manifest_sha256, self.manifest.base.locator
+            )
+        return self._base
+
+    def part(self, rank: int) -> PartReader:
+        if rank not in self._parts:
+            key = keys.part(self.root.save_id, rank)
+            with parsing(self.store.locate(key)):
+                data = read_pinned(self.store, key, self.manifest.parts[rank])
+                part = Part.parse(data, self.root.save_id, rank)
+                part.check_rank_values(self.catalog.world_size, self.catalog.value_ranks)
+            reader = PartReader(self.store, part, may_compress=COMPRESSION in self.root.features)
+            self._parts.setdefault(rank, reader)
+        return self._parts[rank]
+
+    @uncollected()
+    def plan(self, targets: Iterable[Target]) -> ReadPlan:
+        """Read and check every document that the targets need. No array changes yet."""
+        known: _Geometry = {}
+        overlaps = [overlap for target in targets for overlap in self._overlaps(target, known)]
+        overlaps.sort(key=attrgetter("rank"))  # A rank has few distinct regions; all ranks, many.
+        if self.store.lookups > 1:
+            needed = {(each.save, each.rank): each for each in overlaps}
+            map_threads(_moves, [[each] for each in needed.values()], self.store.lookups)
+        return _moves(overlaps)
+
+    def check_claims(self) -> None:
+        """Refuse a manifest that claims far more data than the indexes have chunks for.
+
+        Work on a whole checkpoint is shared out before any is read, at a cost that follows the
+        claim. An honest checkpoint passes after a few of its parts.
+        """
+        infos = self.catalog.tensors.values()
+        unbacked = sum(info.nbytes for info in infos if info.layout is not None) - _TAKEN_ON_TRUST
+        for rank in range(self.catalog.world_size):
+            if unbacked > 0:
+                unbacked -= sum(map(len, self.part(rank).index().crcs)) * _limits.CHUNK_BYTES
+        if unbacked > 0:
+            cause = "the manifest lists far more tensor data than the parts hold"
+            raise Error(Code.GAP, cause, file=self.store.locate(keys.manifest(self.root.save_id)))
+        if (base := self.base()) is not None:
+            base.check_claims()
+
+    def stored_piece(self, info: TensorInfo, rank: int, region: Region) -> StoredPiece:
+        """Where the piece that the manifest expects of `rank` is stored."""
+        if isinstance(info.layout, Explicit):
+            return self._explicit_pieces(info)[region][1]
+        part = self.part(rank)
+        pieces = part.pieces(info)
+        if len(pieces) != 1 or pieces[0].region != region:  # IDX-3
+            found = " and ".join(str(piece.region) for piece in pieces[:3]) or "nothing"
+            cause = f"its layout has rank {rank} store {region}, but the index lists {found}"
+            raise Error(Code.INVALID_DOCUMENT if pieces else Code.GAP, cause, file=part.index_file)
+        return pieces[0]
+
+    def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
+        memory, targets, offset = memory_of(np.asarray(buffer)), [], 0
+        for info, region in reads:
+            targets.append(
+                Target(info.name, packed_placement(region, info.dtype.itemsize, offset), memory)
+            )
+            offset += region.size * info.dtype.itemsize
+        Fetch(window_bytes=min(len(buffer), BATCH_BYTES)).run(self.plan(targets))
+
+    def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
+        pieces = self._explicit_pieces(self.catalog.tensors[info.name])
+        return [(rank, region) for region, (rank, _) in pieces.items()]
+
+    def rank_values(self, rank: int) -> Mapping[str, Any]:
+        return self.part(rank % self.catalog.world_size).part.rank_values.get(rank, {})
+
+    def _overlaps(self, target: Target, known: _Geometry) -> Iterator[_PieceOverlap]:
+        info = self.catalog.tensors[target.name]
+        if info.layout is None:
+            base = self.base()
+            assert base is not None  # The parser has seen to that.
+            yield from base._overlaps(target, known)
+            return
+        # Without its offset, a placement is one that many tensors share.
+        (wanted, _, strides), itemsize = target.placement, info.dtype.itemsize
+        found: _PieceCopies | None
+        if isinstance(info.layout, Explicit):
+            found = _copies_from(self.explicit_pieces(info), wanted, strides, itemsize)
+        else:
+            key = info.shape, id(info.layout), info.replica, wanted, strides, itemsize
+            if (found := known.get(key)) is None:
+                near = pieces_near(info.shape, info.layout, info.replica, wanted)
+                found = known[key] = _copies_from(near, wanted, strides, itemsize)
+        for rank, region, copies in found:
+            yield _PieceOverlap(self, rank, info, region, copies, target)
+
+    def _explicit_pieces(self, info: TensorInfo) -> dict[Region, tuple[int, StoredPiece]]:
+        if info.name not in self._explicit:
+            assert isinstance(info.layout, Explicit)
+            with blame(tensor=info.name, file=self.store.locate(self.root.save_id)):
+                ranks = info.layout.ranks
+                found = [(rank, piece) for rank in ranks for piece in self.part(rank).pieces(info)]
+                check_cover(info.shape, [(rank, piece.region) for rank, piece in found])  # CORE-5
+            self._explicit[info.name] = {piece.region: (rank, piece) for rank, piece in found}
+        return self._explicit[info.name]
+
+    def _open_base(self, manifest_sha256: str, locator: str | None) -> SaveReader:  # READ-4
+        def refused(cause: str, tensor: str | None = None) -> Error:
+            return Error(Code.BASE_MISMATCH, cause, tensor=tensor, file=self.store.location)
+
+        location = self._base_location or (locator and follow_locator(self.store, locator))
+        if not location:
+            raise refused("it is a delta, and needs base= (--base) to say where its base is")
+        store = open_store(location)
+        try:
+            base = SaveReader(store)
+        except Error as error:
+            if error.code not in (Code.NOT_FOUND, Code.NOT_A_CHECKPOINT):
+                raise
+            raise refused(
+                f"its base is not at {store.location}; give it as base= (--base)"
+            ) from None
+        if base.root.manifest_sha256 != manifest_sha256:
+            raise refused(f"{store.location} is not the base that it was saved against")
+        if base.manifest.base is not None:
+            raise refused(f"its base, {store.location}, is a delta too")
+        for info in self.catalog.tensors.values():
+            theirs = base.catalog.tensors.get(info.name)
+            if info.layout is None and (
+                not theirs or (theirs.shape, theirs.dtype) != (info.shape, info.dtype)
+            ):
+                raise refused("the base does not have it with this shape and dtype", info.name)
+        return base
+
+
+def _copies_from(
+    pieces: Iterable[tuple[int, Region]], wanted: Region, strides: tuple[int, ...], itemsize: int
+) -> _PieceCopies:
+    target = Placement(wanted, 0, strides)
+    return [
+        (rank, region, copies)
+        for rank, region in pieces
+        if (copies := plan_copies(packed_placement(region, itemsize), target, itemsize))
+    ]
+
+
+def _moves(overlaps: Iterable[_PieceOverlap]) -> ReadPlan:
+    plan: defaultdict[ArrayReader, list[CopyIn]] = defaultdict(list)
+    with blame() as culprit:
+        for save, rank, info, region, copies, (_, placement, memory) in overlaps:
+            culprit.tensor = info.name
+            piece = save.stored_piece(info, rank, region)
+            moves, start = plan[save.part(rank).array_of(piece)], piece.offset * info.dtype.itemsize
+            for copy in copies:
+                moves.append(CopyIn(copy.shifted(start, placement.offset), memory, info.name))
+    return plan

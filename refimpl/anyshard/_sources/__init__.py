@@ -1,0 +1,1 @@
+"""Anything that holds logical tensors, and views of it under other names or dtypes."""

@@ -1,0 +1,69 @@
+"""A Source whose tensors are another's, under other names or in other dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from anyshard._casting import cast_into
+from anyshard._documents.catalog import Catalog, TensorInfo
+from anyshard._dtypes import Array, DType
+from anyshard._layout.boxes import runs
+from anyshard._layout.region import Region
+from anyshard._sources.problems import report
+from anyshard._sources.source import Read, Source, nbytes_of
+
+_LEAST_BYTES = 2**16
+
+
+def is_float(dtype: DType) -> bool:
+    return "float" in dtype.name
+
+
+@dataclass(frozen=True)
+class AdaptedSource:
+    """`origins` has, for each tensor of `catalog`, the tensor of `inner` that it is read from."""
+
+    inner: Source
+    catalog: Catalog
+    origins: Mapping[str, TensorInfo]
+    _overflowed: set[str] = field(default_factory=set, init=False, repr=False)
+
+    def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
+        for is_cast, group in groupby(reads, self._is_cast):
+            run = list(group)
+            share, buffer = buffer[: nbytes_of(run)], buffer[nbytes_of(run) :]
+            if is_cast:
+                self._read_cast(run, share)
+            else:
+                self.inner.read_regions([(self.origins[i.name], at) for i, at in run], share)
+
+    def explicit_pieces(self, info: TensorInfo) -> Sequence[tuple[int, Region]]:
+        return self.inner.explicit_pieces(self.origins[info.name])
+
+    def rank_values(self, rank: int) -> Mapping[str, Any]:
+        return self.inner.rank_values(rank)
+
+    def _is_cast(self, read: Read) -> bool:
+        return self.origins[read[0].name].dtype != read[0].dtype
+
+    def _read_cast(self, reads: Sequence[Read], buffer: memoryview) -> None:
+        scratch = np.empty(max(len(buffer) // 2, _LEAST_BYTES), np.uint8)
+        for info, region in reads:
+            origin = self.origins[info.name]
+            for part in runs(region, len(scratch) // origin.dtype.itemsize):
+                saved = scratch[: part.size * origin.dtype.itemsize]
+                self.inner.read_regions([(origin, part)], saved.data)
+                self._cast(
+                    info, saved.view(origin.dtype), np.frombuffer(buffer, info.dtype, part.size)
+                )
+                buffer = buffer[part.size * info.dtype.itemsize :]
+
+    def _cast(self, info: TensorInfo, saved: Array, target: Array) -> None:
+        if not cast_into(target, saved) and info.name not in self._overflowed:
+            self._overflowed.add(info.name)
+            report(f"tensor {info.name!r} has numbers that are too large for {target.dtype}")

@@ -1,0 +1,1 @@
+"""Work on whole checkpoints: rewrite, reshard, verify and compare them."""

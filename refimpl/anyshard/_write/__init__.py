@@ -1,0 +1,1 @@
+"""From arrays into a checkpoint, and its commit."""

@@ -1,0 +1,148 @@
+"""The commit: the manifest, created once, and then the root, swapped conditionally."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from anyshard._documents import keys
+from anyshard._documents.catalog import check_catalog
+from anyshard._documents.envelope import parsing, sha256
+from anyshard._documents.manifest import BASE, Manifest, Root, is_tombstone, replaced_by
+from anyshard._errors import Code, Error, list_some
+from anyshard._read.documents import current_root, is_save, read_if_present
+from anyshard._storage.locations import Location, open_store
+from anyshard._storage.store import Store
+from anyshard._write.commit_checks import assemble
+from anyshard._write.delta import Inheritance, inherit_from
+from anyshard._write.garbage import abandon, remove_replaced, written_in
+from anyshard._write.part_writer import Receipt
+
+_OVERWRITE = "pass overwrite=True (--overwrite)"
+
+
+def commit(
+    path: Location,
+    *,
+    save_id: str,
+    receipts: Iterable[Receipt] | None = None,
+    base: Location | None = None,
+    inherit: Iterable[str] | None = None,
+    overwrite: bool = False,
+    fsync: bool = True,
+) -> None:
+    """Check that the parts of a save are complete and agree, then publish them atomically.
+
+    Calling it again for the same save is harmless.
+
+    Args:
+        receipts: what each rank's `save_part` returned. No other parts are then accepted.
+        base: a checkpoint that supplies the tensors which this one does not store.
+        inherit: which tensors it supplies. By default, all but optimizer state and gradients.
+        overwrite: replace the checkpoint at `path`. It stays whole until the new one is.
+    """
+    keys.check_save_id(save_id)
+    store = open_store(path, fsync=fsync)
+    given = None if receipts is None else list(receipts)
+    commit_save(store, save_id, given, inherit_from(base, inherit, store), overwrite=overwrite)
+
+
+def commit_save(
+    store: Store,
+    save_id: str,
+    receipts: Sequence[Receipt] | None,
+    inheritance: Inheritance | None,
+    *,
+    overwrite: bool,
+) -> None:
+    old, old_bytes = current_root(store) or (None, None)
+    is_committed = old is not None and old.save_id == save_id
+    if old is not None and not is_committed and not overwrite:  # COM-8
+        raise _occupied(store)
+
+    key = keys.manifest(save_id)
+    replaces = old_bytes and sha256(old_bytes)
+    if (earlier := read_if_present(store, key)) is not None:  # COM-9
+        with parsing(store.locate(key)):
+            if is_tombstone(earlier):
+                raise _lost(store, f"gc has removed save {save_id}")
+            if not is_committed and replaced_by(earlier) != replaces:
+                raise _lost(store, f"another save was committed ahead of {save_id}")
+            replaces = replaced_by(earlier)
+
+    catalog, part_digests, features, objects = assemble(store, save_id, receipts)
+    if inheritance is not None:
+        catalog, features = inheritance.added_to(catalog), features | {BASE}
+    check_catalog(catalog)  # COM-11
+    base = inheritance.base if inheritance else None
+    manifest = Manifest(save_id, catalog, part_digests, replaces or None, base).encode()
+    if not store.create(key, manifest) and read_if_present(store, key) != manifest:  # COM-7
+        raise _lost(store, f"gc or a different commit has claimed save {save_id}")
+    present = written_in(store, save_id)
+    if not objects <= {entry.key for entry in present}:  # COM-7
+        raise _lost(store, f"gc has removed save {save_id}")  # And its tombstone, meanwhile.
+    # Without its receipt, a rank may have stopped just before it made its part durable.
+    store.flush(() if receipts else [keys.part(save_id, rank) for rank in range(len(part_digests))])
+
+    if not is_committed:
+        _publish(store, Root(save_id, sha256(manifest), features).encode(), old_bytes, overwrite)
+    store.flush([keys.ROOT])
+    with suppress(Error):  # The commit stands, and gc clears what is left.
+        if old is not None and not is_committed:  # COM-10
+            remove_replaced(store, old)
+        # Arrays that no part names: a rank's earlier try left them, or a later one is in vain.
+        if strays := [e.key for e in present if e.key not in objects and e.key.count("/") == 3]:
+            store.delete(strays)
+
+
+def check_destination(store: Store, *, overwrite: bool, own: str | None = None) -> None:
+    """Refuse, before any work is done, a place that is taken by anything but the save `own`."""
+    if (current := current_root(store)) is not None:
+        if not overwrite and current[0].save_id != own:
+            raise _occupied(store)
+    elif not overwrite and (strangers := [name for name in _strangers(store) if name != own]):
+        shown = list_some(strangers, 3)
+        cause = f"the folder holds other files ({shown}); {_OVERWRITE} to save beside them"
+        raise Error(Code.EXISTS, cause, file=store.location)
+
+
+@contextmanager
+def new_save(store: Store, *, overwrite: bool) -> Iterator[str]:
+    """A save id for a writer that is alone with it, and so can clear up after a failure."""
+    check_destination(store, overwrite=overwrite)
+    save_id, was_absent = keys.new_save_id(), store.children() is None
+    try:
+        yield save_id
+    except BaseException:
+        with suppress(Error):
+            abandon(store, save_id)
+            if was_absent:
+                store.remove_if_empty()
+        raise
+
+
+def _publish(store: Store, root: bytes, old: bytes | None, overwrite: bool) -> None:  # COM-7
+    done = store.create(keys.ROOT, root) if old is None else store.swap(keys.ROOT, old, root)
+    if not done and read_if_present(store, keys.ROOT) != root:
+        raise _lost(store, "another save was committed first") if overwrite else _occupied(store)
+
+
+def _strangers(store: Store) -> list[str]:
+    return [
+        name
+        for name in store.children() or []
+        if not (name.startswith(".") or keys.NEW_SAVE_ID.fullmatch(name) or is_save(store, name))
+        and name != keys.ROOT  # It has only just been committed, and the commit will say so.
+    ]
+
+
+def _occupied(store: Store) -> Error:
+    return Error(
+        Code.EXISTS,
+        f"a checkpoint is already here; {_OVERWRITE} to replace it",
+        file=store.location,
+    )
+
+
+def _lost(store: Store, cause: str) -> Error:
+    return Error(Code.CONFLICT, cause, file=store.location)

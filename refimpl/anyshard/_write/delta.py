@@ -1,0 +1,61 @@
+"""What a delta checkpoint takes from its base when it is committed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from anyshard._documents.catalog import Catalog, TensorInfo, as_names
+from anyshard._documents.manifest import Base
+from anyshard._errors import Code, Error
+from anyshard._read.save_reader import SaveReader
+from anyshard._storage.locations import Location, open_store, relative_locator
+from anyshard._storage.store import Store
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    base: Base
+    tensors: tuple[TensorInfo, ...]
+
+    def added_to(self, catalog: Catalog) -> Catalog:
+        """`catalog`, and the inherited tensors under those of their names that it leaves free."""
+        inherited = {}
+        for info in self.tensors:
+            if catalog.find(info.name) is None:
+                aliases = tuple(alias for alias in info.aliases if catalog.find(alias) is None)
+                inherited[info.name] = replace(info, layout=None, replica=0, aliases=aliases)
+            elif lost := [alias for alias in info.aliases if catalog.find(alias) is None]:
+                cause = f"the base ties it to {lost[0]!r}; save it with that alias, or save both"
+                raise Error(Code.BASE_MISMATCH, cause, tensor=info.name)
+        return replace(catalog, tensors={**inherited, **catalog.tensors})
+
+
+def inherit_from(
+    base: Location | None, names: Iterable[str] | None, store: Store
+) -> Inheritance | None:
+    if base is None:
+        if names is not None:
+            raise Error(Code.INVALID_ARGUMENT, "inherit= needs base=")
+        return None
+    reader = SaveReader(open_store(base))
+    if reader.manifest.base is not None:  # MOD-8
+        cause = "it is a delta itself, so it cannot be a base; materialize it first"
+        raise Error(Code.BASE_MISMATCH, cause, file=reader.store.location)
+    if names is None:  # The optimizer state of another run is not this run's.
+        tensors = [info for info in reader.catalog.tensors.values() if info.parameter is None]
+    else:
+        tensors = [reader.tensor(name) for name in as_names(names, "an inherited name")]
+    # Whatever the base's run trained, this one has left unchanged.
+    frozen = [replace(info, trainable=False) if info.trainable else info for info in tensors]
+    return Inheritance(pin(reader, store), tuple(frozen))
+
+
+def pin(base: SaveReader, store: Store) -> Base:
+    """How a delta in `store` refers to `base`."""
+    locator = relative_locator(store, base.store)
+    if locator == ".":
+        raise Error(
+            Code.INVALID_ARGUMENT, "a delta cannot replace its own base", file=store.location
+        )
+    return Base(base.root.manifest_sha256, locator)

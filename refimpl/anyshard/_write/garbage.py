@@ -1,0 +1,156 @@
+"""Remove saves that can never be committed (spec/writers.md, "Collecting garbage")."""
+
+from __future__ import annotations
+
+import re
+import time
+from typing import NamedTuple
+
+from anyshard._documents import keys
+from anyshard._documents.envelope import sha256
+from anyshard._documents.manifest import TOMBSTONE, Root, is_tombstone, replaced_by
+from anyshard._errors import Code, Error
+from anyshard._read.documents import current_root, read_if_present, read_pinned, require_root
+from anyshard._storage.locations import Location, open_store
+from anyshard._storage.store import Store, StoredObject
+
+DEFAULT_MIN_AGE = 3600.0
+
+_STAGED_ROOT = re.compile(r"\.zarr\.json\.[0-9a-f]{12}\.tmp")
+
+
+class DeadSave(NamedTuple):
+    save_id: str
+    nbytes: int
+
+
+def gc(
+    path: Location, *, min_age: float = DEFAULT_MIN_AGE, dry_run: bool = False
+) -> list[DeadSave]:
+    """Remove abandoned and replaced saves under `path`, and return them.
+
+    Args:
+        min_age: leave a save that was written to in the last so many seconds.
+        dry_run: only say what would go.
+    """
+    if not min_age >= 0:
+        raise Error(Code.INVALID_ARGUMENT, f"min_age must not be negative, and is {min_age}")
+    store = open_store(path)
+    children = store.children()
+    if children is None:
+        require_root(store)
+    _check_root(store)
+
+    def is_old(entries: list[StoredObject]) -> bool:
+        now = time.time()
+        return not min_age or all(now - entry.modified >= min_age for entry in entries)
+
+    dead = []
+    for name in children or []:
+        if keys.SAVE_ID.fullmatch(name):
+            entries = written_in(store, name)
+            if entries and is_old(entries) and _collect(store, name, entries, dry_run):
+                dead.append(DeadSave(name, sum(entry.size for entry in entries)))
+        elif _STAGED_ROOT.fullmatch(name) and not dry_run:
+            staged = [entry for entry in store.entries(name) if entry.key == name]
+            store.delete([entry.key for entry in staged if is_old(staged)])
+    return dead
+
+
+def written_in(store: Store, save_id: str) -> list[StoredObject]:  # GC-3
+    """The objects of a save, without whatever else has been put among them."""
+    return [
+        entry
+        for entry in store.entries(save_id)
+        if keys.WRITTEN_IN_SAVE.fullmatch(entry.key, len(save_id) + 1)
+    ]
+
+
+def remove_save(store: Store, save_id: str) -> None:
+    _remove(store, save_id, written_in(store, save_id))
+
+
+def remove_replaced(store: Store, root: Root) -> None:
+    """Remove the save that `root` named, if it is one: a root can name any folder (GC-3)."""
+    manifest = read_if_present(store, keys.manifest(root.save_id))
+    if manifest is not None and sha256(manifest) == root.manifest_sha256:
+        remove_save(store, root.save_id)
+
+
+def abandon(store: Store, save_id: str) -> None:
+    """Remove a save that only the caller could commit, unless it may yet prove committed."""
+    manifest = read_if_present(store, keys.manifest(save_id))
+    if (
+        manifest is None
+        or is_tombstone(manifest)
+        or _is_overtaken(store, save_id, replaced_by(manifest))
+    ):
+        remove_save(store, save_id)
+
+
+def _check_root(store: Store) -> None:  # GC-1
+    """A damaged root would make the only good save look dead."""
+    current = current_root(store)
+    while current is not None:
+        root = current[0]
+        try:
+            read_pinned(store, keys.manifest(root.save_id), root.manifest_sha256)
+            return
+        except Error as error:
+            earlier, current = current, current_root(store)
+            if current == earlier:  # So the save has not merely been replaced since.
+                error.cause += "; the root may be damaged, so gc removes nothing"
+                raise
+
+
+def _collect(store: Store, save_id: str, entries: list[StoredObject], dry_run: bool) -> bool:
+    """Only `entries`, listed before the verdict, may go: what came later has not been judged."""
+    key = keys.manifest(save_id)
+    manifest = read_if_present(store, key)
+    others = [entry for entry in entries if entry.key != key]
+    if manifest is None:
+        root = current_root(store)
+        if root is not None and root[0].save_id == save_id:  # GC-1
+            return False
+        if all(entry.key.count("/") == 1 for entry in entries):
+            return False  # No rank wrote here. It may be another checkpoint, about to get its root.
+        if not dry_run:
+            if not store.create(key, TOMBSTONE):  # GC-2
+                return False
+            store.flush()
+            # The tombstone stays until a later gc, against a writer that is only slow.
+            _remove(store, save_id, others)
+        return True
+    try:
+        buried = is_tombstone(manifest)
+        replaces = None if buried else replaced_by(manifest)
+    except Error:
+        return False  # GC-3: not known to be ours.
+    if not buried and not _is_overtaken(store, save_id, replaces):
+        return False
+    if not dry_run:
+        _remove(store, save_id, entries)
+    return not buried or bool(others)
+
+
+def _is_overtaken(store: Store, save_id: str, replaces: str | None) -> bool:  # GC-1
+    """Whether the root, read after the manifest, rules a save out for good.
+
+    Where the root is gone, the save may be the only copy, and nothing has overtaken it.
+    """
+    current = current_root(store)
+    if current is None or current[0].save_id == save_id:
+        return False
+    if replaces == sha256(current[1]):
+        return False  # Its commit can still succeed.
+    store.flush([keys.ROOT])  # COM-10: whoever swapped the root may have stopped before this.
+    return True
+
+
+def _remove(store: Store, save_id: str, entries: list[StoredObject]) -> None:  # GC-2
+    """Parts go first and the manifest last, so that a save cut off halfway is known to be dead."""
+    manifest = keys.manifest(save_id)
+    others = [entry.key for entry in entries if entry.key != manifest]
+    store.delete(sorted(others, key=lambda key: (key.count("/"), key)))
+    if len(others) < len(entries):
+        store.delete([manifest])

@@ -1,0 +1,109 @@
+"""Plan a rank's arrays: which pieces go where, in which objects and batches. No I/O."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
+
+from anyshard import _dtypes, _limits
+from anyshard._collector import uncollected
+from anyshard._documents import keys
+from anyshard._documents.arrays import ArrayMetadata
+from anyshard._documents.catalog import TensorInfo
+from anyshard._layout.integers import ceil_div, round_up
+from anyshard._layout.region import Region, subrange
+from anyshard._options import MIB, WriteSettings
+
+_OBJECT_BYTES = (16 * MIB, 256 * MIB)
+_CACHE_LINE = 64
+
+
+class Feed(Protocol):
+    """Where the bytes of pieces come from: the caller's arrays, or another checkpoint."""
+
+    def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
+        """Each batch's pieces end to end, valid until the next batch is asked for."""
+
+
+class Piece(NamedTuple):
+    tensor: TensorInfo
+    region: Region
+    feed: Feed
+    origin: Any = None  # for the feed's own use
+
+    @property
+    def nbytes(self) -> int:
+        return self.region.size * self.tensor.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class PackedArray:
+    name: str
+    metadata: ArrayMetadata
+    pieces: list[Piece]
+    offsets: list[int]  # each piece's first element, and then the array's length
+
+    def batches(self, chunks: range, batch_bytes: int) -> list[list[Piece]]:
+        """The content of `chunks` in batches of whole chunks, with pieces cut at the edges."""
+        length = self.metadata.chunk_length
+        step = max(batch_bytes // self.metadata.chunk_bytes, 1) * length
+        stop = min(chunks.stop * length, self.metadata.length)
+        return [
+            list(pieces_between(self.pieces, self.offsets, start, min(start + step, stop)))
+            for start in range(chunks.start * length, stop, step)
+        ]
+
+
+def pieces_between(
+    pieces: Sequence[Piece], offsets: Sequence[int], start: int, stop: int
+) -> Iterator[Piece]:
+    """Elements `start` to `stop` of pieces that lie end to end at `offsets`."""
+    for number in range(bisect_right(offsets, start) - 1, len(pieces)):
+        piece, first, last = pieces[number], offsets[number], offsets[number + 1]
+        if first >= stop:
+            return
+        if first < start or last > stop:
+            region = subrange(piece.region, max(start - first, 0), min(stop, last) - first)
+            piece = piece._replace(region=region)
+        yield piece
+
+
+@uncollected()
+def pack(pieces: Iterable[Piece], settings: WriteSettings) -> list[PackedArray]:
+    """One array per role and dtype, so that a load of the weights reads no optimizer state."""
+    groups: defaultdict[tuple[str, _dtypes.DType, Feed], list[Piece]] = defaultdict(list)
+    total = 0
+    for piece in pieces:
+        groups[piece.tensor.role, piece.tensor.dtype, piece.feed].append(piece)
+        total += piece.nbytes
+    # A file system lets one thread write to a file at a time, so each thread needs its own.
+    least, most = _OBJECT_BYTES
+    object_bytes = settings.object_bytes or min(max(total // (4 * settings.threads), least), most)
+    arrays = []
+    for (role, dtype, _), group in groups.items():
+        offsets = [0, *accumulate(piece.region.size for piece in group)]
+        name = keys.new_node_name(f"{role}.{_dtypes.name_of(dtype)}")
+        arrays.append(
+            PackedArray(name, _shaped(dtype, offsets[-1], object_bytes, settings), group, offsets)
+        )
+    return arrays
+
+
+def _shaped(
+    dtype: _dtypes.DType, length: int, object_bytes: int, settings: WriteSettings
+) -> ArrayMetadata:
+    """Chunks and objects as equal as can be, so the last chunk needs little padding."""
+    longest = max(min(settings.chunk_bytes, object_bytes) // dtype.itemsize, 1)
+    aligned = round_up(_even_share(length, longest), _CACHE_LINE // dtype.itemsize)
+    chunk_length = min(aligned, longest, length)
+    most = min(max(object_bytes // (chunk_length * dtype.itemsize), 1), _limits.CHUNKS_PER_OBJECT)
+    chunks_per_object = _even_share(ceil_div(length, chunk_length), most)
+    return ArrayMetadata(dtype, length, chunk_length, chunks_per_object, settings.compression)
+
+
+def _even_share(total: int, most: int) -> int:
+    return ceil_div(total, ceil_div(total, most))

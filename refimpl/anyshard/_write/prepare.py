@@ -1,0 +1,227 @@
+"""From a caller's state to the content of its part. Every check comes before any write."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import chain
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyshard._collector import uncollected
+from anyshard._devices import intake
+from anyshard._devices.device import CopyOut, Device, Memory
+from anyshard._documents.catalog import (
+    DEFAULT_OPTIMIZER,
+    Catalog,
+    Explicit,
+    Optimizer,
+    TensorInfo,
+    check_catalog,
+    everywhere,
+)
+from anyshard._documents.merge import differences
+from anyshard._documents.values import decode_named, encode_named
+from anyshard._errors import Code, Error, blame
+from anyshard._layout.copies import (
+    Copy,
+    inner_padding,
+    packed_placement,
+    plan_copies,
+    view_placement,
+)
+from anyshard._layout.holders import replica_count, replica_number
+from anyshard._layout.integers import as_shape
+from anyshard._layout.layout import Layout, as_layout
+from anyshard._layout.region import Region
+from anyshard._layout.view import View
+from anyshard._options import BATCH_BYTES, WriteSettings
+from anyshard._state.shards import (
+    Shard,
+    State,
+    check_local_shape,
+    describe_tensor,
+    entries_of,
+    tensors_of_entry,
+    view_of,
+)
+from anyshard._storage.codecs import crc32c
+from anyshard._threads import map_threads
+from anyshard._write.packing import Feed, Piece, pieces_between
+from anyshard._write.part_writer import PartContent, declare
+from anyshard._write.replicas import spread_over_replicas
+
+Optimizers = Optimizer | Mapping[str, Optimizer]
+
+
+@dataclass(frozen=True, eq=False)
+class ArrayFeed:
+    """Feeds pieces from arrays on one device. A piece's origin is its _Local."""
+
+    device: Device
+
+    def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
+        return self.device.gather([_extract(piece) for piece in batch] for batch in batches)
+
+
+class _Local(NamedTuple):
+    info: TensorInfo
+    shard: Shard
+    view: View
+    memory: Memory
+
+
+@uncollected()
+def prepare_part(
+    state: State,
+    rank: int,
+    world_size: int,
+    settings: WriteSettings,
+    optimizers: Optimizers | None,
+    values: Mapping[str, Any] | None,
+    rank_values: Mapping[str, Any] | None,
+) -> PartContent:
+    held = list(_locals(state, rank, world_size))
+    tensors = _tensors(held)
+    pinned = {local.info.name for local in held if local.shard.source_rank is not None}
+    if isinstance(optimizers, Optimizer):
+        optimizers = {DEFAULT_OPTIMIZER: optimizers}
+    catalog = Catalog(world_size, tensors, optimizers or {}, values or {}, world_size)
+    check_catalog(catalog)
+    spread = spread_over_replicas(info for name, info in tensors.items() if name not in pinned)
+    catalog = replace(catalog, tensors=tensors | spread)
+
+    stored, compared = [], []
+    feeds = {device: ArrayFeed(device) for device in {local.memory.device for local in held}}
+    for local in held:
+        info, region = catalog.tensors[local.info.name], local.view.region
+        if local.view.box != region.shape and not local.shard.discard_padding:
+            _check_padding(local)
+        if not region.size:
+            continue
+        piece = Piece(info, region, feeds[local.memory.device], local)
+        if not isinstance(info.layout, Layout) or replica_count(info.layout) == 1:
+            stored.append(piece)
+            continue
+        if replica_number(info.layout, rank) == info.replica:
+            stored.append(piece)
+        if info.name not in pinned:  # WRI-5
+            compared.append(piece)
+
+    own_values = decode_named({"": encode_named(rank_values or {})}, "")  # A checked copy.
+    declaration = declare(catalog, settings)
+    return PartContent(
+        rank,
+        declaration,
+        stored,
+        _replica_crcs(compared, settings.threads),
+        {rank: own_values} if own_values else {},
+    )
+
+
+def _locals(state: State, rank: int, world_size: int) -> Iterator[_Local]:
+    default = everywhere(world_size)
+    with blame() as culprit:
+        for key, value in entries_of(state):
+            culprit.tensor = key
+            for name, shard, memory in tensors_of_entry(key, value, rank, intake.readable):
+                culprit.tensor = name
+                yield _local(name, shard, memory, rank, default)
+
+
+def _local(name: str, shard: Shard, memory: Memory, rank: int, default: Layout) -> _Local:
+    layout = default if shard.layout is None else as_layout(shard.layout)
+    layout.mesh._check_world(default.mesh.size)
+    if shard.shape is None and (layout.steps or shard.region is not None):
+        raise Error(
+            Code.INVALID_ARGUMENT, "a Shard with a layout or region needs the logical shape"
+        )
+    shape = memory.shape if shard.shape is None else as_shape(shard.shape)
+    view = view_of(shape, shard.layout, shard.region, rank)
+    info = describe_tensor(
+        name, shard, shape, memory.dtype, layout if shard.region is None else Explicit()
+    )
+    if shard.source_rank is not None:
+        replica = replica_number(layout, shard.source_rank) if shard.region is None else None
+        if replica is None:
+            raise Error(Code.INVALID_ARGUMENT, f"source_rank {shard.source_rank} holds no replica")
+        info = replace(info, replica=replica)
+    return _Local(info, shard, view, check_local_shape(memory, view, shard, rank))
+
+
+def _tensors(held: list[_Local]) -> dict[str, TensorInfo]:
+    tensors: dict[str, TensorInfo] = {}
+    for local in held:
+        info = local.info
+        known = tensors.setdefault(info.name, info)
+        if known is not info and (isinstance(info.layout, Layout) or differences(known, info)):
+            cause = "the state has it twice, and not as two regions of one tensor"
+            raise Error(Code.INVALID_ARGUMENT, cause, tensor=info.name)
+    return tensors
+
+
+def _extract(piece: Piece) -> CopyOut:
+    _, _, view, memory = piece.origin
+    region, itemsize = piece.region, memory.dtype.itemsize
+    copies = _copies_out(view, memory.strides, memory.offset, region, itemsize)
+    return CopyOut(memory, copies, region.size * itemsize)
+
+
+@lru_cache(maxsize=4096)
+def _copies_out(
+    view: View, strides: tuple[int, ...], offset: int, region: Region, itemsize: int
+) -> tuple[Copy, ...]:
+    return plan_copies(
+        view_placement(view, strides, offset), packed_placement(region, itemsize), itemsize
+    )
+
+
+def _replica_crcs(pieces: list[Piece], threads: int) -> dict[str, int]:
+    """Small pieces go together, as a GPU would otherwise be waited for once for each."""
+    jobs: list[list[Piece]] = []
+    filling: dict[Feed, tuple[list[Piece], int]] = {}
+    for piece in pieces:
+        job, room = filling.get(piece.feed, ([], 0))
+        if piece.nbytes > room:
+            job, room = [], BATCH_BYTES
+            jobs.append(job)
+        job.append(piece)
+        filling[piece.feed] = job, room - piece.nbytes
+    found = {name: crc for crcs in map_threads(_crcs_of, jobs, threads) for name, crc in crcs}
+    return {piece.tensor.name: found[piece.tensor.name] for piece in pieces}
+
+
+def _crcs_of(pieces: list[Piece]) -> list[tuple[str, int]]:
+    """For one piece of any size, or several that fit in a batch."""
+    batches = [pieces]
+    if pieces[0].nbytes > BATCH_BYTES:
+        size, step = pieces[0].region.size, BATCH_BYTES // pieces[0].tensor.dtype.itemsize
+        batches = [
+            list(pieces_between(pieces, [0, size], at, at + step)) for at in range(0, size, step)
+        ]
+    buffers = chain.from_iterable(pieces[0].feed.stream(batches))
+    crcs, buffer = [], memoryview(b"")
+    for piece in pieces:
+        crc, remaining = 0, piece.nbytes
+        while remaining:
+            buffer = buffer or next(buffers)
+            taken, buffer = buffer[:remaining], buffer[remaining:]
+            crc, remaining = crc32c([taken], crc), remaining - len(taken)
+        crcs.append((piece.tensor.name, crc))
+    return crcs
+
+
+def _check_padding(local: _Local) -> None:  # WRI-3
+    memory = local.memory
+    copies = inner_padding(local.view, memory.strides, memory.offset, memory.dtype.itemsize)
+    batches = [[CopyOut(memory, [copy], copy.nbytes)] for copy in copies]
+    for buffers in memory.device.gather(batches):
+        if any(np.frombuffer(buffer, np.uint8).any() for buffer in buffers):
+            raise Error(
+                Code.NONZERO_PADDING,
+                f"its padding beyond shape {local.info.shape} is not zero, and would be lost;"
+                " save the padded shape, or pass discard_padding=True",
+                tensor=local.info.name,
+            )

@@ -1,0 +1,93 @@
+"""Parameters and optimizer states for the ruda tests."""
+
+import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
+import numpy as np
+
+import anyshard
+from support.ruda_writer import Param, converted, idstr
+
+BIG_ID = 2**64 - 59
+
+
+def numbers(shape, dtype="float32", seed=0):
+    return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
+
+
+def adam(t, amsgrad=False):
+    moments = {"moment_1": t(), "moment_2": t(), "max_moment_2": t() if amsgrad else None}
+    return {"momentum": {"time": 7, **moments}}
+
+
+def sgd(t):
+    return {"momentum": {"velocity": t()}}
+
+
+def rmsprop(t, full=False):
+    return {
+        "square_avg": {"square_avg": t()},
+        "centered": {"grad_avg": t() if full else None, "avg": t()},
+        "momentum": {"buf": t()} if full else None,
+    }
+
+
+def adan(t):
+    names = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
+    return {"momentum": {"time": 2**40, **{name: t() for name in names}}}
+
+
+# Each takes a function that makes the next buffer.
+STATES = {
+    "adam": adam,
+    "amsgrad": lambda t: adam(t, amsgrad=True),
+    "sgd": sgd,
+    "plain sgd": lambda t: {"momentum": None},
+    "adagrad": lambda t: {"lr_decay": {"time": 3, "sum": t()}},
+    "rmsprop": rmsprop,
+    "centered rmsprop": lambda t: rmsprop(t, full=True),
+    "adan": adan,
+    "choice": lambda t: {"Right": {"Left": adam(t)}},
+    "master": lambda t: [t(), adam(t)],
+    "master alone": lambda t: [t(), None],
+    "master of sgd": lambda t: [t(), sgd(t)],
+    "master among choices": lambda t: {"Left": [t(), {"Right": {"momentum": None}}]},
+}
+
+
+def trained(number, shape, dtype="float32", algorithm="adam", **details):
+    """A parameter whose buffer n is `numbers(shape, seed=n)`, counting from 1."""
+    param = Param(number, numbers(shape, dtype), gradient=numbers(shape, seed=99), **details)
+    working, made = "float32" if "master" in algorithm else dtype, []
+
+    def state(cut):
+        made.clear()
+
+        def buffer():
+            made.append("F32" if "master" in algorithm else param.code)
+            return cut(numbers(shape, working, len(made)))
+
+        return STATES[algorithm](buffer)
+
+    param.state, param.buffers = state, made
+    return param
+
+
+def adapted(number, state, shape):
+    """One parameter's entry in an unsharded optimizer's record."""
+    tree = state(lambda: converted(numbers(shape)))
+    return {idstr(number): {"V1": {f"Rank{len(shape)}": tree}}}
+
+
+def imported(source, **options):
+    anyshard.import_checkpoint(source, source.with_name("imported"), fsync=False, **options)
+    return anyshard.open(source.with_name("imported"))
+
+
+def model(algorithm="adam"):
+    """Uneven cuts, empty shards, a scalar, an id past 2^53, and state for only some."""
+    return [
+        trained(1, (5, 3), "bfloat16", algorithm),
+        trained(123456, (1,), "float32", algorithm),
+        trained(BIG_ID, (), "float16", algorithm),
+        Param(2**53 + 1, numbers((7,))),
+        Param(40, numbers((2, 3)), trainable=False),
+    ]
