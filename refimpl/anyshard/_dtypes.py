@@ -1,9 +1,5 @@
 """The format's data types, and the Zarr types that carry them."""
 
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -26,33 +22,9 @@ _CARRIED = (
 
 NAMES = (*_STOCK, *_CARRIED)
 
-_STAND_INS = {
-    name: np.dtype([(f"anyshard.{name}", "u2" if name == "bfloat16" else "u1")])
-    for name in _CARRIED
-}
-_STOOD_FOR = {dtype: name for name, dtype in _STAND_INS.items()}
-_only_described = ContextVar("only_described", default=False)
-
-
-@contextmanager
-def only_described() -> Iterator[None]:
-    """Spare the import of ml_dtypes where no numbers are read.
-
-    Inside, `named` may give a stand-in that has only the right `itemsize` and `name_of`.
-    """
-    token = _only_described.set("ml_dtypes" not in sys.modules)
-    try:
-        yield
-    finally:
-        _only_described.reset(token)
-
-
-def named(name: str) -> DType:
-    return _STAND_INS[name] if _only_described.get() and name in _STAND_INS else _real(name)
-
 
 @cache
-def _real(name: str) -> DType:
+def named(name: str) -> DType:
     if name in _STOCK:
         return np.dtype(name)
     if name not in _CARRIED:  # MOD-2
@@ -65,9 +37,7 @@ def _real(name: str) -> DType:
 
 @cache  # `dtype.name` takes microseconds, and this is asked once per tensor.
 def name_of(dtype: DType) -> str:
-    if dtype in _STOOD_FOR:
-        return _STOOD_FOR[dtype]
-    if not dtype.isnative or _real(dtype.name) != dtype:
+    if not dtype.isnative or named(dtype.name) != dtype:
         raise _unsupported(str(dtype))
     return dtype.name
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from enum import StrEnum
+from collections.abc import Iterable, Mapping
+from enum import Enum, StrEnum
 from itertools import islice
 from typing import Any
 
@@ -36,6 +36,50 @@ class Code(StrEnum):
     DEVICE = "device"
 
 
+class Wording(str):
+    """Text that names options: as keywords, and in `with_flags` as a command's flags.
+
+    Join it to other text with `+`, which keeps both forms. An f-string keeps only the first.
+    """
+
+    with_flags: str
+
+    @classmethod
+    def of(cls, with_keywords: str, with_flags: str) -> Wording:
+        made = cls(with_keywords)
+        made.with_flags = with_flags
+        return made
+
+    def __add__(self, other: str) -> Wording:
+        return Wording.of(f"{self}{other}", self.with_flags + for_command(other))
+
+    def __radd__(self, other: str) -> Wording:
+        return Wording.of(f"{other}{self}", for_command(other) + self.with_flags)
+
+
+def option(keyword: str, value: str | bool | None = None) -> Wording:
+    """`max_memory=` to a program, and `--max-memory` to whoever typed a command."""
+    flag = "--" + keyword.replace("_", "-")
+    if isinstance(value, str):
+        return Wording.of(f"{keyword}={value!r}", f"{flag} {value}")
+    return Wording.of(f"{keyword}={value or ''}", flag)
+
+
+def for_command(text: str) -> str:
+    return text.with_flags if isinstance(text, Wording) else text
+
+
+class Hint(Enum):
+    """A finding whose remedy depends on the framework, so each words that for itself."""
+
+    REPLICAS_DIFFER = "replicas differ"
+    VALUES_DIFFER = "shared values differ"
+    PART_IS_ABSENT = "a rank's part is absent"
+
+
+Advice = Mapping[Hint, str]
+
+
 class Error(Exception):
     """Any failure of anyshard.
 
@@ -49,7 +93,13 @@ class Error(Exception):
     """
 
     def __init__(
-        self, code: Code, cause: str, *, tensor: str | None = None, file: str | None = None
+        self,
+        code: Code,
+        cause: str,
+        *,
+        tensor: str | None = None,
+        file: str | None = None,
+        hint: Hint | None = None,
     ) -> None:
         super().__init__(code, cause)
         self.code = code
@@ -58,9 +108,12 @@ class Error(Exception):
         self.file = file
         self.touched: tuple[str, ...] = ()
         self.problems: tuple[Error, ...] = ()
+        self._hint = hint
 
     def __str__(self) -> str:
-        text = self.cause
+        return str(self._around(self.cause))
+
+    def _around(self, text: str) -> str:
         if self.tensor is not None:
             text = f"tensor {self.tensor!r}: {text}"
         if self.file is not None:
@@ -68,6 +121,17 @@ class Error(Exception):
         if self.touched:
             text += f". The load may have changed {list_some(map(repr, self.touched))}"
         return text
+
+
+def command_message(error: Error) -> str:
+    """`str(error)`, but naming flags."""
+    return error._around(for_command(error.cause))
+
+
+def advise(error: Error, advice: Advice) -> None:
+    """End its cause with the advice for its hint, if there is any."""
+    if error._hint is not None and error._hint in advice:
+        error.cause += "; " + advice[error._hint]
 
 
 class blame:  # noqa: N801  (reads as a statement: `with blame(tensor=name):`)

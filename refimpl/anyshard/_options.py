@@ -10,7 +10,7 @@ from typing import TypedDict
 
 from anyshard import _limits
 from anyshard._documents.arrays import check_compressor
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, option
 from anyshard._layout.integers import integer
 from anyshard._threads import thread_count
 
@@ -77,7 +77,7 @@ def parse_size(size: int | str, what: str) -> int:
         match = _SIZE.fullmatch(size.strip())
         if not match:
             raise Error(
-                Code.INVALID_ARGUMENT, f"{what} {size!r} is not a size such as 256MiB or 0.5G"
+                Code.INVALID_ARGUMENT, what + f" {size!r} is not a size such as 256MiB or 0.5G"
             )
         number, prefix, binary = match.groups()
         base = 1000 if size.strip()[-1] in "bB" and not binary else 1024
@@ -91,9 +91,11 @@ def within_budget(max_memory: int | str, threads: int, chunk_bytes: int = 0) -> 
     A thread holds a batch, a window of its source, and a compressed copy of each. The batch is
     twice the usual size, because each is planned by itself and reads its edge chunks again.
     """
-    budget, least = parse_size(max_memory, "--max-memory"), max(chunk_bytes, 256 * KIB)
+    budget, least = parse_size(max_memory, option("max_memory")), max(chunk_bytes, 256 * KIB)
     if budget < 4 * least:
-        raise Error(Code.INVALID_ARGUMENT, f"--max-memory must be at least {4 * least // KIB}KiB")
+        raise Error(
+            Code.INVALID_ARGUMENT, option("max_memory") + f" must be at least {4 * least // KIB}KiB"
+        )
     threads = min(threads, budget // (4 * least))
     return threads, max(least, min(2 * BATCH_BYTES, budget // (4 * threads)))
 

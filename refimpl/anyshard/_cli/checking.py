@@ -19,6 +19,7 @@ from anyshard._cli.terminal import (
     progress_bar,
     say,
 )
+from anyshard._errors import for_command
 
 
 @click.command()
@@ -87,7 +88,10 @@ def _report(path: str, check: Callable[[], None], success: str, as_json: bool) -
         problems = error.problems or (error,)
     if as_json:
         fields = ("code", "tensor", "file", "cause")
-        listed = [{field: getattr(each, field) for field in fields} for each in problems]
+        listed = [
+            {field: getattr(each, field) for field in fields} | {"cause": for_command(each.cause)}
+            for each in problems
+        ]
         click.echo(json.dumps({"valid": not problems, "problems": listed}))
     elif problems:
         lines = map(error_text, problems)

@@ -17,10 +17,9 @@ from anyshard._cli.rank_bytes import rank_table
 from anyshard._cli.svg_map import as_svg
 from anyshard._cli.terminal import counted, say, size_text, table
 from anyshard._cli.text_map import as_text
-from anyshard._collector import uncollected
 from anyshard._documents.catalog import ROLES, Catalog
 from anyshard._documents.contents import encode_catalog
-from anyshard._dtypes import Array, name_of, only_described
+from anyshard._dtypes import Array, name_of
 from anyshard._errors import list_some
 from anyshard._layout.layout import Layout
 from anyshard._read.save_reader import SaveReader
@@ -51,19 +50,18 @@ def inspect(
         raise click.UsageError("--svg needs --map TENSOR")
     if by_rank + as_json + (mapped is not None) > 1:
         raise click.UsageError("give only one of --ranks, --map and --json")
-    with only_described(), uncollected():
-        reader = SaveReader(open_store(path), base=base)
-        if mapped is not None:
-            ownership = OwnershipMap.of(reader, mapped)
-            click.echo(as_svg(ownership) if svg else as_text(ownership, unfolded=unfolded))
-        elif by_rank:
-            say(rank_table(reader, unfolded=unfolded))
-        elif as_json:
-            click.echo(_json(reader))
-        else:
-            say(table([*_identity(reader), *_summary(reader.catalog)]))
-            if tensors := reader.catalog.tensors.values():
-                say("\n" + tensor_table(tensors, unfolded=unfolded))
+    reader = SaveReader(open_store(path), base=base)
+    if mapped is not None:
+        ownership = OwnershipMap.of(reader, mapped)
+        click.echo(as_svg(ownership) if svg else as_text(ownership, unfolded=unfolded))
+    elif by_rank:
+        say(rank_table(reader, unfolded=unfolded))
+    elif as_json:
+        click.echo(_json(reader))
+    else:
+        say(table([*_identity(reader), *_summary(reader.catalog)]))
+        if tensors := reader.catalog.tensors.values():
+            say("\n" + tensor_table(tensors, unfolded=unfolded))
 
 
 def _json(reader: SaveReader) -> str:

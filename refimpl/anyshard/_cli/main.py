@@ -11,14 +11,19 @@ from anyshard import __version__
 from anyshard._cli import checking, converting, demo, inspecting, maintaining, resharding
 from anyshard._cli.terminal import COULD_NOT_RUN, error_text, exit_status, say
 from anyshard._documents.manifest import VERSION
-from anyshard._errors import Error
+from anyshard._errors import Error, for_command
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    given = message.args[0] if isinstance(message, UserWarning) and message.args else message
+    say(f"warning: {for_command(given) if isinstance(given, str) else given}", err=True)
 
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}", err=True)
+            warnings.showwarning = _show_warning
             try:
                 return super().invoke(ctx)
             except Error as error:

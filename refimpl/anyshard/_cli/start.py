@@ -11,5 +11,6 @@ def start() -> None:
     from anyshard._cli.main import main
 
     gc.freeze()  # What the imports made is never garbage, and need not be scanned at exit.
+    gc.set_threshold(100_000)  # Planning makes many small objects, and no cycles.
     gc.enable()
     main()

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import click
 
 from anyshard._documents.keys import ROOT
-from anyshard._errors import Code, Error, list_some
+from anyshard._errors import Code, Error, command_message, list_some
 from anyshard._options import Progress
 from anyshard._read.documents import is_save
 from anyshard._read.save_reader import SaveReader
@@ -50,7 +50,7 @@ def say_written(path: str) -> None:
 
 def error_text(error: Error) -> str:
     """The message and code, and for a path that is not a checkpoint, what it is instead."""
-    text = f"{error} [{error.code}]"
+    text = f"{command_message(error)} [{error.code}]"
     if error.code == Code.NOT_A_CHECKPOINT and error.file:
         with suppress(Error, OSError):
             return text + _hint(error.file)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, make_dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 from anyshard import _dtypes, _limits
 from anyshard._documents.values import check_name
@@ -70,16 +70,6 @@ class TensorInfo:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
-
-
-_Draft = make_dataclass("_Draft", [each.name for each in fields(TensorInfo)], slots=True)
-
-
-def tensor_info(*every_field: Any) -> TensorInfo:
-    """`TensorInfo(*every_field)`, but quicker: a frozen class makes a call per field."""
-    info = _Draft(*every_field)
-    info.__class__ = TensorInfo
-    return cast(TensorInfo, info)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,6 @@ from anyshard._documents.catalog import (
     ParameterGroup,
     TensorInfo,
     check_catalog,
-    tensor_info,
 )
 from anyshard._documents.envelope import (
     Object,
@@ -99,20 +98,20 @@ def _encode_tensor(info: TensorInfo, layouts: LayoutTables) -> Object:
 
 
 def _parse_tensor(name: str, body: Object, layouts: list[Layout | Explicit]) -> TensorInfo:
-    return tensor_info(
+    return TensorInfo(
         name,
         as_shape(member(body, "shape", list)),
         parse_dtype(body),
         entry(layouts, body["layout"], "layout") if "layout" in body else None,
-        member(body, "role", str),
-        member(body, "parameter", str) if "parameter" in body else None,
-        member(body, "optimizer", str) if "optimizer" in body else None,
-        member(body, "slot", str) if "slot" in body else None,
-        member(body, "reduction", str) if "reduction" in body else None,
-        member(body, "trainable", bool) if "trainable" in body else None,
-        tuple(list_of(body, "aliases", str)) if "aliases" in body else (),
-        decode_named(body, "attributes") if "attributes" in body else {},
-        count(body["replica"], "'replica'") if "replica" in body else 0,
+        role=member(body, "role", str),
+        parameter=member(body, "parameter", str) if "parameter" in body else None,
+        optimizer=member(body, "optimizer", str) if "optimizer" in body else None,
+        slot=member(body, "slot", str) if "slot" in body else None,
+        reduction=member(body, "reduction", str) if "reduction" in body else None,
+        trainable=member(body, "trainable", bool) if "trainable" in body else None,
+        aliases=tuple(list_of(body, "aliases", str)) if "aliases" in body else (),
+        attributes=decode_named(body, "attributes") if "attributes" in body else {},
+        replica=count(body["replica"], "'replica'") if "replica" in body else 0,
     )
 
 

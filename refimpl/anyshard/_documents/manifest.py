@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from anyshard._collector import uncollected
 from anyshard._documents import envelope, keys
 from anyshard._documents.catalog import Catalog
 from anyshard._documents.contents import encode_catalog, parse_catalog
@@ -69,7 +68,6 @@ class Manifest:
     def __post_init__(self) -> None:
         check_conventions(self.catalog)
 
-    @uncollected()
     def encode(self) -> bytes:
         body: Object = {"save": self.save_id}
         if self.replaces is not None:

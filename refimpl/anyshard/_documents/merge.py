@@ -8,13 +8,14 @@ from typing import Any
 
 from anyshard._documents.catalog import Catalog, Explicit, Optimizer, ParameterGroup, TensorInfo
 from anyshard._documents.values import same
-from anyshard._errors import Code, Error, blame, list_some
+from anyshard._errors import Code, Error, Hint, blame, list_some
 from anyshard._layout.coverage import check_cover
 from anyshard._layout.holders import holder_grid, stored_pieces
 from anyshard._layout.layout import Layout
 
 Declared = Sequence[tuple[Catalog, Sequence[int]]]  # each distinct catalog, and its ranks
 
+_SHARED_VALUES = ("the shared value",)
 _PLAIN_FIELDS = [f.name for f in fields(TensorInfo) if f.name not in ("attributes", "replica")]
 
 
@@ -27,12 +28,12 @@ def merge(declared: Declared) -> Catalog:
     for catalog, ranks in declared:
         sizes = {"the world size": catalog.world_size, "value_ranks": catalog.value_ranks}
         agreed.on(("",), sizes, ranks[0])
-        agreed.on(("the shared value",), catalog.values, ranks[0])
+        agreed.on(_SHARED_VALUES, catalog.values, ranks[0])
     return Catalog(
         first.world_size,
         _merge_tensors(declared),
         _merge_optimizers(declared, agreed),
-        agreed.get(("the shared value",)),
+        agreed.get(_SHARED_VALUES),
         first.value_ranks,
     )
 
@@ -58,7 +59,8 @@ class _Agreement:
             if earlier is not value and not same(earlier, value):
                 subject = topic[0].format(*map(repr, topic[1:]))
                 subject = f"{subject} {name!r}" if subject else name
-                raise _disagreement(subject, (earlier_rank, earlier), (rank, value))
+                hint = Hint.VALUES_DIFFER if topic == _SHARED_VALUES else None
+                raise _disagreement(subject, (earlier_rank, earlier), (rank, value), hint)
 
     def get(self, topic: tuple[str, ...]) -> dict[str, Any]:
         return {name: value for name, (value, _) in self._topics[topic].items()}
@@ -158,6 +160,8 @@ def _merge_optimizers(declared: Declared, agreed: _Agreement) -> dict[str, Optim
     return merged
 
 
-def _disagreement(subject: str, first: tuple[int, Any], second: tuple[int, Any]) -> Error:
+def _disagreement(
+    subject: str, first: tuple[int, Any], second: tuple[int, Any], hint: Hint | None = None
+) -> Error:
     sides = " but ".join(f"rank {rank} has {value!r:.200}" for rank, value in (first, second))
-    return Error(Code.DISAGREEMENT, f"ranks disagree on {subject}: {sides}")
+    return Error(Code.DISAGREEMENT, f"ranks disagree on {subject}: {sides}", hint=hint)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.registry import EXPORTERS, open_any, open_foreign
 from anyshard._formats.safetensors.huggingface import configs_for
@@ -92,15 +92,16 @@ def export(
     """
     if to not in EXPORTERS:
         raise Error(Code.INVALID_ARGUMENT, f"format {to!r} is not one of {', '.join(EXPORTERS)}")
-    for flag, formats, is_given in (
-        ("--max-file-size", ("huggingface", "dcp"), max_file_size is not None),
-        ("--config", ("huggingface",), config is not None),
-        ("--model-key", ("dcp",), model_key is not None),
-        ("--optimizer-key", ("dcp",), optimizer_key is not None),
-        ("--raw", ("zarr",), raw),
+    for keyword, formats, is_given in (
+        ("max_file_size", ("huggingface", "dcp"), max_file_size is not None),
+        ("config", ("huggingface",), config is not None),
+        ("model_key", ("dcp",), model_key is not None),
+        ("optimizer_key", ("dcp",), optimizer_key is not None),
+        ("raw", ("zarr",), raw),
     ):
         if is_given and to not in formats:
-            cause = f"{flag} goes with --to {' or '.join(formats)}, not {to}"
+            cause = option(keyword) + " goes with " + option("to") + f" {' or '.join(formats)}"
+            cause += f", not {to}"
             raise Error(Code.INVALID_ARGUMENT, cause)
     selection = Selection.of(select, exclude, rename, cast)
     exporter, opened = EXPORTERS[to], selection.apply(open_any(source, base))
@@ -111,7 +112,7 @@ def export(
         if everything or not exporter.weights_only or info.role in WEIGHT_ROLES
     ]
     if opened.catalog.tensors and not tensors:
-        cause = "it has no parameters or buffers; pass everything=True (--everything) for the rest"
+        cause = "it has no parameters or buffers; for the rest, pass " + option("everything", True)
         raise Error(Code.INVALID_ARGUMENT, cause, file=str(source))
     exporter.load()(
         ExportJob(
@@ -120,7 +121,7 @@ def export(
             local_path(destination),
             overwrite,
             *within_budget(max_memory, thread_count(threads)),
-            parse_size("5GB" if max_file_size is None else max_file_size, "--max-file-size"),
+            parse_size("5GB" if max_file_size is None else max_file_size, option("max_file_size")),
             progress,
             configs_for(opened.catalog.values, config, selection.cast),
             "model" if model_key is None else model_key,

@@ -45,8 +45,7 @@ class Copy(NamedTuple):
         return self.source + _dot(last, self.source_strides) + self.width
 
     def shifted(self, source: int, target: int) -> Copy:
-        fields = (self.source + source, self.target + target, *self[2:])
-        return tuple.__new__(Copy, fields)  # Spares the Python call in Copy(*fields).
+        return Copy(self.source + source, self.target + target, *self[2:])
 
 
 class _Run(NamedTuple):

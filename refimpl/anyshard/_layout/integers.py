@@ -19,11 +19,11 @@ def integer(value: Any, what: str, least: int = 0, code: Code = Code.INVALID_LAY
     if type(value) is int and least <= value <= _limits.INTEGER:
         return value
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise Error(code, f"{what} must be an integer, not {value!r}")
+        raise Error(code, what + f" must be an integer, not {value!r}")
     value = int(value)
     _limits.check(what, abs(value), _limits.INTEGER)
     if value < least:
-        raise Error(code, f"{what} must be at least {least}, not {value}")
+        raise Error(code, what + f" must be at least {least}, not {value}")
     return int(value)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from anyshard._collector import uncollected
 from anyshard._devices.device import CopyIn, Device, Receiver
 from anyshard._errors import Error, list_some
 from anyshard._options import BATCH_BYTES, Meter, Progress
@@ -33,7 +32,6 @@ class Fetch:
         for device, each in jobs.items():
             self._run_on(device, each, meter)
 
-    @uncollected()
     def _jobs(self, plan: ReadPlan) -> dict[Device, list[tuple[ArrayReader, Window]]]:
         jobs: dict[Device, list[tuple[ArrayReader, Window]]] = {}
         for array, moves in plan.items():

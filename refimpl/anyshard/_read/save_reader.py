@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshard import _limits
-from anyshard._collector import uncollected
 from anyshard._devices.device import CopyIn
 from anyshard._devices.host import memory_of
 from anyshard._documents import keys
@@ -20,7 +19,7 @@ from anyshard._documents.envelope import parsing
 from anyshard._documents.index import StoredPiece
 from anyshard._documents.manifest import COMPRESSION, Manifest
 from anyshard._documents.part import Part
-from anyshard._errors import Code, Error, blame
+from anyshard._errors import Code, Error, blame, option
 from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copies
 from anyshard._layout.coverage import check_cover
 from anyshard._layout.holders import pieces_near
@@ -64,7 +63,6 @@ class SaveReader:
     Everything hangs from the root that was read, so a later commit cannot mix in (CORE-7).
     """
 
-    @uncollected()
     def __init__(self, store: Store, *, base: Location | None = None) -> None:
         self.store = store
         self.root = require_root(store)
@@ -105,7 +103,6 @@ class SaveReader:
             self._parts.setdefault(rank, reader)
         return self._parts[rank]
 
-    @uncollected()
     def plan(self, targets: Iterable[Target]) -> ReadPlan:
         """Read and check every document that the targets need. No array changes yet."""
         known: _Geometry = {}
@@ -197,7 +194,9 @@ class SaveReader:
 
         location = self._base_location or (locator and follow_locator(self.store, locator))
         if not location:
-            raise refused("it is a delta, and needs base= (--base) to say where its base is")
+            raise refused(
+                "it is a delta, and needs " + option("base") + " to say where its base is"
+            )
         store = open_store(location)
         try:
             base = SaveReader(store)
@@ -205,7 +204,7 @@ class SaveReader:
             if error.code not in (Code.NOT_FOUND, Code.NOT_A_CHECKPOINT):
                 raise
             raise refused(
-                f"its base is not at {store.location}; give it as base= (--base)"
+                f"its base is not at {store.location}; give it as " + option("base")
             ) from None
         if base.root.manifest_sha256 != manifest_sha256:
             raise refused(f"{store.location} is not the base that it was saved against")

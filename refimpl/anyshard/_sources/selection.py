@@ -20,7 +20,7 @@ from anyshard._documents.catalog import (
 )
 from anyshard._documents.conventions import QUANTIZED
 from anyshard._documents.schemes import check_component
-from anyshard._errors import Code, Error, blame, list_some
+from anyshard._errors import Code, Error, blame, list_some, option
 from anyshard._sources.adapted import AdaptedSource, is_float
 from anyshard._sources.problems import refused, report
 from anyshard._sources.source import Source
@@ -44,7 +44,7 @@ class _Renaming:
             if not isinstance(old, str) or not isinstance(new, str):
                 raise refused(f"rename takes text for text, not {new!r} for {old!r}")
             if new.count("*") > old.count("*"):
-                raise refused(f"--rename {old}={new} has more stars on the right than on the left")
+                raise refused(option("rename") + f" has more stars in {new!r} than in {old!r}")
             pattern = re.compile("(.*?)".join(map(re.escape, old.split("*"))), re.DOTALL)
             self._rules.append((old, pattern, new.split("*")))
 
@@ -93,7 +93,7 @@ class Selection:
                     raise refused(cause, tensor=new.name)
                 tensors[new.name], origins[new.name] = new, info
         if old.tensors and not tensors:
-            raise refused("--select and --exclude leave no tensor")
+            raise refused(option("select") + " and " + option("exclude") + " leave no tensor")
         gone = {name for name, names in kept.items() if not names}
         gone -= {info.parameter for info in origins.values()}
         optimizers = {
@@ -101,7 +101,7 @@ class Selection:
             for name, optimizer in old.optimizers.items()
         }
         for pattern in sorted(renaming.idle):
-            report(f"the pattern {pattern!r} of --rename matches no tensor")
+            report(f"the pattern {pattern!r} of " + option("rename") + " matches no tensor")
         catalog = replace(old, tensors=tensors, optimizers=optimizers)
         check_catalog(catalog)
         return AdaptedSource(source, catalog, origins)
@@ -146,9 +146,12 @@ class Selection:
             if any(_matches(name, [pattern]) for name in names):
                 continue
             if pattern in self.select:
-                cause = f"--select {pattern!r} matches none of {list_some(catalog.tensors, 3)}"
+                cause = (
+                    option("select")
+                    + f" {pattern!r} matches none of {list_some(catalog.tensors, 3)}"
+                )
                 raise Error(Code.UNKNOWN_TENSOR, cause)
-            report(f"the pattern {pattern!r} of --exclude matches no tensor")
+            report(f"the pattern {pattern!r} of " + option("exclude") + " matches no tensor")
 
 
 def _usual_name(info: TensorInfo, parameter: str) -> str:
@@ -185,5 +188,5 @@ def _float_type(cast: Any) -> _dtypes.DType | None:
     name = getattr(cast, "__name__", None) or str(cast).strip().lower().removeprefix("torch.")
     name = _SHORT_NAMES.get(name, name)
     if name not in _FLOATS:
-        raise refused(f"--cast {cast!r} is not one of {', '.join(_FLOATS)}")
+        raise refused(option("cast") + f" {cast!r} is not one of {', '.join(_FLOATS)}")
     return _dtypes.named(name)

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from anyshard._collector import uncollected
 from anyshard._devices import intake
 from anyshard._devices.device import Memory
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo, as_names
@@ -92,7 +91,6 @@ class Matching:
         self._used: set[str] = set()
         self._places: dict[object, Wanted] = {}
 
-    @uncollected()
     def add_state(self, state: State) -> None:
         for key, value in entries_of(state):
             try:

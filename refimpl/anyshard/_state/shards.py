@@ -16,7 +16,6 @@ from anyshard._documents.catalog import (
     as_names,
     gradient_name,
     slot_name,
-    tensor_info,
 )
 from anyshard._documents.conventions import QUANTIZED
 from anyshard._documents.schemes import check_component
@@ -173,20 +172,19 @@ def describe_tensor(
 ) -> TensorInfo:
     """A tensor that is about to be written."""
     is_slot = shard.slot is not None
-    info = tensor_info(
+    info = TensorInfo(
         name,
         shape,
         dtype,
         layout,
-        shard.role or ("optimizer" if is_slot else "parameter"),
-        shard.parameter,
-        shard.optimizer or (DEFAULT_OPTIMIZER if is_slot else None),
-        shard.slot,
-        shard.reduction,
-        shard.trainable,
-        as_names(shard.aliases, "an alias") if shard.aliases else (),
-        shard.attributes,
-        0,
+        role=shard.role or ("optimizer" if is_slot else "parameter"),
+        parameter=shard.parameter,
+        optimizer=shard.optimizer or (DEFAULT_OPTIMIZER if is_slot else None),
+        slot=shard.slot,
+        reduction=shard.reduction,
+        trainable=shard.trainable,
+        aliases=as_names(shard.aliases, "an alias") if shard.aliases else (),
+        attributes=shard.attributes,
     )
     if shard.attributes and isinstance(shard.attributes, Mapping) and QUANTIZED in shard.attributes:
         check_component(info)

@@ -9,7 +9,7 @@ from anyshard._documents import keys
 from anyshard._documents.catalog import check_catalog
 from anyshard._documents.envelope import parsing, sha256
 from anyshard._documents.manifest import BASE, Manifest, Root, is_tombstone, replaced_by
-from anyshard._errors import Code, Error, list_some
+from anyshard._errors import Advice, Code, Error, Hint, advise, list_some, option
 from anyshard._read.documents import current_root, is_save, read_if_present
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import Store
@@ -18,7 +18,8 @@ from anyshard._write.delta import Inheritance, inherit_from
 from anyshard._write.garbage import abandon, remove_replaced, written_in
 from anyshard._write.part_writer import Receipt
 
-_OVERWRITE = "pass overwrite=True (--overwrite)"
+_OVERWRITE = "pass " + option("overwrite", True)
+_ADVICE = {Hint.REPLICAS_DIFFER: "give it a layout, save it in rank_values, or name a source_rank"}
 
 
 def commit(
@@ -54,6 +55,7 @@ def commit_save(
     inheritance: Inheritance | None,
     *,
     overwrite: bool,
+    advice: Advice = _ADVICE,
 ) -> None:
     old, old_bytes = current_root(store) or (None, None)
     is_committed = old is not None and old.save_id == save_id
@@ -70,7 +72,11 @@ def commit_save(
                 raise _lost(store, f"another save was committed ahead of {save_id}")
             replaces = replaced_by(earlier)
 
-    catalog, part_digests, features, objects = assemble(store, save_id, receipts)
+    try:
+        catalog, part_digests, features, objects = assemble(store, save_id, receipts)
+    except Error as error:
+        advise(error, advice)
+        raise
     if inheritance is not None:
         catalog, features = inheritance.added_to(catalog), features | {BASE}
     check_catalog(catalog)  # COM-11
@@ -102,7 +108,7 @@ def check_destination(store: Store, *, overwrite: bool, own: str | None = None) 
             raise _occupied(store)
     elif not overwrite and (strangers := [name for name in _strangers(store) if name != own]):
         shown = list_some(strangers, 3)
-        cause = f"the folder holds other files ({shown}); {_OVERWRITE} to save beside them"
+        cause = f"the folder holds other files ({shown}); " + _OVERWRITE + " to save beside them"
         raise Error(Code.EXISTS, cause, file=store.location)
 
 
@@ -139,7 +145,7 @@ def _strangers(store: Store) -> list[str]:
 def _occupied(store: Store) -> Error:
     return Error(
         Code.EXISTS,
-        f"a checkpoint is already here; {_OVERWRITE} to replace it",
+        "a checkpoint is already here; " + _OVERWRITE + " to replace it",
         file=store.location,
     )
 

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from anyshard import _limits
-from anyshard._collector import uncollected
 from anyshard._documents import keys
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo
 from anyshard._documents.envelope import parsing, sha256
 from anyshard._documents.merge import merge
 from anyshard._documents.part import Part
-from anyshard._errors import Code, Error, blame, list_some
+from anyshard._errors import Code, Error, Hint, blame, list_some
 from anyshard._layout.coverage import check_cover
 from anyshard._layout.holders import replica_count, replica_sets
 from anyshard._layout.layout import Layout
@@ -35,13 +34,15 @@ class Assembly(NamedTuple):
     objects: frozenset[str]  # the keys of the parts, and of all that they need
 
 
-@uncollected()
 def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> Assembly:
     sizes = {entry.key: entry.size for entry in store.entries(save_id)}
     ranks = sorted(rank for key in sizes if (rank := keys.rank_of_part(key)) is not None)
     if not ranks:  # COM-1
         raise Error(
-            Code.MISSING_RANK, f"no rank has saved a part of {save_id}", file=store.location
+            Code.MISSING_RANK,
+            f"no rank has saved a part of {save_id}",
+            file=store.location,
+            hint=Hint.PART_IS_ABSENT,
         )
 
     def read(rank: int) -> tuple[Part, str]:
@@ -89,7 +90,9 @@ def _check_ranks(ranks: list[int], world_sizes: set[int]) -> None:
         raise Error(Code.DISAGREEMENT, f"rank {ranks[-1]} is not below world size {world_size}")
     if missing := sorted(set(range(world_size)) - set(ranks)):  # COM-1
         raise Error(
-            Code.MISSING_RANK, f"rank {list_some(missing)} of {world_size} did not save its part"
+            Code.MISSING_RANK,
+            f"rank {list_some(missing)} of {world_size} did not save its part",
+            hint=Hint.PART_IS_ABSENT,
         )
 
 
@@ -142,5 +145,6 @@ def _check_replicas(info: TensorInfo, layout: Layout, parts: Sequence[Part]) -> 
                 raise Error(
                     Code.DISAGREEMENT,
                     f"it is declared as replicated, but ranks {other} and {rank} hold different"
-                    " data; give it a layout, save it in rank_values, or name a source_rank",
+                    " data",
+                    hint=Hint.REPLICAS_DIFFER,
                 )

@@ -10,7 +10,6 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from anyshard import _dtypes, _limits
-from anyshard._collector import uncollected
 from anyshard._documents import keys
 from anyshard._documents.arrays import ArrayMetadata
 from anyshard._documents.catalog import TensorInfo
@@ -72,7 +71,6 @@ def pieces_between(
         yield piece
 
 
-@uncollected()
 def pack(pieces: Iterable[Piece], settings: WriteSettings) -> list[PackedArray]:
     """One array per role and dtype, so that a load of the weights reads no optimizer state."""
     groups: defaultdict[tuple[str, _dtypes.DType, Feed], list[Piece]] = defaultdict(list)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshard._collector import uncollected
 from anyshard._devices import intake
 from anyshard._devices.device import CopyOut, Device, Memory
 from anyshard._documents.catalog import (
@@ -73,7 +72,6 @@ class _Local(NamedTuple):
     memory: Memory
 
 
-@uncollected()
 def prepare_part(
     state: State,
     rank: int,

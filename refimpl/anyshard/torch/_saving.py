@@ -10,7 +10,7 @@ from typing import Unpack, cast
 import torch
 
 from anyshard._documents.catalog import as_names
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, Hint
 from anyshard._job.background import AsyncSaver, PendingSave, absolute_location
 from anyshard._options import WriteOptions, WriteSettings
 from anyshard._state.snapshot import SnapshotBuffer
@@ -28,15 +28,13 @@ from anyshard.torch._team import CalledOff, Team, TeamOptions
 
 saver = AsyncSaver()  # One for the process, so that all its saves share a snapshot buffer.
 
-_CORE_ADVICE = "give it a layout, save it in rank_values, or name a source_rank"
-_ADVICE = (
-    "give different parameters different names, pass buffers= for a buffer, call"
-    " average_gradients() for a gradient, and wrap anything else in PerRank"
-)
-_VALUE_ADVICE = (
-    "; if each rank has its own, wrap it in PerRank, and if it wraps a pipeline stage, pass the"
-    " stage's module and optimizer instead"
-)
+_ADVICE = {
+    Hint.REPLICAS_DIFFER: "give different parameters different names, pass buffers= for a buffer,"
+    " call average_gradients() for a gradient, and wrap anything else in PerRank",
+    Hint.VALUES_DIFFER: "if each rank has its own, wrap it in PerRank, and if it wraps a pipeline"
+    " stage, pass the stage's module and optimizer instead",
+    Hint.PART_IS_ABSENT: "all ranks must give one path, on storage that they share",
+}
 
 
 class JobSaveOptions(WriteOptions, TeamOptions, total=False):
@@ -177,13 +175,6 @@ class CollectiveSave:
     def _commit(self, save_id: str, digests: list[str]) -> None:
         receipts = [Receipt(save_id, rank, digest) for rank, digest in enumerate(digests)]
         inheritance = inherit_from(self._base, self._inherit, self._store)
-        try:
-            commit_save(self._store, save_id, receipts, inheritance, overwrite=self._overwrite)
-        except Error as error:
-            if error.code == Code.DISAGREEMENT:
-                error.cause = error.cause.replace(_CORE_ADVICE, _ADVICE)
-                if "the shared value" in error.cause:
-                    error.cause += _VALUE_ADVICE
-            elif error.code == Code.MISSING_RANK:  # Each has said that it did.
-                error.cause += "; all ranks must give one path, on storage that they share"
-            raise
+        commit_save(
+            self._store, save_id, receipts, inheritance, overwrite=self._overwrite, advice=_ADVICE
+        )

@@ -129,11 +129,12 @@ def test_a_path_that_is_no_checkpoint_gets_a_hint(cli, saved, tmp_path):
         assert "`anyshard import`" in cli(*command, tmp_path / "hub", status=1).stderr
 
 
-def test_help_and_inspect_import_nothing_heavy(cli, path):
-    """Also compares the output with that of this process, which has ml_dtypes."""
-    state = {name: arange(2, 3, dtype=name) for name in ("bfloat16", "float8_e5m2")}
-    anyshard.save(path, state, values={"scale": state["bfloat16"]})
-    forms = ([], ["--ranks"], ["--json"], ["--map", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_help_and_inspect_import_nothing_heavy(cli, path, dtype):
+    """Also compares the output with that of this process."""
+    state = {"w": arange(2, 3, dtype=dtype)}
+    anyshard.save(path, state, values={"scale": state["w"]})
+    forms = ([], ["--ranks"], ["--json"], ["--map", "w"])
     code = f"""if True:
         import sys
         from anyshard._cli.main import main
@@ -146,10 +147,11 @@ def test_help_and_inspect_import_nothing_heavy(cli, path):
     assert done.stdout.startswith("".join(cli("inspect", path, *form).output for form in forms))
     modules = set(done.stderr.split())
     packages = {name.split(".")[0] for name in modules} - sys.stdlib_module_names
-    heavy = {"ml_dtypes", "zarr", "numcodecs", "tqdm", "torch", "cupy", "jsonschema", "obstore"}
+    heavy = {"zarr", "numcodecs", "tqdm", "torch", "cupy", "jsonschema", "obstore"}
     assert "numpy" in packages
     assert not packages & {*heavy, "tensorstore", "msgpack"}
     assert not modules & {"anyshard._api", "anyshard._write.save", "multiprocessing", "asyncio"}
+    assert ("ml_dtypes" in packages) == (dtype == "bfloat16")
     formats = {name.split(".")[2] for name in modules if name.startswith("anyshard._formats.")}
     assert formats <= {"registry", "problems"}
 

@@ -297,7 +297,7 @@ def test_an_export_refuses_what_boostr_cannot_hold(tmp_path, path):
     save_ranks(tmp_path / "flat", [{"w": anyshard.cut(grid(3, 3), flat, rank=n)} for n in range(2)])
     anyshard.save(tmp_path / "u64", {"w": np.ones(1, np.uint64)})
     anyshard.save(tmp_path / "step", {}, values={"step": -1})
-    for source, word in [("flat", "--layout fsdp2"), ("u64", "uint64"), ("step", "'step'")]:
+    for source, word in [("flat", "layout='fsdp2'"), ("u64", "uint64"), ("step", "'step'")]:
         with refused("invalid_argument", word):
             anyshard.export(tmp_path / source, path, to="boostr")
     assert not path.exists()

@@ -55,7 +55,7 @@ def test_a_folder_with_an_index_both_ways(tmp_path, tensors):
     assert anyshard.diff(tmp_path / "back", tmp_path / "in.safetensors", tensors_only=True) == []
 
     (folder / "config.json").write_text("{}")
-    with refused("exists", "--overwrite"):
+    with refused("exists", "overwrite=True"):
         anyshard.export(tmp_path / "back", folder, to="huggingface")
     anyshard.export(tmp_path / "back", folder, to="huggingface", overwrite=True)
     assert sorted(file.name for file in folder.iterdir()) == ["config.json", "model.safetensors"]

@@ -34,7 +34,7 @@ def test_steps_are_kept(path, reshard):
         [{"w": Shard(chunk(chunk(W, 2, r % 2, 1), 2, r // 2), W.shape, grid)} for r in range(4)],
     )
     assert reshard(mesh=Mesh(tp=3, dp=5))["w"] == Mesh(tp=3, dp=5).split("tp", 1).split("dp", 0)
-    with refused("resize_refused", "'w'", "--mesh"):
+    with refused("resize_refused", "'w'", "mesh="):
         reshard(world_size=3)
     with refused("resize_refused", "'w'", "tp=1"):
         reshard(mesh=Mesh(dp=3))
@@ -53,7 +53,7 @@ def test_owners_change_only_on_request_and_state_goes_with_its_parameter(path, r
         return state
 
     save_ranks(path, [owned(0), owned(1)])
-    with refused("resize_refused", "'layer.0'", "--rebalance"):
+    with refused("resize_refused", "'layer.0'", "rebalance=True"):
         reshard(world_size=3)
     layouts = reshard(world_size=3, rebalance=True)
     for n in range(12):
@@ -63,7 +63,7 @@ def test_owners_change_only_on_request_and_state_goes_with_its_parameter(path, r
 def test_explicit_sizes_need_a_rule(path, reshard):
     layout = PAIR.split("dp", 0, [1, 5])
     save_ranks(path, [{"w": Shard(piece, W.shape, layout)} for piece in (W[:1], W[1:])])
-    with refused("resize_refused", "'w'", "--split-rule"):
+    with refused("resize_refused", "'w'", "split_rule="):
         reshard(world_size=4)
     with refused("invalid_layout", "'w'", "evenly"):
         reshard(world_size=4, split_rule="even")
@@ -77,7 +77,7 @@ def test_explicit_offsets_need_an_alignment(path, reshard):
     buffer = FlatBuffer("b", PAIR, members, axis="dp", offsets=[1, 5], length=8)
     save_ranks(path, [{"flat": FlatShard(chunk(arange(8), 2, r), buffer)} for r in range(2)])
     assert [anyshard.open(path).read(name).tolist() for name in "ab"] == [[1, 2, 3], [5, 6]]
-    with refused("resize_refused", "'b'", "--align"):
+    with refused("resize_refused", "'b'", "align="):
         reshard(world_size=3)
     expected = FlatBuffer("b", Mesh(dp=3), members, axis="dp", align=4)
     assert reshard(world_size=3, align=4)["b"] == expected.layout("b")
@@ -87,7 +87,7 @@ def test_explicit_regions_need_steps(path, reshard):
     first = [Shard(W[:1], W.shape, region=np.s_[:1]), Shard(W[4:], W.shape, region=np.s_[4:])]
     save_ranks(path, [{"w": first}, {"w": Shard(W[1:4], W.shape, region=np.s_[1:4])}])
     assert reshard(compression="zstd")["w"] == anyshard.Explicit((0, 1))
-    with refused("resize_refused", "'w'", "--layout"):
+    with refused("resize_refused", "'w'", "layout="):
         reshard(world_size=3)
     assert reshard(world_size=3, layout="flat")["w"] == Mesh(dp=3).flatten().pad(axis="dp").split(
         "dp"
@@ -96,7 +96,7 @@ def test_explicit_regions_need_steps(path, reshard):
 
 def test_a_mesh_over_some_ranks_needs_a_new_one(path, reshard):
     save_ranks(path, [{}, {"w": Shard(W, W.shape, Mesh(ep=1, ranks=[1]).split("ep"))}])
-    with refused("resize_refused", "'w'", "--rebalance"):
+    with refused("resize_refused", "'w'", "rebalance=True"):
         reshard(world_size=3)
     assert reshard(world_size=3, rebalance=True)["w"] == Mesh(ep=3).split("ep")
 

@@ -235,10 +235,10 @@ def test_what_workers_refuse(source, path):
         work(source, path, 2, 2)
     work(source, path, 0, 2)
     anyshard.gc(path, min_age=0)
-    with refused("conflict", "--job"):
+    with refused("conflict", "job="):
         work(source, path, 1, 2)
     anyshard.save(path, {})
-    with refused("exists", "--overwrite"):
+    with refused("exists", "overwrite=True"):
         work(source, path, 0, 2, job="new")
 
 

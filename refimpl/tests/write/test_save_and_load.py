@@ -212,13 +212,15 @@ def test_a_compressed_chunk_of_one_byte(path, compression):
     assert anyshard.open(path).read("w") == 7
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_the_cycle_collector_is_left_as_it_was(path, enabled):
-    (gc.enable if enabled else gc.disable)()
-    try:
-        anyshard.save(path, {"w": arange(3)})
-        with refused("mismatch"):
-            anyshard.open(path).load_into({"w": arange(4)})
-        assert gc.isenabled() == enabled
-    finally:
-        gc.enable()
+def test_no_call_switches_the_cycle_collector(path, monkeypatch):
+    """A process that forked meanwhile, such as a data loader's worker, would stay that way."""
+    calls, state = [], {"w": arange(3)}
+    for name in ("disable", "enable", "freeze", "set_threshold"):
+        monkeypatch.setattr(gc, name, lambda *_, name=name: calls.append(name))
+    anyshard.AsyncSaver().save(path, state).wait()
+    anyshard.open(path).load_into(state)
+    with refused("mismatch"):
+        anyshard.open(path).load_into({"w": arange(4)})
+    anyshard.reshard(path, path.with_name("other"), world_size=2)
+    monkeypatch.undo()
+    assert calls == []

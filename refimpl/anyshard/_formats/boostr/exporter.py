@@ -11,7 +11,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo
-from anyshard._errors import blame, list_some
+from anyshard._errors import blame, list_some, option
 from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
 from anyshard._formats.exporting.job import ExportJob
@@ -167,7 +167,10 @@ def _spread(info: TensorInfo, world_size: int) -> tuple[dict[int, Region], int |
                 return regions, dim % len(info.shape)
     raise refused(
         f"boostr holds a tensor whole, or split once over all ranks, and not as {layout};"
-        " reshard with --layout fsdp2 first, or export --to boostr-consolidated"
+        " reshard with "
+        + option("layout", "fsdp2")
+        + " first, or export with "
+        + option("to", "boostr-consolidated")
     )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from anyshard._documents.catalog import Optimizer
 from anyshard._dtypes import Array
+from anyshard._errors import option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.importing.inventory import TreePath, children, dotted
 from anyshard._sources.problems import refused, report
@@ -44,7 +45,8 @@ def flat_state(job: ExportJob) -> dict[str, tuple[TreePath, Any]]:
             elif item is None:  # It marks where a tensor was taken out of a value.
                 flat[dotted(path)] = path, flat[dotted(path)][1]
             else:
-                cause = "two items get this key in DCP; change one with --rename or --model-key"
+                cause = "two items get this key in DCP; change one with "
+                cause += option("rename") + " or " + option("model_key")
                 raise refused(cause, tensor=dotted(path))
 
     add(_tensors(job, roots))

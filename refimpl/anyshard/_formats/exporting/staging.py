@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, option
 from anyshard._storage.files import storage_errors, sync_directory
 
 
@@ -78,5 +78,7 @@ def _workspace(path: str) -> Iterator[str]:
 def _check_free(path: str, overwrite: bool) -> None:
     if os.path.lexists(path) and not overwrite:
         raise Error(
-            Code.EXISTS, "it exists; pass overwrite=True (--overwrite) to replace it", file=path
+            Code.EXISTS,
+            "it exists; pass " + option("overwrite", True) + " to replace it",
+            file=path,
         )

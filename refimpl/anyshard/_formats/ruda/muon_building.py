@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, option
 from anyshard._formats.ruda.building import StatesById, state_tree
 from anyshard._formats.ruda.optimizers import FLAT_MUON, MUON, SPLIT_MUON, STATE_DTYPE
 from anyshard._formats.ruda.placing import Placed
@@ -100,7 +100,7 @@ def _seat(matrix: Placed, imported_axis: int, rank: int) -> Seat:
     if not all(seat.lengths):
         cause = (
             f"ruda's Muon takes no empty piece, and its cut is {list(seat.lengths)};"
-            " give it fewer ranks or another cut with reshard --layout"
+            " reshard it to fewer ranks, or to another cut with " + option("layout")
         )
         raise Error(Code.RESIZE_REFUSED, cause, tensor=matrix.names[0])
     return seat

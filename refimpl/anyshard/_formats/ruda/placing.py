@@ -16,7 +16,7 @@ from anyshard._documents.conventions import QUANTIZED, quantized_weights
 from anyshard._documents.layouts import parse_layouts
 from anyshard._documents.schemes import SCHEMES, check_component
 from anyshard._dtypes import DType
-from anyshard._errors import Code, Error, blame
+from anyshard._errors import Code, Error, blame, option
 from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.ruda.record import DETAILS, ID_ATTRIBUTE, Seat
 from anyshard._formats.ruda.wire import CODES, FLOATS, PACKED
@@ -70,7 +70,9 @@ class Placed:
                 case [] | [Split(sections=1, parts=None)]:
                     return replace(self, layout=layout)
         cause = f"this Muon record cuts it into rows or columns, and not as {layout}"
-        raise refused(cause + "; reshard with --layout fsdp2 first", self.names[0])
+        raise refused(
+            cause + "; reshard with " + option("layout", "fsdp2") + " first", self.names[0]
+        )
 
     def axis_seat(self, rank: int) -> Seat | None:
         """The rank's seat where the layout is a cut into rows or columns."""

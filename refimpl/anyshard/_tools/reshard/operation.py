@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 from typing import Unpack
 
 from anyshard._documents.catalog import Catalog
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, option
 from anyshard._layout.integers import integer
 from anyshard._layout.layout import Mesh
 from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings
@@ -94,7 +94,7 @@ def _check_worker(worker: object, job: object, executor: Executor | None) -> Non
         case None if not job:
             return
         case None:
-            cause = "job= (--job) needs worker= (--worker)"
+            cause: str = option("job") + " needs " + option("worker")
         case _ if executor is not None:
             cause = "give executor= or worker=, not both"
         case (int(number), int(count)) if 0 <= number < count and isinstance(job, str):
@@ -110,9 +110,10 @@ def _world_size(
     if mesh is not None and not isinstance(mesh, Mesh):
         raise Error(Code.INVALID_ARGUMENT, f"mesh must be an anyshard.Mesh, not {mesh!r}")
     if world_size is not None:
-        world_size = integer(world_size, "--world-size", least=1, code=Code.INVALID_ARGUMENT)
+        world_size = integer(world_size, option("world_size"), least=1, code=Code.INVALID_ARGUMENT)
         if mesh is not None and mesh.ranks is None and mesh.size != world_size:
-            cause = f"--mesh has {mesh.size} ranks but --world-size is {world_size}; give just one"
+            cause = option("mesh") + f" has {mesh.size} ranks but "
+            cause += option("world_size") + f" is {world_size}; give just one"
             raise Error(Code.INVALID_ARGUMENT, cause)
         return world_size
     meshes = (mesh, *(rule.mesh for rule in rules))

@@ -9,11 +9,14 @@ from dataclasses import dataclass, replace
 
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo, check_catalog, everywhere
 from anyshard._documents.conventions import quantized_weight_of
-from anyshard._errors import Code, Error, blame
+from anyshard._errors import Code, Error, blame, option
 from anyshard._layout.buffer import FlatBuffer
 from anyshard._layout.layout import Layout, Mesh, describe_step
 from anyshard._layout.steps import Axes, Flatten, Member, Own, Split, Step
 from anyshard._tools.reshard.rules import Rule
+
+_LAYOUT, _MESH, _REBALANCE = option("layout"), option("mesh"), option("rebalance", True)
+_OR_NEW_STEPS = ", or give it new steps with " + _LAYOUT
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class _Planner:
             if self._same_world:
                 return Explicit()
             raise _refused(
-                "it has explicit regions, which follow no formula; give it steps with --layout"
+                "it has explicit regions, which follow no formula; give it steps with " + _LAYOUT
             )
         mesh = (rule and rule.mesh) or self._mesh_for_kept(old)
         if old.steps and isinstance(last := old.steps[-1], Member):
@@ -80,7 +83,9 @@ class _Planner:
             return Mesh({min(named, default="world"): self._resize.world_size})
         if self._same_world and isinstance(old, Layout) and named <= old.mesh.axes.keys():
             return old.mesh
-        raise _refused(f"its new steps name the axes {sorted(named)}; give their sizes with --mesh")
+        raise _refused(
+            f"its new steps name the axes {sorted(named)}; give their sizes with " + _MESH
+        )
 
     def _mesh_for_kept(self, old: Layout) -> Mesh:
         resize = self._resize
@@ -88,8 +93,11 @@ class _Planner:
             return old.mesh
         if old.mesh.ranks is not None and not resize.rebalance:  # RES-3
             raise _refused(
-                f"it lies on {old.mesh}, a chosen part of the job; give it a mesh with --layout,"
-                " or pass --rebalance to spread it over all ranks"
+                f"it lies on {old.mesh}, a chosen part of the job; give it a mesh with "
+                + _LAYOUT
+                + ", or pass "
+                + _REBALANCE
+                + " to spread it over all ranks"
             )
         if resize.mesh is not None:
             return resize.mesh
@@ -97,8 +105,10 @@ class _Planner:
             return everywhere(resize.world_size).mesh
         if len(old.mesh.axes) > 1:
             raise _refused(
-                f"--world-size is for one axis, and it lies on {old.mesh};"
-                " size each axis with --mesh, or give it new steps with --layout"
+                option("world_size")
+                + f" is for one axis, and it lies on {old.mesh}; size each axis with "
+                + _MESH
+                + _OR_NEW_STEPS
             )
         return Mesh(dict.fromkeys(old.mesh.axes, resize.world_size))
 
@@ -109,7 +119,7 @@ class _Planner:
                 if absent := [axis for axis in step.axes if axis not in mesh.axes]:
                     raise _refused(
                         f"{describe_step(step)} needs an axis that {mesh} lacks;"
-                        f" add {absent[0]}=1 to --mesh, or give it new steps with --layout"
+                        f" add {absent[0]}=1 to " + _MESH + _OR_NEW_STEPS
                     )
                 old_size, size = old.mesh._size_of(step.axes), mesh._size_of(step.axes)
                 if size != old_size:
@@ -121,13 +131,13 @@ class _Planner:
         change = f"{describe_step(step)} cannot follow its axis from {old_size} to {size} ranks"
         if isinstance(step, Own):
             if not self._resize.rebalance:
-                raise _refused(f"{change}; pass --rebalance, or give it new steps with --layout")
+                raise _refused(f"{change}; pass " + _REBALANCE + _OR_NEW_STEPS)
             if len(step.indices) == old_size > 1:
                 return Own(step.axes, tuple(range(size)))
             return Own(step.axes, (self._owners_along(step.axes, size)[unit],))
         if isinstance(step, Split) and not isinstance(step.rule, str):
             if self._resize.split_rule is None:
-                raise _refused(f"{change}; replace its sizes with --split-rule")
+                raise _refused(f"{change}; replace its sizes with " + option("split_rule"))
             return Split.of(step.axes, step.dim, self._resize.split_rule, 1, None, 1)
         return step
 
@@ -137,14 +147,15 @@ class _Planner:
             if absent := [axis for axis in old.axes if axis not in mesh.axes]:
                 raise _refused(
                     f"buffer {old.name!r} is cut along an axis that {mesh} lacks;"
-                    f" add {absent[0]}=1 to --mesh, or give it new steps with --layout"
+                    f" add {absent[0]}=1 to " + _MESH + _OR_NEW_STEPS
                 )
             align, offsets, length = old.align, old.offsets, old.length
             axes = (*old.axes, *old._shaping_axes)
             if offsets is not None and any(old.mesh.axes[axis] != mesh.axes[axis] for axis in axes):
                 if self._resize.align is None:  # RES-3
                     raise _refused(
-                        f"buffer {old.name!r} has explicit offsets; replace them with --align"
+                        f"buffer {old.name!r} has explicit offsets; replace them with "
+                        + option("align")
                     )
                 align, offsets, length = self._resize.align, None, None
             self._buffers[old, mesh] = FlatBuffer(

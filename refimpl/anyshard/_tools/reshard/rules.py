@@ -21,7 +21,7 @@ from anyshard._documents.envelope import (
     parse_json,
 )
 from anyshard._documents.layouts import parse_step
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, option
 from anyshard._layout.layout import Layout, Mesh, as_layout
 from anyshard._layout.steps import Flatten, Pad, Split, Step
 from anyshard._storage.files import storage_errors
@@ -66,7 +66,8 @@ def rules_for(choice: LayoutChoice | None, mesh: Mesh | None) -> list[Rule]:
     path = local_path(choice)
     if not os.path.exists(path):
         cause = (
-            f"--layout {os.fspath(choice)!r} is not one of {', '.join(PRESETS)}, nor a rules file"
+            option("layout")
+            + f" {os.fspath(choice)!r} is not one of {', '.join(PRESETS)}, nor a rules file"
         )
         raise Error(Code.INVALID_ARGUMENT, cause)
     try:
