@@ -21,6 +21,7 @@ _CARRIED = (
 )
 
 NAMES = (*_STOCK, *_CARRIED)
+_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
 @cache
@@ -40,6 +41,13 @@ def name_of(dtype: DType) -> str:
     if not dtype.isnative or named(dtype.name) != dtype:
         raise _unsupported(str(dtype))
     return dtype.name
+
+
+def spelled(given: object) -> str | None:
+    """The name of a dtype that is given as text, or as any library's type. None if it is none."""
+    name = getattr(given, "__name__", None) or str(given).strip().lower().removeprefix("torch.")
+    name = _SHORT_NAMES.get(name, name)
+    return name if name in NAMES else None
 
 
 def carrier_of(dtype: DType) -> str:

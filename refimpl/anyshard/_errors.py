@@ -58,7 +58,7 @@ class Wording(str):
 
 
 def option(keyword: str, value: str | bool | None = None) -> Wording:
-    """`max_memory=` to a program, and `--max-memory` to whoever typed a command."""
+    """A keyword to a program, and its flag to whoever typed a command."""
     flag = "--" + keyword.replace("_", "-")
     if isinstance(value, str):
         return Wording.of(f"{keyword}={value!r}", f"{flag} {value}")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import re
+import textwrap
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict, TypeVar
 
 from anyshard import _limits
 from anyshard._documents.arrays import check_compressor
@@ -20,6 +22,7 @@ BATCH_BYTES = 4 * MIB
 DEFAULT_MAX_MEMORY = 256 * MIB
 
 Progress = Callable[[int, int], None]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SIZE = re.compile(
     r"([0-9]{1,20}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])(i?)b?|b|bytes)?", re.IGNORECASE
@@ -43,6 +46,18 @@ class WriteOptions(TypedDict, total=False):
     threads: int | None
     fsync: bool
     progress: Progress | None
+
+
+def listing_options(*kinds: type) -> Callable[[Function], Function]:
+    """End a function's docstring with the keywords in those of `kinds`, so that help() has them."""
+    listed = [inspect.cleandoc(kind.__doc__ or "").partition("\n\n")[2] for kind in kinds]
+
+    def decorate(function: Function) -> Function:
+        own = inspect.cleandoc(function.__doc__ or "")
+        function.__doc__ = f"{own}\n\nOptions:\n" + textwrap.indent("\n".join(listed), "    ")
+        return function
+
+    return decorate
 
 
 @dataclass(frozen=True)

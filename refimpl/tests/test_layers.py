@@ -70,3 +70,19 @@ def types_in(file):
             yield node.name.lstrip("_")
         elif isinstance(node, ast.Assign) and not isinstance(node.value, ast.Call):  # An alias.
             yield from re.findall(r"^_?([A-Z][a-z]\w*)$", ast.unparse(node.targets[0]))
+
+
+def test_the_adapter_uses_no_private_attribute_of_another_package():
+    def private_names(files, contexts):
+        nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+        names = {n.attr for n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) in contexts}
+        if ast.Store in contexts:
+            names |= {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+            names |= {n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        return {name for name in names if re.match("_[^_]", name)}
+
+    adapter = set(PACKAGE.glob("torch/*.py"))
+    theirs = private_names(set(PACKAGE.rglob("*.py")) - adapter, [ast.Store])
+    used = private_names(adapter, [ast.Load]) - private_names(adapter, [ast.Store])
+    assert "_check_replaceable" in theirs and "_get_fsdp_state" in used
+    assert used & theirs == set()

@@ -6,6 +6,7 @@ A release may add a name, or an argument that has a default. Nothing may go, or 
 import dataclasses
 import functools
 import inspect
+import pydoc
 import re
 import typing
 from pathlib import Path
@@ -94,3 +95,15 @@ def surface():
 
 def test_the_public_surface_is_the_promised_one():
     assert surface() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+def test_help_shows_every_option():
+    """A signature with `**options` shows none of them, so its docstring must list each."""
+    lines = [line for line in surface() if "=..." in line]
+    assert len(lines) > 10
+    for line in lines:
+        text = pydoc.render_doc(pydoc.locate(line.partition("(")[0]))
+        for keyword in re.findall(r"(\w+)=\.\.\.", line):
+            assert re.search(rf"^ +{keyword}: \S", text, re.MULTILINE), (line, keyword)
+    loading = inspect.signature(anyshard.Checkpoint.load_into).parameters.keys() - {"self"}
+    assert loading <= set(re.findall(r"\w+", anyshard.Manager.resume.__doc__))

@@ -16,6 +16,7 @@ from anyshard._layout.holders import replica_count, replica_sets, stored_pieces
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Interval, Intervals, Region, products
 from anyshard._read.save_reader import SaveReader
+from anyshard._state.names import require_tensor
 
 Colour = tuple[int, int, int]
 
@@ -39,7 +40,7 @@ class OwnershipMap:
 
     @classmethod
     def of(cls, reader: SaveReader, name: str) -> OwnershipMap:
-        info = reader.tensor(name)
+        info = require_tensor(reader.catalog, name, reader.store.location)
         if isinstance(info.layout, Layout):
             pieces = list(stored_pieces(info.shape, info.layout, info.replica))
         elif isinstance(info.layout, Explicit):

@@ -118,6 +118,11 @@ class Catalog:
         """The tensor with this name or alias."""
         return self.tensors.get(name) or self._aliased.get(name)
 
+    def names_of(self, parameter: str) -> tuple[str, ...]:
+        """A tied parameter's state may have been saved under any of its names."""
+        owner = self.find(parameter)
+        return (owner.name, *owner.aliases) if owner else (parameter,)
+
     def find_state(
         self, optimizer: str | None, parameter: str, slot: str | None
     ) -> TensorInfo | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from anyshard._errors import Code, Error, option
@@ -15,10 +14,11 @@ from anyshard._options import (
     Progress,
     WriteOptions,
     WriteSettings,
+    listing_options,
     parse_size,
     within_budget,
 )
-from anyshard._sources.selection import WEIGHT_ROLES, Patterns, Selection
+from anyshard._sources.selection import WEIGHT_ROLES, NewNames, Patterns, Selection
 from anyshard._storage.locations import Location, local_path, open_store
 from anyshard._threads import thread_count
 from anyshard._tools.diff import Difference, compare
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from zarr.abc.store import Store
 
 
+@listing_options(WriteOptions)
 def import_checkpoint(
     source: Location,
     destination: Location,
@@ -35,7 +36,7 @@ def import_checkpoint(
     format: str | None = None,  # noqa: A002
     select: Patterns = (),
     exclude: Patterns = (),
-    rename: Mapping[str, str] | None = None,
+    rename: NewNames | None = None,
     cast: Any = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     overwrite: bool = False,
@@ -47,7 +48,8 @@ def import_checkpoint(
         source: a file, a step's folder, or a run's folder, which stands for its latest step.
         select, exclude: patterns of names to keep, and to leave out. Optimizer state goes with
             its parameter.
-        rename: new names by pattern, applied in turn, as in `{"module.*": "*"}`.
+        rename: new names by pattern, applied in turn, as in `{"module.*": "*"}`; or a function
+            from the source's name to the new one.
         cast: a float dtype for the parameters and buffers that are floats.
     """
     settings, selection = WriteSettings.of(options), Selection.of(select, exclude, rename, cast)
@@ -65,7 +67,7 @@ def export(
     everything: bool = False,
     select: Patterns = (),
     exclude: Patterns = (),
-    rename: Mapping[str, str] | None = None,
+    rename: NewNames | None = None,
     cast: Any = None,
     max_file_size: int | str | None = None,
     config: Location | None = None,

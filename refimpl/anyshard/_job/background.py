@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from anyshard._documents.catalog import as_names
-from anyshard._options import WriteOptions
+from anyshard._options import WriteOptions, listing_options
 from anyshard._state.shards import State
 from anyshard._state.snapshot import SnapshotBuffer, copy_of
 from anyshard._storage.locations import Location, open_store
@@ -27,7 +27,12 @@ log = logging.getLogger("anyshard")
 
 
 class PartOptions(WriteOptions, total=False):
-    """The optional arguments of `anyshard.save_part`."""
+    """The optional arguments of `anyshard.save_part`.
+
+    optimizers: an Optimizer, or several by name, as far as this rank knows them.
+    values: values that all ranks agree on, such as the step.
+    rank_values: values of this rank alone, such as its RNG state.
+    """
 
     optimizers: Optimizers | None
     values: Mapping[str, Any] | None
@@ -35,7 +40,12 @@ class PartOptions(WriteOptions, total=False):
 
 
 class SaveOptions(PartOptions, total=False):
-    """The optional arguments of `anyshard.save`."""
+    """The optional arguments of `anyshard.save`.
+
+    base: a checkpoint that supplies the tensors that this one leaves out.
+    inherit: the names that `base` supplies. By default, all but optimizer state and gradients.
+    overwrite: replace the checkpoint at the path. It stays whole until the new one is.
+    """
 
     base: Location | None
     inherit: Iterable[str] | None
@@ -95,12 +105,14 @@ class AsyncSaver:
         self._pending: PendingSave[Any] | None = None
         self._process, self._lock = os.getpid(), threading.RLock()
 
+    @listing_options(SaveOptions, PartOptions, WriteOptions)
     def save(
         self, path: Location, state: State, **options: Unpack[SaveOptions]
     ) -> PendingSave[str]:
         """As `anyshard.save`. The arrays and values may change as soon as this returns."""
         return self._save_with(partial(save, absolute_location(path)), state, options)
 
+    @listing_options(PartOptions, WriteOptions)
     def save_part(
         self,
         path: Location,

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any, Unpack
 
 from anyshard._devices.intake import check_devices
-from anyshard._job.background import PendingSave, SaveOptions
+from anyshard._job.background import PartOptions, PendingSave, SaveOptions
 from anyshard._job.step_folders import StepFolders
+from anyshard._options import WriteOptions, listing_options
 from anyshard._read import checkpoint
-from anyshard._state.shards import State, arrays_of
+from anyshard._state.resolve import arrays_of
+from anyshard._state.shards import State
 from anyshard._storage.locations import Location
 from anyshard._write.commit import commit
 from anyshard._write.part_writer import Receipt
@@ -27,11 +29,13 @@ class Manager(StepFolders):
         keep_every: also keep each step that is a multiple of this.
     """
 
+    @listing_options(SaveOptions, PartOptions, WriteOptions)
     def save(self, step: int, state: State, **options: Unpack[SaveOptions]) -> str:
         """Save from one process as `anyshard.save` does, and then prune."""
         self.wait()
         return self._save(step, state, **options)
 
+    @listing_options(SaveOptions, PartOptions, WriteOptions)
     def save_async(
         self, step: int, state: State, **options: Unpack[SaveOptions]
     ) -> PendingSave[str]:
@@ -68,8 +72,9 @@ class Manager(StepFolders):
     def resume(self, state: State, **options: Any) -> int | None:
         """Load the latest step into `state` and return it. If there is none, change nothing.
 
-        The options are those of `Checkpoint.load_into`. A device that cannot be used is an error
-        either way, so that a new run learns of it before its first save.
+        The options are those of `Checkpoint.load_into`: rank, strict, partial, rename, cast,
+        reduce, atomic and progress. A device that cannot be used is an error either way, so that
+        a new run learns of it before its first save.
         """
         # A misspelt option must fail at the first launch, and not at the first restart.
         inspect.signature(checkpoint.Checkpoint.load_into).bind(None, state, **options)

@@ -7,31 +7,20 @@ from functools import cached_property
 from typing import Any, Self
 
 from anyshard._devices import intake
-from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, TensorInfo
+from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, Optimizer, TensorInfo
 from anyshard._documents.conventions import Quantized, quantized_weights
-from anyshard._errors import Code, Error, blame
-from anyshard._layout.integers import integer
+from anyshard._errors import Error, blame
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._options import Progress
-from anyshard._read.fetch import Fetch
-from anyshard._read.fill import fill, read_staged, twin_faults
+from anyshard._read.fill import fill, read_staged
 from anyshard._read.gradients import saved_norm
-from anyshard._read.save_reader import SaveReader
+from anyshard._read.loader import Loader
 from anyshard._state.deliver import deliver_staged
-from anyshard._state.matching import (
-    LoadReport,
-    Matching,
-    Rename,
-    Wanted,
-    name_faults,
-    names_of,
-    require_match,
-)
-from anyshard._state.shards import State, view_of
-from anyshard._storage.locations import Location, open_store
-from anyshard._storage.store import reading_threads
-
-_POLICIES = ("cycle", "fresh")
+from anyshard._state.matching import LoadReport, Matching, Wanted, name_faults, require_match
+from anyshard._state.names import Rename, SavedNames, require_tensor
+from anyshard._state.resolve import view_of
+from anyshard._state.shards import State
+from anyshard._storage.locations import Location
 
 
 def open(  # noqa: A001
@@ -50,31 +39,27 @@ def open(  # noqa: A001
         verify: False skips the CRCs of tensor data. Documents are always checked.
         threads: by default the number of cores, up to 8, and 16 for an object store.
     """
-    reader = SaveReader(open_store(path), base=base)
-    if id is not None and id != reader.root.save_id:  # CORE-7
-        cause = f"the committed save is {reader.root.save_id}, not {id}"
-        raise Error(Code.CONFLICT, cause, file=reader.store.location)
-    reader.base()
-    return Checkpoint(reader, verify, reading_threads(reader.store, threads))
+    return Checkpoint(Loader.of_checkpoint(path, id, base, verify, threads))
 
 
 class _Tensors(Mapping[str, TensorInfo]):
     """Lists each tensor once, and finds it by its aliases too."""
 
-    def __init__(self, reader: SaveReader) -> None:
-        self._reader = reader
+    def __init__(self, catalog: Catalog, path: str) -> None:
+        self._catalog = catalog
+        self._path = path
 
     def __getitem__(self, name: str) -> TensorInfo:
-        return self._reader.tensor(name)
+        return require_tensor(self._catalog, name, self._path)
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and self._reader.catalog.find(name) is not None
+        return isinstance(name, str) and self._catalog.find(name) is not None
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._reader.catalog.tensors)
+        return iter(self._catalog.tensors)
 
     def __len__(self) -> int:
-        return len(self._reader.catalog.tensors)
+        return len(self._catalog.tensors)
 
     def __repr__(self) -> str:
         return f"<{len(self)} tensors>"
@@ -93,17 +78,16 @@ class Checkpoint:
         value_ranks: how many ranks saved values of their own, or 0 if none did.
     """
 
-    def __init__(self, reader: SaveReader, verify: bool, threads: int) -> None:
-        self.path: str = reader.store.location
-        self.id: str = reader.root.save_id
-        self.world_size: int = reader.catalog.world_size
-        self.tensors: Mapping[str, TensorInfo] = _Tensors(reader)
-        self.optimizers: Mapping[str, Optimizer] = reader.catalog.optimizers
-        self.values: Mapping[str, Any] = reader.catalog.values
-        self.value_ranks: int = reader.catalog.value_ranks
-        self._reader = reader
-        self._verify = verify
-        self._threads = threads
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._source = loader, loader.source
+        self._catalog = catalog = loader.source.catalog
+        self.path: str = loader.path
+        self.id: str = loader.id
+        self.world_size: int = catalog.world_size
+        self.tensors: Mapping[str, TensorInfo] = _Tensors(catalog, loader.path)
+        self.optimizers: Mapping[str, Optimizer] = catalog.optimizers
+        self.values: Mapping[str, Any] = catalog.values
+        self.value_ranks: int = catalog.value_ranks
 
     def read(
         self,
@@ -120,13 +104,15 @@ class Checkpoint:
         A region is a Region, or slices as in `numpy.s_[2:4, :]`. Every dimension is kept.
         With `reduce`, the tensor is the sum or mean of an unreduced gradient's rows.
         """
-        info = self._reader.tensor(name)
+        info = self.tensors[name]
         reduced = reduce and info.reduction is not None
         with blame(tensor=name):
             view = view_of(info.shape[1:] if reduced else info.shape, layout, region, rank)
             array, memory = intake.device_named(device).empty(view.shape, info.dtype)
         try:
-            fill(self._reader, [Wanted(name, info, view, memory, reduced)], [], self._fetch())
+            fill(
+                self._source, [Wanted(name, info, view, memory, reduced)], [], self._loader.fetch()
+            )
         except Error as error:
             error.touched = ()  # The caller never had the array.
             raise
@@ -159,12 +145,12 @@ class Checkpoint:
                 second copy of the targets on the host.
         """
         matching = self._match(state, rank, rename, cast, reduce)
-        report, fetch = matching.report(), self._fetch(progress)
+        report, fetch = matching.report(self.tensors), self._loader.fetch(progress)
         require_match(report, matching.problems, strict=strict, partial=partial, file=self.path)
         if atomic:
-            deliver_staged(read_staged(self._reader, matching.wanted, fetch), matching.padding)
+            deliver_staged(read_staged(self._source, matching.wanted, fetch), matching.padding)
         else:
-            fill(self._reader, matching.wanted, matching.padding, fetch)
+            fill(self._source, matching.wanted, matching.padding, fetch)
         return report
 
     def check(
@@ -183,25 +169,26 @@ class Checkpoint:
         trainability and the ties of Shards that declare them.
         """
         matching = self._match(state, rank, rename, cast, reduce)
-        return [*matching.problems, *matching.remarks, *name_faults(matching.report(), partial)]
+        return [
+            *matching.problems,
+            *matching.remarks,
+            *name_faults(matching.report(self.tensors), partial),
+        ]
 
     def slots(self, parameter: str, optimizer: str = DEFAULT_OPTIMIZER) -> dict[str, TensorInfo]:
         """The optimizer's tensors for a parameter, by slot. Empty if it never had any."""
-        catalog = self._reader.catalog
-        return {
-            slot: info
-            for name in reversed((parameter, *names_of(catalog, parameter)))  # READ-7
-            for slot, info in catalog.slots.get((optimizer, name), {}).items()
-        }
+        owners = SavedNames(self._catalog).owners([parameter])
+        found = (self._catalog.slots.get((optimizer, name), {}) for name in reversed(owners))
+        return {slot: info for slots in found for slot, info in slots.items()}
 
     @cached_property
     def quantized(self) -> Mapping[str, tuple[Quantized, Mapping[str, TensorInfo]]]:
         """By name, each quantized weight and its tensors by component."""
-        return quantized_weights(self._reader.catalog.tensors.values())
+        return quantized_weights(self._catalog.tensors.values())
 
     def gradient_norm(self) -> float:
         """The L2 norm of all pending gradients together, reduced, and with their loss scale."""
-        return saved_norm(self._reader, self._fetch())
+        return saved_norm(self._source, self._loader.fetch())
 
     def rank_values(
         self, rank: int, world_size: int, *, policy: str | None = None
@@ -211,32 +198,15 @@ class Checkpoint:
         `rank_values(r, ckpt.value_ranks)` gives what rank r saved. Any other size needs a policy:
         "cycle" gives rank r the values of saved rank `r % value_ranks`, and "fresh" gives none.
         """
-        if policy not in (None, *_POLICIES):
-            raise Error(Code.INVALID_ARGUMENT, f"policy is one of {_POLICIES}, not {policy!r}")
-        if not integer(rank, "rank", code=Code.INVALID_ARGUMENT) < world_size:
-            raise Error(Code.INVALID_ARGUMENT, f"rank {rank} is not below world size {world_size}")
-        resized = world_size != self.value_ranks
-        if not self.value_ranks or (resized and policy == "fresh"):
-            return {}
-        if resized and policy is None:  # READ-5
-            raise Error(
-                Code.RESIZE_REFUSED,
-                f"{self.value_ranks} ranks saved values of their own, and {world_size} are loading;"
-                ' pass policy="cycle" or policy="fresh", or combine the saved ones yourself',
-                file=self.path,
-            )
-        return self._reader.rank_values(rank % self.value_ranks)
+        return self._loader.rank_values(rank, world_size, policy) or {}
 
     def _match(
         self, state: State, rank: int | None, rename: Rename | None, cast: bool, reduce: bool
     ) -> Matching:
-        matching = Matching(self._reader.catalog, rank, rename, cast, reduce)
-        matching.add_state(state)
-        matching.problems += twin_faults(self._reader, matching.twins, self._fetch())
+        matching = Matching(rank, cast=cast or False, reduce=reduce)
+        matching.add_state(state, SavedNames(self._catalog, rename))
+        self._loader.check_twins(matching)
         return matching
-
-    def _fetch(self, progress: Progress | None = None) -> Fetch:
-        return Fetch(self._threads, self._verify, progress=progress)
 
     def __enter__(self) -> Self:
         return self

@@ -1,8 +1,9 @@
-"""Fill matched targets: straight from storage, or through the host where that will not do."""
+"""Fill matched targets from a Source: directly, or through the host where that will not do."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from anyshard._layout.copies import packed_placement
 from anyshard._layout.region import Region
 from anyshard._read.fetch import Fetch
 from anyshard._read.save_reader import SaveReader
+from anyshard._read.streaming import stream_into
+from anyshard._sources.source import Source
 from anyshard._state.deliver import (
     Staged,
     all_padding,
@@ -25,19 +28,19 @@ from anyshard._state.matching import Padding, Target, Wanted
 
 
 def fill(
-    reader: SaveReader, wanted: Sequence[Wanted], padding: Sequence[Padding], fetch: Fetch
+    source: Source, wanted: Sequence[Wanted], padding: Sequence[Padding], fetch: Fetch
 ) -> None:
     """Read into the targets. A failure says which of them it may have changed."""
-    plan = reader.plan(each.target for each in wanted if each.is_plain_copy)
+    read = _plan_reads(source, [each.target for each in wanted if each.is_plain_copy])
     changed: set[str] = set()
     try:
         for name, memory in all_padding(wanted, padding):
             changed.add(name)
             memory.device.clear(memory)  # READ-2
-        fetch.run(plan)
+        read(fetch)
         for each in wanted:
             if not each.is_plain_copy:
-                elements = read_elements(reader, each.info, each.view.region, fetch, each.reduced)
+                elements = read_elements(source, each.info, each.view.region, fetch, each.reduced)
                 deliver(each, elements)
     except Error as error:
         changed.update(each.name for each in wanted if each.info.name in fetch.touched)
@@ -45,34 +48,34 @@ def fill(
         raise
 
 
-def read_staged(reader: SaveReader, wanted: Sequence[Wanted], fetch: Fetch) -> list[Staged]:
+def read_staged(source: Source, wanted: Sequence[Wanted], fetch: Fetch) -> list[Staged]:
     """Read what the targets want into new host arrays."""
     staged, targets = [], []
     for each in wanted:
         if each.reduced:
-            array = read_elements(reader, each.info, each.view.region, fetch, reduced=True)
+            array = read_elements(source, each.info, each.view.region, fetch, reduced=True)
         else:
             array, target = _new_target(each.info, each.view.region)
             targets.append(target)
         staged.append((each, array))
-    fetch.run(reader.plan(targets))
+    _plan_reads(source, targets)(fetch)
     return staged
 
 
 def read_elements(
-    reader: SaveReader, info: TensorInfo, region: Region, fetch: Fetch, reduced: bool = False
+    source: Source, info: TensorInfo, region: Region, fetch: Fetch, reduced: bool = False
 ) -> Array:
     """A region's elements in order. If `reduced`, those of the sum or mean of the saved rows."""
     if not reduced:
         array, target = _new_target(info, region)
-        fetch.run(reader.plan([target]))
+        _plan_reads(source, [target])(fetch)
         return array
     if info.dtype.kind == "b" or (info.dtype.kind in "iu" and info.reduction == "mean"):
         cause = f"a {info.reduction} of {info.dtype} rows is not defined"
         raise Error(Code.INVALID_ARGUMENT, cause, tensor=info.name)
     rows = (
         read_elements(
-            reader, info, Region._unchecked((((n, n + 1),), *region.intervals), region.flat), fetch
+            source, info, Region._unchecked((((n, n + 1),), *region.intervals), region.flat), fetch
         )
         for n in range(info.shape[0])
     )
@@ -87,16 +90,24 @@ def read_elements(
 
 
 def twin_faults(
-    reader: SaveReader, twins: Iterable[tuple[Wanted, Wanted]], fetch: Fetch
+    source: Source, twins: Iterable[tuple[Wanted, Wanted]], fetch: Fetch
 ) -> Iterator[Error]:
     """One array can take two saved tensors only where they are equal, as copies of a tie are."""
     for first, second in twins:
         if (first.view, first.info.dtype) != (second.view, second.info.dtype) or any(
-            read_elements(reader, first.info, part, fetch, first.reduced).tobytes()
-            != read_elements(reader, second.info, part, fetch, second.reduced).tobytes()
+            read_elements(source, first.info, part, fetch, first.reduced).tobytes()
+            != read_elements(source, second.info, part, fetch, second.reduced).tobytes()
             for part in batches_of(first.view.region, first.info.dtype)
         ):
             yield untied_error(first, second)
+
+
+def _plan_reads(source: Source, targets: Sequence[Target]) -> Callable[[Fetch], None]:
+    """A checkpoint of our own goes straight from its chunks. Its documents are checked here."""
+    if isinstance(source, SaveReader):
+        plan = source.plan(targets)
+        return lambda fetch: fetch.run(plan)
+    return partial(stream_into, source, targets)
 
 
 def _new_target(info: TensorInfo, region: Region) -> tuple[Array, Target]:

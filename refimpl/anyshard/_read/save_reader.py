@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
@@ -35,7 +34,6 @@ from anyshard._storage.objects import ArrayReader
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
 
-_MOST_NAMES_TO_SUGGEST_FROM = 5000
 _TAKEN_ON_TRUST = 2**26
 
 _PieceCopies = list[tuple[int, Region, tuple[Copy, ...]]]
@@ -51,10 +49,6 @@ class _PieceOverlap(NamedTuple):
     region: Region
     copies: tuple[Copy, ...]  # from the start of the piece, to that of the target's placement
     target: Target
-
-
-class UnknownTensor(Error, KeyError):
-    """Also a KeyError, so that `in` and `get` work on a checkpoint's tensors."""
 
 
 class SaveReader:
@@ -76,14 +70,6 @@ class SaveReader:
         self._base: SaveReader | None = None
         self._parts: dict[int, PartReader] = {}
         self._explicit: dict[str, dict[Region, tuple[int, StoredPiece]]] = {}
-
-    def tensor(self, name: str) -> TensorInfo:
-        if (info := self.catalog.find(name)) is not None:
-            return info
-        names = list(self.catalog.tensors)[:_MOST_NAMES_TO_SUGGEST_FROM]
-        close = difflib.get_close_matches(name, names, n=1) if isinstance(name, str) else []
-        cause = "not in this checkpoint" + (f"; did you mean {close[0]!r}?" if close else "")
-        raise UnknownTensor(Code.UNKNOWN_TENSOR, cause, tensor=name, file=self.store.location)
 
     def base(self) -> SaveReader | None:
         if self._base is None and self.manifest.base is not None:

@@ -27,17 +27,19 @@ from anyshard._sources.source import Source
 
 Patterns = str | Iterable[str]
 _NewName = Callable[[str], str]
+NewNames = Mapping[str, str] | _NewName  # from the source's names, which is not a load's direction
 
 WEIGHT_ROLES = ("parameter", "buffer")
 
 _FLOATS = [name for name in _dtypes.NAMES if "float" in name]
-_SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
 
 
 class _Renaming:
     """Each rule in turn. A `*` in the new name stands for what its pattern's `*` matched."""
 
-    def __init__(self, rules: Mapping[str, str]) -> None:
+    def __init__(self, given: NewNames) -> None:
+        self._function = given if callable(given) else None
+        rules = {} if callable(given) else given
         self.idle = set(rules)
         self._rules = []
         for old, new in rules.items():
@@ -49,6 +51,10 @@ class _Renaming:
             self._rules.append((old, pattern, new.split("*")))
 
     def __call__(self, name: str) -> str:
+        if self._function is not None:
+            if not isinstance(new := self._function(name), str):
+                raise refused(f"the function for rename= gave {new!r}, not a name", tensor=name)
+            return new
         for old, pattern, (first, *rest) in self._rules:
             if match := pattern.fullmatch(name):
                 self.idle.discard(old)
@@ -62,14 +68,18 @@ class Selection:
 
     select: Sequence[str]
     exclude: Sequence[str]
-    rename: Mapping[str, str]
+    rename: NewNames
     cast: _dtypes.DType | None
 
     @classmethod
     def of(
-        cls, select: Patterns, exclude: Patterns, rename: Mapping[str, str] | None, cast: Any
+        cls, select: Patterns, exclude: Patterns, rename: NewNames | None, cast: Any
     ) -> Selection:
-        return cls(_patterns(select), _patterns(exclude), dict(rename or {}), _float_type(cast))
+        try:
+            rename = rename if callable(rename) else dict(rename or {})
+        except (TypeError, ValueError):
+            raise refused(f"rename= takes a dict or a function, not {rename!r}") from None
+        return cls(_patterns(select), _patterns(exclude), rename, _float_type(cast))
 
     def apply(self, source: Source) -> Source:
         if not (self.select or self.exclude or self.rename or self.cast is not None):
@@ -107,9 +117,7 @@ class Selection:
         return AdaptedSource(source, catalog, origins)
 
     def _kept_names(self, catalog: Catalog, info: TensorInfo) -> list[str]:
-        owner = catalog.find(info.parameter) if info.parameter else None
-        owners = (owner.name, *owner.aliases) if owner else (info.parameter,)
-        parameters = [name for name in owners if name]
+        parameters = catalog.names_of(info.parameter) if info.parameter else ()
         spared = [name for name in parameters if not _matches(name, self.exclude)]
         if parameters and not spared:
             return []
@@ -185,8 +193,7 @@ def _patterns(given: Patterns) -> list[str]:
 def _float_type(cast: Any) -> _dtypes.DType | None:
     if cast is None:
         return None
-    name = getattr(cast, "__name__", None) or str(cast).strip().lower().removeprefix("torch.")
-    name = _SHORT_NAMES.get(name, name)
-    if name not in _FLOATS:
+    name = _dtypes.spelled(cast)
+    if name is None or name not in _FLOATS:
         raise refused(option("cast") + f" {cast!r} is not one of {', '.join(_FLOATS)}")
     return _dtypes.named(name)

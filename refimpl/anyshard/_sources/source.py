@@ -12,7 +12,7 @@ Read = tuple[TensorInfo, Region]
 
 
 class Source(Protocol):
-    """What reshard, export and diff read from. Safe to use from several threads."""
+    """What a load, reshard, export and diff read from. Safe to use from several threads."""
 
     @property
     def catalog(self) -> Catalog: ...
@@ -32,16 +32,22 @@ class Source(Protocol):
 
 def in_batches(tensors: Sequence[TensorInfo], batch_bytes: int) -> list[list[Read]]:
     """Whole tensors end to end, as reads of at most `batch_bytes` each."""
-    batches: list[list[Read]] = []
+    batches = cut_into_batches([(info, whole(info.shape)) for info in tensors], batch_bytes)
+    return [[(tensors[number], part) for number, part in batch] for batch in batches]
+
+
+def cut_into_batches(reads: Sequence[Read], batch_bytes: int) -> list[list[tuple[int, Region]]]:
+    """The reads end to end, in parts: each a read's number, and a run of its region."""
+    batches: list[list[tuple[int, Region]]] = []
     room = 0
-    for info in tensors:
-        done, size = 0, info.size
+    for number, (info, region) in enumerate(reads):
+        done, size = 0, region.size
         while done < size:
             if room < info.dtype.itemsize:
                 batches.append([])
                 room = batch_bytes
             count = min(size - done, room // info.dtype.itemsize)
-            batches[-1].append((info, subrange(whole(info.shape), done, done + count)))
+            batches[-1].append((number, subrange(region, done, done + count)))
             done, room = done + count, room - count * info.dtype.itemsize
     return batches
 

@@ -12,8 +12,9 @@ from anyshard._devices.device import CopyIn, Memory
 from anyshard._devices.host import memory_of
 from anyshard._dtypes import Array, DType
 from anyshard._errors import Error
+from anyshard._layout.boxes import runs
 from anyshard._layout.copies import packed_placement, plan_copies
-from anyshard._layout.region import Region, subrange
+from anyshard._layout.region import Region
 from anyshard._options import BATCH_BYTES
 from anyshard._state.matching import Padding, Wanted, mismatch
 
@@ -33,9 +34,8 @@ def untied_error(first: Wanted, second: Wanted) -> Error:
     return mismatch(cause + ", and they differ", second.name)
 
 
-def batches_of(region: Region, dtype: DType) -> list[Region]:
-    step = BATCH_BYTES // dtype.itemsize
-    return [subrange(region, at, min(at + step, region.size)) for at in range(0, region.size, step)]
+def batches_of(region: Region, dtype: DType) -> Iterator[Region]:
+    return runs(region, BATCH_BYTES // dtype.itemsize)
 
 
 def deliver(wanted: Wanted, elements: Array) -> None:

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from anyshard import _dtypes
 from anyshard._devices import intake
 from anyshard._devices.device import Memory
-from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo, as_names
+from anyshard._documents.catalog import TensorInfo, as_names
 from anyshard._documents.conventions import QUANTIZED
 from anyshard._documents.values import same
 from anyshard._errors import Code, Error, list_some
 from anyshard._layout.copies import Placement, view_placement
-from anyshard._layout.integers import Shape, as_shape
+from anyshard._layout.integers import as_shape
 from anyshard._layout.view import View
-from anyshard._state.shards import (
-    FlatShard,
-    Shard,
-    State,
-    check_local_shape,
+from anyshard._state.names import SavedNames
+from anyshard._state.resolve import (
+    Intake,
     entries_of,
     place_of,
+    resolve,
     tensors_of_entry,
-    view_of,
 )
+from anyshard._state.shards import FlatShard, Shard, State
 
-Rename = Mapping[str, str] | Callable[[str], str]
 Padding = tuple[str, Memory]  # a flat array's key, and a stretch of it that no member fills
 
 
@@ -60,21 +59,26 @@ class Wanted(NamedTuple):
 
 
 class Matching:
-    """Collects every difference instead of the first (READ-3).
+    """Pairs targets with their sources, and collects every difference, not the first (READ-3).
+
+    Args:
+        cast: whether to convert. None where no option could help, so that no error suggests one.
+        origin: how an error speaks of a source: "but float32 was saved".
 
     Attributes:
-        twins: pairs of saved tensors whose targets are one array. They load only if equal.
+        twins: pairs of sources whose targets are one array. They load only if equal.
         remarks: differences that do not stop a load, such as trainability.
+        used: the sources that a target has asked for.
     """
 
     def __init__(
         self,
-        catalog: Catalog,
         rank: int | None,
-        rename: Rename | None = None,
-        cast: bool = False,
+        *,
+        cast: object = False,
         reduce: bool = False,
-        take: Callable[[Any], Memory] = intake.writable,
+        take: Intake = intake.writable,
+        origin: str = "was saved",
     ) -> None:
         self.wanted: list[Wanted] = []
         self.padding: list[Padding] = []
@@ -82,34 +86,66 @@ class Matching:
         self.missing: list[str] = []
         self.problems: list[Error] = []
         self.remarks: list[Error] = []
-        self._catalog = catalog
+        self.used: set[str] = set()
         self._rank = rank
-        self._rename = rename or {}
         self._cast = cast
         self._reduce = reduce
         self._take = take
-        self._used: set[str] = set()
+        self._origin = origin
         self._places: dict[object, Wanted] = {}
 
-    def add_state(self, state: State) -> None:
+    def add_state(self, state: State, names: SavedNames) -> None:
+        """Each target with the saved tensor that its name stands for."""
+        for name, shard, memory in self.targets_in(state):
+            try:
+                if (info := names.source_of(name, shard)) is None:
+                    self.missing.append(name)
+                    continue
+                self._compare_declarations(name, shard, info, names)
+            except Error as error:
+                self._note(error, name)
+            else:
+                self.add(name, shard, memory, info)
+
+    def targets_in(self, state: State) -> Iterator[tuple[str, Shard, Memory]]:
         for key, value in entries_of(state):
             try:
                 targets = tensors_of_entry(key, value, self._rank, self._take)
-                self.padding += flat_padding(key, value, self._rank, self._take)
+                self.padding += _flat_padding(key, value, self._rank, self._take)
             except Error as error:
                 self._note(error, key)
-                continue
-            for name, shard, memory in targets:
-                try:
-                    self._add(name, shard, memory)
-                except Error as error:
-                    self._note(error, name)
+            else:
+                yield from targets
 
-    def report(self) -> LoadReport:
+    def add(self, name: str, shard: Shard, memory: Memory, info: TensorInfo) -> Wanted | None:
+        """One target with its source. None if their shapes do not fit."""
+        self.used.add(info.name)
+        reduced = self._reduce and info.reduction is not None
+        shape = info.shape[1:] if reduced else info.shape
+        try:
+            self._compare_elements(name, shard, memory, info)
+            if shard.shape is not None and as_shape(shard.shape) != shape:
+                cause = f"the target's logical shape is {tuple(shard.shape)}"
+                raise mismatch(f"{cause}, but {shape} {self._origin}")
+            *_, view, memory = resolve(name, shard, memory, self._rank, shape)
+        except Error as error:
+            if info.reduction is not None and not reduced and self._cast is not None:
+                error.cause += "; it has one row per addend, which reduce=True adds up"
+            self._note(error, name)
+            return None
+        wanted = Wanted(name, info, view, memory, reduced)
+        if view.region.size:
+            first = self._places.setdefault(place_of(memory), wanted)
+            if first is not wanted and (first.info is not info or first.view.region != view.region):
+                self.twins.append((first, wanted))
+        self.wanted.append(wanted)
+        return wanted
+
+    def report(self, sources: Iterable[str]) -> LoadReport:
         return LoadReport(
             tuple(dict.fromkeys(each.name for each in self.wanted)),
             tuple(dict.fromkeys(self.missing)),
-            tuple(name for name in self._catalog.tensors if name not in self._used),
+            tuple(name for name in sources if name not in self.used),
         )
 
     def _note(self, error: Error, name: str) -> None:
@@ -118,105 +154,40 @@ class Matching:
             raise error
         self.problems.append(error)
 
-    def _add(self, name: str, shard: Shard, memory: Memory) -> None:
-        info = self._find(name, shard)
-        if info is None:
-            self.missing.append(name)
-            return
-        self._used.add(info.name)
-        self._compare_labels(name, shard, info)
-        self.problems += dtype_faults(name, info, memory, self._cast)
-        reduced = self._reduce and info.reduction is not None
-        shape = info.shape[1:] if reduced else info.shape
-        try:
-            view = view_in(shape, shard, self._rank)
-            wanted = Wanted(
-                name, info, view, check_local_shape(memory, view, shard, self._rank), reduced
-            )
-        except Error as error:
-            if info.reduction is not None and not reduced:
-                error.cause += "; it has one row per addend, which reduce=True adds up"
-            raise
-        if view.region.size:
-            first = self._places.setdefault(place_of(memory), wanted)
-            if first is not wanted and (first.info is not info or first.view.region != view.region):
-                self.twins.append((first, wanted))
-        self.wanted.append(wanted)
-
-    def _compare_labels(self, name: str, shard: Shard, info: TensorInfo) -> None:
+    def _compare_declarations(
+        self, name: str, shard: Shard, info: TensorInfo, names: SavedNames
+    ) -> None:
         if shard.trainable != info.trainable and None not in (shard.trainable, info.trainable):
             ours, saved = ("trainable", "frozen") if shard.trainable else ("frozen", "trainable")
             self.remarks.append(mismatch(f"the target is {ours}, but it was saved {saved}", name))
         for alias in as_names(shard.aliases, "an alias") if shard.aliases else ():
-            if (self._catalog.find(self._renamed(alias)) or info) is not info:
+            if (names.find(alias) or info) is not info:
                 cause = f"the target is tied to {alias!r}, but they were not saved as tied"
                 self.remarks.append(mismatch(cause, name))
         if QUANTIZED in shard.attributes:
             expected, found = _quantization(shard.attributes), _quantization(info.attributes)
             if not same(expected, found):
-                cause = f"the target is quantized as {expected}, but {found} was saved"
+                cause = f"the target is quantized as {expected}, but {found} {self._origin}"
                 self.problems.append(mismatch(cause, name))
 
-    def _renamed(self, name: str) -> str:
-        return self._rename(name) if callable(self._rename) else self._rename.get(name, name)
-
-    def _find(self, name: str, shard: Shard) -> TensorInfo | None:
-        """By its name or its aliases, unless that gives other state than the Shard says it is."""
-        names = (name, *as_names(shard.aliases, "an alias")) if shard.aliases else (name,)
-        for each in names:
-            if (by_name := self._catalog.find(renamed := self._renamed(each))) is not None:
-                if shard.parameter is None or by_name.parameter is None or renamed != each:
-                    return by_name
-                break
-        if shard.parameter is None:
-            return None
-        parameter = self._renamed(shard.parameter)
-        optimizer = shard.optimizer or (DEFAULT_OPTIMIZER if shard.slot else None)
-        for owner in (parameter, *names_of(self._catalog, parameter)):  # READ-7
-            if (info := self._catalog.find_state(optimizer, owner, shard.slot)) is not None:
-                return info
-        return None
+    def _compare_elements(self, name: str, shard: Shard, memory: Memory, info: TensorInfo) -> None:
+        if memory.dtype == info.dtype:
+            return
+        cause = f"the target is {memory.dtype}, but {info.dtype} {self._origin}"
+        sides = (info.attributes, info.dtype), (shard.attributes, memory.dtype)
+        if any(QUANTIZED in labels and dtype.kind in "iu" for labels, dtype in sides):
+            cause += "; packed words cannot be converted"
+        elif self._cast is not None and (info.dtype.kind != "c" or memory.dtype.kind == "c"):
+            if not self._cast:
+                cause += "; cast=True converts it"
+            elif (asked := _dtypes.spelled(self._cast)) in (None, memory.dtype.name):
+                return
+            else:
+                cause += f"; a load converts to the target's dtype, with cast=True, not to {asked}"
+        self.problems.append(mismatch(cause, name))
 
 
-def check_tied_state(catalog: Catalog, tensors: Iterable[TensorInfo]) -> None:
-    """Refuse state that is there twice, under two names of one parameter. Either could be meant."""
-    seen: dict[object, TensorInfo] = {}
-    for info in tensors:
-        if info.parameter is not None:
-            key = info.optimizer, names_of(catalog, info.parameter)[0], info.slot
-            if (twin := seen.setdefault(key, info)) is not info:
-                cause = f"{twin.name!r} is the same state, under a name that is tied to its own"
-                raise Error(Code.INVALID_ARGUMENT, cause, tensor=info.name)
-
-
-def names_of(catalog: Catalog, parameter: str) -> tuple[str, ...]:
-    """A tied parameter's state may have been saved under any of its names."""
-    owner = catalog.find(parameter)
-    return (owner.name, *owner.aliases) if owner else (parameter,)
-
-
-def view_in(shape: Shape, shard: Shard, rank: int | None) -> View:
-    """What `shard` holds of a tensor of `shape`, which must be the one that it expects."""
-    if shard.shape is not None and as_shape(shard.shape) != shape:
-        raise mismatch(f"the target's logical shape is {tuple(shard.shape)}, but {shape} was saved")
-    return view_of(shape, shard.layout, shard.region, rank)
-
-
-def dtype_faults(name: str, info: TensorInfo, memory: Memory, cast: bool) -> list[Error]:
-    if memory.dtype == info.dtype:
-        return []
-    is_packed = QUANTIZED in info.attributes and info.dtype.kind in "iu"
-    can_cast = not is_packed and (info.dtype.kind != "c" or memory.dtype.kind == "c")
-    if cast and can_cast:
-        return []
-    hint = "; cast=True converts it" if can_cast else ""
-    hint = "; packed words cannot be converted" if is_packed else hint
-    return [mismatch(f"the target is {memory.dtype}, but {info.dtype} was saved{hint}", name)]
-
-
-def flat_padding(
-    key: str, value: object, rank: int | None, take: Callable[[Any], Memory]
-) -> list[Padding]:
+def _flat_padding(key: str, value: object, rank: int | None, take: Intake) -> list[Padding]:
     if not isinstance(value, FlatShard):
         return []
     assert rank is not None

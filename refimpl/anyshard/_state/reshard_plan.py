@@ -16,21 +16,19 @@ from anyshard._errors import Code, Error, blame, list_some
 from anyshard._layout.copies import Placement, packed_placement, plan_copies, view_placement
 from anyshard._layout.coverage import check_cover
 from anyshard._layout.holders import pieces_near, replica_number
-from anyshard._layout.integers import as_shape, integer
+from anyshard._layout.integers import integer
 from anyshard._layout.layout import Layout, as_layout
 from anyshard._layout.region import Region
 from anyshard._state.deliver import all_padding
-from anyshard._state.matching import Matching, Padding, Rename, Wanted, mismatch, require_match
-from anyshard._state.shards import (
-    Shard,
-    State,
-    check_local_shape,
+from anyshard._state.matching import Matching, Padding, Wanted, mismatch, require_match
+from anyshard._state.names import Rename, SavedNames
+from anyshard._state.resolve import (
+    Resolved,
     describe_tensor,
-    entries_of,
     place_of,
-    tensors_of_entry,
-    view_of,
+    resolve_state,
 )
+from anyshard._state.shards import Shard, State
 
 StatesByRank = Sequence[State] | Mapping[int, State]
 
@@ -89,14 +87,11 @@ class _Sources:
         self._tensors: dict[str, TensorInfo] = {}
         self._held: defaultdict[str, dict[Region, _SourceArray]] = defaultdict(dict)
         for rank, state in _by_rank(states, "sources"):
-            for key, value in entries_of(state):
-                with blame(tensor=key):
-                    found = tensors_of_entry(
-                        key, value, rank, partial(intake.for_copier, access=Access.VIEW)
-                    )
-                for name, shard, memory in found:
-                    with blame(tensor=name):
-                        self._add(name, shard, memory, rank)
+            for tensor in resolve_state(
+                state, rank, partial(intake.for_copier, access=Access.VIEW)
+            ):
+                with blame(tensor=tensor.name):
+                    self._add(tensor, rank)
         for name, info in self._tensors.items():
             if isinstance(info.layout, Explicit):
                 with blame(tensor=name):
@@ -142,21 +137,15 @@ class _Sources:
             and place_of(source.memory) == place_of(wanted.memory)
         )
 
-    def _add(self, name: str, shard: Shard, memory: Memory, rank: int) -> None:
+    def _add(self, tensor: Resolved, rank: int) -> None:
+        name, shard, _, view, memory = tensor
         layout = None if shard.layout is None else as_layout(shard.layout)
-        if shard.shape is None and (shard.region is not None or (layout and layout.steps)):
-            raise Error(
-                Code.INVALID_ARGUMENT, "a Shard with a layout or region needs the logical shape"
-            )
-        shape = memory.shape if shard.shape is None else as_shape(shard.shape)
-        view = view_of(shape, layout, shard.region, rank)
-        info = describe_tensor(name, shard, shape, memory.dtype, layout or Explicit())
+        info = describe_tensor(tensor, layout or Explicit())
         known = self._tensors.setdefault(name, info)
         for what in ("shape", "dtype", "layout"):
             if (ours := getattr(info, what)) != (theirs := getattr(known, what)):
                 cause = f"rank {rank} has {what} {ours}, but an earlier source has {theirs}"
                 raise Error(Code.DISAGREEMENT, cause)
-        memory = check_local_shape(memory, view, shard, rank)
         if view.region.size and _counts(shard, layout, rank):
             placement = view_placement(view, memory.strides, memory.offset)
             self._held[name].setdefault(view.region, _SourceArray(rank, memory, placement))
@@ -202,14 +191,12 @@ def _by_rank(states: StatesByRank, what: str) -> list[tuple[int, State]]:
 
 
 def _matched(catalog: Catalog, rank: int, state: State, rename: Rename | None) -> Matching:
-    matching = Matching(catalog, rank, rename, take=partial(intake.for_copier, access=Access.WRITE))
-    matching.add_state(state)
+    take = partial(intake.for_copier, access=Access.WRITE)
+    matching = Matching(rank, cast=None, take=take, origin="is its source's")
+    matching.add_state(state, SavedNames(catalog, rename))
     if matching.missing:
         raise mismatch(f"no source for {list_some(map(repr, dict.fromkeys(matching.missing)))}")
-    for problem in matching.problems:  # They are worded for a load, which can also cast.
-        problem.cause = problem.cause.replace(" was saved", " is its source's").partition(";")[0]
-    if matching.problems:
-        require_match(matching.report(), matching.problems, strict=False, partial=True, file=None)
+    require_match(matching.report(()), matching.problems, strict=False, partial=True, file=None)
     return matching
 
 

@@ -23,7 +23,8 @@ from anyshard._documents.catalog import Optimizer, ParameterGroup
 from anyshard._dtypes import Array
 from anyshard._errors import blame
 from anyshard._options import BATCH_BYTES
-from anyshard._state.shards import FlatShard, Shard, State, as_shards, entries_of
+from anyshard._state.resolve import as_shards, entries_of
+from anyshard._state.shards import FlatShard, Shard, State
 from anyshard._threads import share_out
 
 _HOST_BATCH_BYTES = 8 * BATCH_BYTES  # Nothing is staged there, and fewer copies are quicker.

@@ -20,22 +20,13 @@ from anyshard._layout.view import View
 from anyshard._state.deliver import Staged, batches_of, deliver_staged, untied_error
 from anyshard._state.matching import (
     LoadReport,
-    Padding,
-    Wanted,
-    dtype_faults,
-    flat_padding,
+    Matching,
     require_match,
-    view_in,
 )
-from anyshard._state.shards import (
-    Shard,
-    State,
-    check_local_shape,
-    entries_of,
-    place_of,
-    tensors_of_entry,
+from anyshard._state.resolve import (
     view_of,
 )
+from anyshard._state.shards import Shard, State
 
 
 def cut(array: Any, layout: Layout | Mesh, *, rank: int, **details: Any) -> Shard:
@@ -77,14 +68,41 @@ def load_arrays(
         arrays: whole arrays by the names of their targets: a dict, or a generator of pairs.
         state, rank, strict, partial, cast: as in `Checkpoint.load_into`.
     """
-    staging = _Staging(state, rank, cast)
+    matching, given = Matching(rank, cast=cast or False), dict[str, None]()
+    targets: defaultdict[str, list[tuple[str, Shard, Memory]]] = defaultdict(list)
+    is_matched: dict[str, bool] = {}
+    for name, shard, memory in matching.targets_in(state):
+        is_matched[name] = False
+        with blame(tensor=name):
+            for each in (name, *as_names(shard.aliases, "an alias")):
+                targets[each].append((name, shard, memory))
+    require_match(matching.report(()), matching.problems, strict=False, partial=True, file=None)
+
+    staged: dict[int, Staged] = {}
+
+    def set_aside(name: str, source: Memory) -> None:
+        if name in given:
+            raise Error(Code.INVALID_ARGUMENT, "it was given twice")
+        given[name], info = None, TensorInfo(name, source.shape, source.dtype, None)
+        for target in targets.get(name, ()):
+            is_matched[target[0]] = True
+            if wanted := matching.add(*target, info):
+                staged[id(wanted)] = wanted, _elements_on_host(source, wanted.view)
+
     for name, array in arrays.items() if isinstance(arrays, Mapping) else arrays:
         with blame(tensor=name):
-            staging.add(name, intake.readable(array))
+            set_aside(name, intake.readable(array))
         del array  # Or it would outlive the making of the next one.
-    report = staging.report()
-    require_match(report, staging.problems, strict=strict, partial=partial, file=None)
-    deliver_staged(staging.staged, staging.padding)
+    for first, second in matching.twins:
+        if staged[id(first)][1].tobytes() != staged[id(second)][1].tobytes():
+            matching.problems.append(untied_error(first, second))
+    report = LoadReport(
+        tuple(name for name, matched in is_matched.items() if matched),
+        tuple(name for name, matched in is_matched.items() if not matched),
+        matching.report(given).unused,
+    )
+    require_match(report, matching.problems, strict=strict, partial=partial, file=None)
+    deliver_staged([*staged.values()], matching.padding)
     return report
 
 
@@ -106,59 +124,9 @@ def stream_to_host(memory: Memory, held: View, wanted: View) -> Iterator[Array]:
         yield np.frombuffer(data, memory.dtype)
 
 
-class _Staging:
-    def __init__(self, state: State, rank: int | None, cast: bool) -> None:
-        self.staged: list[Staged] = []
-        self.padding: list[Padding] = []
-        self.problems: list[Error] = []
-        self._rank, self._cast = rank, cast
-        self._targets: defaultdict[str, list[tuple[str, Shard, Memory]]] = defaultdict(list)
-        self._matched: dict[str, bool] = {}  # by the name of each target
-        self._given: dict[str, None] = {}
-        self._places: dict[object, Staged] = {}
-        for key, value in entries_of(state):
-            with blame(tensor=key):
-                for name, shard, memory in tensors_of_entry(key, value, rank, intake.writable):
-                    self._matched[name] = False
-                    for each in (name, *as_names(shard.aliases, "an alias")):
-                        self._targets[each].append((name, shard, memory))
-                self.padding += flat_padding(key, value, rank, intake.writable)
-
-    def add(self, name: str, source: Memory) -> None:
-        if name in self._given:
-            raise Error(Code.INVALID_ARGUMENT, "it was given twice")
-        self._given[name] = None
-        info = TensorInfo(name, source.shape, source.dtype, None)
-        for target, shard, memory in self._targets.get(name, ()):
-            self._matched[target] = True
-            self.problems += dtype_faults(target, info, memory, self._cast)
-            try:
-                with blame(tensor=target):
-                    view = view_in(source.shape, shard, self._rank)
-                    wanted = Wanted(
-                        target, info, view, check_local_shape(memory, view, shard, self._rank)
-                    )
-            except Error as error:
-                if error.code != Code.MISMATCH:
-                    raise
-                self.problems.append(error)
-            else:
-                self._set_aside(wanted, source)
-
-    def report(self) -> LoadReport:
-        return LoadReport(
-            tuple(name for name, matched in self._matched.items() if matched),
-            tuple(name for name, matched in self._matched.items() if not matched),
-            tuple(name for name in self._given if name not in self._targets),
-        )
-
-    def _set_aside(self, wanted: Wanted, source: Memory) -> None:
-        elements, done = HOST.empty((wanted.view.region.size,), source.dtype)[0], 0
-        for batch in stream_to_host(source, View.whole(source.shape), wanted.view):
-            elements[done : done + len(batch)] = batch
-            done += len(batch)
-        self.staged.append((wanted, elements))
-        if done:
-            first, earlier = self._places.setdefault(place_of(wanted.memory), self.staged[-1])
-            if first is not wanted and earlier.tobytes() != elements.tobytes():
-                self.problems.append(untied_error(first, wanted))
+def _elements_on_host(source: Memory, wanted: View) -> Array:
+    elements, done = HOST.empty((wanted.region.size,), source.dtype)[0], 0
+    for batch in stream_to_host(source, View.whole(source.shape), wanted):
+        elements[done : done + len(batch)] = batch
+        done += len(batch)
+    return elements

@@ -10,13 +10,14 @@ from anyshard._documents.catalog import Catalog, TensorInfo, everywhere
 from anyshard._errors import Code, Error
 from anyshard._layout.layout import Layout
 from anyshard._layout.steps import Member
-from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings
+from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings, listing_options
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store, relative_locator
 from anyshard._tools.reshard.relayout import Resize, relayout
 from anyshard._tools.rewrite import Conversion
 
 
+@listing_options(WriteOptions)
 def materialize(
     source: Location,
     destination: Location,

@@ -9,6 +9,7 @@ from anyshard._documents.catalog import Catalog, TensorInfo, as_names
 from anyshard._documents.manifest import Base
 from anyshard._errors import Code, Error
 from anyshard._read.save_reader import SaveReader
+from anyshard._state.names import require_tensor
 from anyshard._storage.locations import Location, open_store, relative_locator
 from anyshard._storage.store import Store
 
@@ -45,7 +46,10 @@ def inherit_from(
     if names is None:  # The optimizer state of another run is not this run's.
         tensors = [info for info in reader.catalog.tensors.values() if info.parameter is None]
     else:
-        tensors = [reader.tensor(name) for name in as_names(names, "an inherited name")]
+        tensors = [
+            require_tensor(reader.catalog, name, reader.store.location)
+            for name in as_names(names, "an inherited name")
+        ]
     # Whatever the base's run trained, this one has left unchanged.
     frozen = [replace(info, trainable=False) if info.trainable else info for info in tensors]
     return Inheritance(pin(reader, store), tuple(frozen))

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from anyshard._devices import intake
-from anyshard._devices.device import CopyOut, Device, Memory
+from anyshard._devices.device import CopyOut, Device
 from anyshard._documents.catalog import (
     DEFAULT_OPTIMIZER,
     Catalog,
@@ -32,20 +32,16 @@ from anyshard._layout.copies import (
     view_placement,
 )
 from anyshard._layout.holders import replica_count, replica_number
-from anyshard._layout.integers import as_shape
 from anyshard._layout.layout import Layout, as_layout
 from anyshard._layout.region import Region
 from anyshard._layout.view import View
 from anyshard._options import BATCH_BYTES, WriteSettings
-from anyshard._state.shards import (
-    Shard,
-    State,
-    check_local_shape,
+from anyshard._state.resolve import (
+    Resolved,
     describe_tensor,
-    entries_of,
-    tensors_of_entry,
-    view_of,
+    resolve_state,
 )
+from anyshard._state.shards import State
 from anyshard._storage.codecs import crc32c
 from anyshard._threads import map_threads
 from anyshard._write.packing import Feed, Piece, pieces_between
@@ -57,19 +53,12 @@ Optimizers = Optimizer | Mapping[str, Optimizer]
 
 @dataclass(frozen=True, eq=False)
 class ArrayFeed:
-    """Feeds pieces from arrays on one device. A piece's origin is its _Local."""
+    """Feeds pieces from arrays on one device. A piece's origin is its Resolved."""
 
     device: Device
 
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
-        return self.device.gather([_extract(piece) for piece in batch] for batch in batches)
-
-
-class _Local(NamedTuple):
-    info: TensorInfo
-    shard: Shard
-    view: View
-    memory: Memory
+        return self.device.gather([_copy_out(piece) for piece in batch] for batch in batches)
 
 
 def prepare_part(
@@ -81,9 +70,9 @@ def prepare_part(
     values: Mapping[str, Any] | None,
     rank_values: Mapping[str, Any] | None,
 ) -> PartContent:
-    held = list(_locals(state, rank, world_size))
-    tensors = _tensors(held)
-    pinned = {local.info.name for local in held if local.shard.source_rank is not None}
+    held = resolve_state(state, rank, intake.readable, world_size)
+    tensors = _tensors(held, everywhere(world_size))
+    pinned = {local.name for local in held if local.shard.source_rank is not None}
     if isinstance(optimizers, Optimizer):
         optimizers = {DEFAULT_OPTIMIZER: optimizers}
     catalog = Catalog(world_size, tensors, optimizers or {}, values or {}, world_size)
@@ -94,7 +83,7 @@ def prepare_part(
     stored, compared = [], []
     feeds = {device: ArrayFeed(device) for device in {local.memory.device for local in held}}
     for local in held:
-        info, region = catalog.tensors[local.info.name], local.view.region
+        info, region = catalog.tensors[local.name], local.view.region
         if local.view.box != region.shape and not local.shard.discard_padding:
             _check_padding(local)
         if not region.size:
@@ -119,49 +108,33 @@ def prepare_part(
     )
 
 
-def _locals(state: State, rank: int, world_size: int) -> Iterator[_Local]:
-    default = everywhere(world_size)
-    with blame() as culprit:
-        for key, value in entries_of(state):
-            culprit.tensor = key
-            for name, shard, memory in tensors_of_entry(key, value, rank, intake.readable):
-                culprit.tensor = name
-                yield _local(name, shard, memory, rank, default)
-
-
-def _local(name: str, shard: Shard, memory: Memory, rank: int, default: Layout) -> _Local:
-    layout = default if shard.layout is None else as_layout(shard.layout)
-    layout.mesh._check_world(default.mesh.size)
-    if shard.shape is None and (layout.steps or shard.region is not None):
-        raise Error(
-            Code.INVALID_ARGUMENT, "a Shard with a layout or region needs the logical shape"
-        )
-    shape = memory.shape if shard.shape is None else as_shape(shard.shape)
-    view = view_of(shape, shard.layout, shard.region, rank)
-    info = describe_tensor(
-        name, shard, shape, memory.dtype, layout if shard.region is None else Explicit()
-    )
-    if shard.source_rank is not None:
-        replica = replica_number(layout, shard.source_rank) if shard.region is None else None
-        if replica is None:
-            raise Error(Code.INVALID_ARGUMENT, f"source_rank {shard.source_rank} holds no replica")
-        info = replace(info, replica=replica)
-    return _Local(info, shard, view, check_local_shape(memory, view, shard, rank))
-
-
-def _tensors(held: list[_Local]) -> dict[str, TensorInfo]:
+def _tensors(held: list[Resolved], default: Layout) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
-    for local in held:
-        info = local.info
-        known = tensors.setdefault(info.name, info)
-        if known is not info and (isinstance(info.layout, Layout) or differences(known, info)):
-            cause = "the state has it twice, and not as two regions of one tensor"
-            raise Error(Code.INVALID_ARGUMENT, cause, tensor=info.name)
+    with blame() as culprit:
+        for local in held:
+            culprit.tensor = local.name
+            info = _describe(local, default)
+            known = tensors.setdefault(info.name, info)
+            if known is not info and (isinstance(info.layout, Layout) or differences(known, info)):
+                cause = "the state has it twice, and not as two regions of one tensor"
+                raise Error(Code.INVALID_ARGUMENT, cause)
     return tensors
 
 
-def _extract(piece: Piece) -> CopyOut:
-    _, _, view, memory = piece.origin
+def _describe(local: Resolved, default: Layout) -> TensorInfo:
+    shard = local.shard
+    layout = default if shard.layout is None else as_layout(shard.layout)
+    info = describe_tensor(local, layout if shard.region is None else Explicit())
+    if shard.source_rank is None:
+        return info
+    replica = replica_number(layout, shard.source_rank) if shard.region is None else None
+    if replica is None:
+        raise Error(Code.INVALID_ARGUMENT, f"source_rank {shard.source_rank} holds no replica")
+    return replace(info, replica=replica)
+
+
+def _copy_out(piece: Piece) -> CopyOut:
+    view, memory = piece.origin.view, piece.origin.memory
     region, itemsize = piece.region, memory.dtype.itemsize
     copies = _copies_out(view, memory.strides, memory.offset, region, itemsize)
     return CopyOut(memory, copies, region.size * itemsize)
@@ -211,7 +184,7 @@ def _crcs_of(pieces: list[Piece]) -> list[tuple[str, int]]:
     return crcs
 
 
-def _check_padding(local: _Local) -> None:  # WRI-3
+def _check_padding(local: Resolved) -> None:  # WRI-3
     memory = local.memory
     copies = inner_padding(local.view, memory.strides, memory.offset, memory.dtype.itemsize)
     batches = [[CopyOut(memory, [copy], copy.nbytes)] for copy in copies]
@@ -219,7 +192,7 @@ def _check_padding(local: _Local) -> None:  # WRI-3
         if any(np.frombuffer(buffer, np.uint8).any() for buffer in buffers):
             raise Error(
                 Code.NONZERO_PADDING,
-                f"its padding beyond shape {local.info.shape} is not zero, and would be lost;"
+                f"its padding beyond shape {local.shape} is not zero, and would be lost;"
                 " save the padded shape, or pass discard_padding=True",
-                tensor=local.info.name,
+                tensor=local.name,
             )

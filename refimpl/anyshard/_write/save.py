@@ -9,7 +9,7 @@ from anyshard import _limits
 from anyshard._documents import keys
 from anyshard._errors import Code, Error
 from anyshard._layout.integers import integer
-from anyshard._options import Meter, WriteOptions, WriteSettings
+from anyshard._options import Meter, WriteOptions, WriteSettings, listing_options
 from anyshard._state.shards import State
 from anyshard._storage.locations import Location, open_store
 from anyshard._write.commit import commit_save, new_save
@@ -18,6 +18,7 @@ from anyshard._write.part_writer import PartContent, Receipt, write_part
 from anyshard._write.prepare import Optimizers, prepare_part
 
 
+@listing_options(WriteOptions)
 def save(
     path: Location,
     state: State,
@@ -32,7 +33,9 @@ def save(
 ) -> str:
     """Save and commit a checkpoint from one process, and return its save id.
 
-    The arguments are those of `save_part` and `commit`.
+    Args:
+        state, optimizers, values, rank_values: as for `save_part`.
+        base, inherit, overwrite: as for `commit`.
     """
     settings = WriteSettings.of(options)
     store = open_store(path, fsync=settings.fsync)
@@ -44,6 +47,7 @@ def save(
     return save_id
 
 
+@listing_options(WriteOptions)
 def save_part(
     path: Location,
     state: State,

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
+from anyshard._documents.catalog import TensorInfo
 from anyshard.torch._collectives import BUCKET_BYTES, broadcast_tensors
 from anyshard.torch._placements import local_tensor
-from anyshard.torch._team import Team
+from anyshard.torch._team import TorchTeam
 
 
 class ReadingOnce:
@@ -23,7 +24,10 @@ class ReadingOnce:
     """
 
     def __init__(
-        self, team: Team, tensors: Mapping[str, torch.Tensor], sources: Mapping[str, str]
+        self,
+        team: TorchTeam,
+        tensors: Mapping[str, torch.Tensor],
+        sources: Mapping[str, TensorInfo],
     ) -> None:
         self._team = team
         self._sends: list[tuple[dist.ProcessGroup, int, list[torch.Tensor]]] = []
@@ -32,7 +36,7 @@ class ReadingOnce:
         claim = [
             (
                 name,
-                f"{sources[name]} {tensors[name].dtype}",  # Each rank has its own rename and cast.
+                f"{sources[name].name} {tensors[name].dtype}",  # Ranks may rename and cast apart.
                 dist.get_process_group_ranks(group) if group is not team.group else None,
             )
             for name, group in groups.items()
@@ -53,7 +57,7 @@ class ReadingOnce:
                     self.received.add(name)
             self._sends += [(group, reader, shards) for reader, shards in readers.items()]
 
-    def broadcast(self) -> None:
+    def send(self) -> None:
         for group, reader, shards in self._sends:
             broadcast_tensors(shards, reader, group, BUCKET_BYTES)
 
@@ -70,7 +74,7 @@ class ReadingOnce:
         return group if f"{tensor.device.type}:" in dist.get_backend_config(group) else None
 
 
-def _own_share(team: Team, claim: list[Any]) -> set[str]:
+def _own_share(team: TorchTeam, claim: list[Any]) -> set[str]:
     """The names claimed for which all of their group wants the same elements."""
 
     def incomplete(claims: list[Any]) -> list[str]:

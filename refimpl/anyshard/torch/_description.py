@@ -4,60 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from anyshard._devices import torch_intake
 from anyshard._devices.device import Access
-from anyshard._documents.catalog import Optimizer, gradient_name, slot_name
+from anyshard._documents.catalog import gradient_name, slot_name
+from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL, PER_RANK_ATTRIBUTE, TreePath
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error, blame
-from anyshard._state.shards import Shard
-from anyshard.torch._entries import (
-    KEY_ATTRIBUTE,
-    MODEL,
-    PER_RANK_ATTRIBUTE,
-    Entries,
-    Entry,
-    JobState,
-    attributes_for,
-    join_name,
-)
+from anyshard._job.framework import Described
+from anyshard._job.ownership import Layouts, RankShare, ReplicaSets, find_replica_sets, name_groups
+from anyshard._state.snapshot import SnapshotBuffer
+from anyshard.torch._entries import Entries, Entry, JobState, attributes_for, join_name
 from anyshard.torch._modules import Models, ModelTensor
-from anyshard.torch._optimizers import LiveOptimizer, OptimizerRecord, name_groups
-from anyshard.torch._placements import (
-    Layouts,
-    RankShare,
-    ReplicaSets,
-    find_replica_sets,
-    local_tensor,
-)
-from anyshard.torch._team import Team
-from anyshard.torch._values import Keep, ValuePath, to_value
+from anyshard.torch._optimizers import LiveOptimizer, OptimizerRecord
+from anyshard.torch._overlap import Overlap
+from anyshard.torch._placements import Placements, local_tensor
+from anyshard.torch._team import TorchTeam
+from anyshard.torch._values import Keep, to_value
 
 BUFFER_RULES = ("same", "first", "per_rank")
 _QUICK_DTYPES = (torch.float32, torch.float16)
 
-CopyArrays = Callable[[list[tuple[str, Any]]], list[Array]]
 
-
-class Described(NamedTuple):
-    shards: dict[str, Shard]
-    optimizers: dict[str, Optimizer]
-    values: dict[str, Any]
-    rank_values: dict[str, Any]
-
-
-class Description:
+class JobDescription:
     """Making one reads the live objects. All else can happen later, and on another thread."""
 
     def __init__(
-        self, team: Team, state: JobState, *, buffers: str | None, gradients: bool
+        self,
+        team: TorchTeam,
+        state: JobState,
+        buffers: str | None,
+        gradients: bool,
+        *,
+        overlap: bool,
     ) -> None:
         if buffers not in (None, *BUFFER_RULES):
             raise Error(Code.INVALID_ARGUMENT, f"buffers is one of {BUFFER_RULES}, not {buffers!r}")
-        self._team, self._layouts = team, Layouts(team)
+        self._team, self._placements = team, Placements(team)
+        self._layouts = Layouts(team.size)
         self._tensors: dict[str, RankShare] = {}
         self._details: dict[str, dict[str, Any]] = {}
         self._stepped: dict[str, torch.Tensor] = {}
@@ -90,26 +77,27 @@ class Description:
             self._add_value(entry.name, entry.item.state_dict(), entry.per_rank, keep)
         for entry in entries.values:
             self._add_value(entry.name, entry.item, entry.per_rank)
+        self._wants_overlap = overlap
+        self._overlap: Overlap | None = None
 
-    def snapshot(self, copy: CopyArrays, skipped: Container[str]) -> None:
-        arrays = {name: held.array for name, held in self._tensors.items() if name not in skipped}
-        self.replace_with_copies(copy, arrays)
-
-    def replace_with_copies(
-        self, copy: CopyArrays, tensors: Mapping[str, torch.Tensor]
-    ) -> dict[str, Array]:
-        arrays = [(name, _as_numpy(tensor)) for name, tensor in tensors.items()]
-        copies = dict(zip(tensors, copy(arrays), strict=True))
-        for name, array in copies.items():
-            self._tensors[name] = RankShare(array, *self._tensors[name][1:])
-        return copies
-
-    def stepped(self, skipped: Container[str]) -> dict[str, torch.Tensor]:
-        """The parameters and slots, unless a captured step may change them with no hook called."""
+    def snapshot(
+        self, buffer: SnapshotBuffer, threads: int, skipped: Container[str]
+    ) -> Callable[[], None]:
+        now = {name: held.array for name, held in self._tensors.items() if name not in skipped}
+        # A captured step is replayed with no call to the hook that would make it wait.
         groups = (group for record in self._records for group in record.live.groups)
-        if any(group.settings[0].get("capturable") for group in groups):
-            return {}
-        return {name: tensor for name, tensor in self._stepped.items() if name not in skipped}
+        if not self._wants_overlap or any(each.settings[0].get("capturable") for each in groups):
+            self._replace_with_copies(buffer.copy, threads, now)
+            return lambda: None
+        with torch.no_grad():
+            self._overlap = overlap = Overlap({n: t for n, t in self._stepped.items() if n in now})
+        now = {name: tensor for name, tensor in now.items() if name not in overlap.late}
+        self._replace_with_copies(buffer.copy, threads, now)
+        return partial(overlap.copy, partial(self._replace_with_copies, buffer.add, threads))
+
+    def started(self) -> None:
+        if self._overlap is not None:
+            self._overlap.hold_the_step()
 
     def agree(self) -> Described:
         """Learn from the other ranks who else has each tensor and each parameter group."""
@@ -131,6 +119,15 @@ class Description:
         optimizers = {r.live.name: r.named(group_names[r.live.name]) for r in self._records}
         return Described(shards, optimizers, self._values, self._rank_values)
 
+    def _replace_with_copies(
+        self, copy: Callable[..., list[Array]], threads: int, tensors: Mapping[str, torch.Tensor]
+    ) -> dict[str, Array]:
+        arrays = [(name, _as_numpy(tensor)) for name, tensor in tensors.items()]
+        copies = dict(zip(tensors, copy(arrays, threads), strict=True))
+        for name, array in copies.items():
+            self._tensors[name] = RankShare(array, *self._tensors[name][1:])
+        return copies
+
     def _add_model_tensor(self, each: ModelTensor, buffers: str | None, gradients: bool) -> None:
         (name, *aliases), tensor, attributes = each.names, each.tensor, attributes_for(each.key)
         if each.is_parameter:
@@ -149,7 +146,7 @@ class Description:
             self._add_value(name, tensor, per_rank=True)
         self._add(name, tensor, role="buffer", aliases=aliases, attributes=attributes)
 
-    def _keep(self, entry: Entry, path: ValuePath, tensor: torch.Tensor) -> str:
+    def _keep(self, entry: Entry, path: TreePath, tensor: torch.Tensor) -> str:
         name = join_name(entry.name, *path)
         self._add(name, tensor, role="other", attributes={KEY_ATTRIBUTE: entry.key})
         return name
@@ -160,7 +157,7 @@ class Description:
                 Code.INVALID_ARGUMENT, "the state has two tensors of this name", tensor=name
             )
         with blame(tensor=name):
-            self._tensors[name], self._details[name] = self._layouts.held(tensor), details
+            self._tensors[name], self._details[name] = self._placements.share_of(tensor), details
 
     def _add_value(self, name: str, value: Any, per_rank: bool, keep: Keep | None = None) -> None:
         if name in self._values or name in self._rank_values:

@@ -10,16 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL
 from anyshard._documents.values import check_name
 from anyshard._errors import Code, Error
 from anyshard.torch import _custom_classes
 from anyshard.torch._rng import RNG, GeneratorState
 
 JobState = Mapping[str, Any] | nn.Module
-
-MODEL = "model"  # The one key that does not prefix the names below it.
-KEY_ATTRIBUTE = "anyshard.torch.key"  # On a tensor: the key of the state that it came from.
-PER_RANK_ATTRIBUTE = "anyshard.torch.per_rank"  # On a buffer: each rank's is among its values.
 
 
 @dataclass

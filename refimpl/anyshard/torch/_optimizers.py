@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from anyshard._documents.catalog import Optimizer, ParameterGroup
+from anyshard._documents.tags import FROM_TORCH, OTHER_STATE, STEP_DTYPE
 from anyshard._documents.values import encode_named
 from anyshard._errors import Code, Error
 from anyshard.torch._custom_classes import is_zero
@@ -17,11 +18,6 @@ from anyshard.torch._entries import Entry
 from anyshard.torch._modules import Models
 from anyshard.torch._placements import local_tensor
 from anyshard.torch._values import dtype_name, to_value
-
-# Attributes of the saved optimizer. Those that were imported from elsewhere have none of them.
-FROM_TORCH = "anyshard.torch"
-STEP_DTYPE = "anyshard.torch.step_dtype"  # present if step counts were tensors
-OTHER_STATE = "anyshard.torch.state"  # entries of `state` that belong to no parameter
 
 NOT_HYPERPARAMETERS = ("params", "param_names")
 
@@ -141,14 +137,6 @@ class OptimizerRecord:
                 values[slot] = to_value(item)
         if values:
             self._state[name] = values
-
-
-def name_groups(claims: Iterator[Sequence[tuple[str, str | None]]]) -> dict[str, str]:
-    """Groups with the same settings are one group, in whatever order each rank lists them."""
-    labels = {key: label for claim in claims for key, label in claim}
-    if all(labels.values()) and len(set(labels.values())) == len(labels):
-        return {key: str(label) for key, label in labels.items()}
-    return {key: str(number) for number, key in enumerate(labels)}
 
 
 def _hyperparameters(group: dict[str, Any]) -> dict[str, Any]:

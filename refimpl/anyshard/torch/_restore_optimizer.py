@@ -9,20 +9,18 @@ from typing import Any
 import torch
 
 from anyshard._documents.catalog import Optimizer, TensorInfo, slot_name
-from anyshard._documents.values import same
-from anyshard.torch._optimizers import (
+from anyshard._documents.tags import (
     FROM_TORCH,
-    NOT_HYPERPARAMETERS,
+    MASTER_SLOT,
     OTHER_STATE,
     STEP_DTYPE,
-    GroupMember,
-    LiveGroup,
-    LiveOptimizer,
 )
-from anyshard.torch._targets import Targets, new_like
+from anyshard._documents.values import same
+from anyshard._job.load_plan import LoadPlan
+from anyshard.torch._optimizers import NOT_HYPERPARAMETERS, GroupMember, LiveGroup, LiveOptimizer
+from anyshard.torch._placements import new_like
 from anyshard.torch._values import dtype_named, from_value, torch_dtype
 
-_MASTER = "fp32_master"
 # These say how a step is computed on the machine at hand, so they stay as the job set them.
 _KEPT = (*NOT_HYPERPARAMETERS, "foreach", "fused", "capturable", "differentiable")
 
@@ -33,16 +31,16 @@ class OptimizerTargets:
     masters: by a parameter's id, the float32 copy to load in place of its rounded value.
     """
 
-    def __init__(self, live: LiveOptimizer, targets: Targets, *, alone: bool, cast: bool) -> None:
+    def __init__(self, live: LiveOptimizer, plan: LoadPlan, *, alone: bool) -> None:
         self.masters: dict[int, TensorInfo] = {}
-        self._live, self._targets, self._cast = live, targets, cast
-        catalog = targets.saved._reader.catalog
+        self._live, self._plan = live, plan
+        catalog = plan.saved
         known = {*catalog.optimizers, *(name for name, _ in catalog.slots if name)}
-        wanted = targets.renamed(live.name)
+        wanted = plan.names.renamed(live.name)
         only = next(iter(known)) if alone and len(known) == 1 else None
         self.name = wanted if wanted in known else only
         if self.name is None:
-            targets.missing.append(live.name)
+            plan.missing.append(live.name)
             return
         self._saved = catalog.optimizers.get(self.name, Optimizer())
         self._slots = {p: slots for (name, p), slots in catalog.slots.items() if name == self.name}
@@ -55,8 +53,8 @@ class OptimizerTargets:
         self._is_native = FROM_TORCH in self._saved.attributes
 
         saved_kind, kind = self._saved.algorithm, live.kind.__name__
-        if self._is_native and kind != saved_kind and targets.renamed(kind) != saved_kind:
-            targets.refuse(
+        if self._is_native and kind != saved_kind and plan.names.renamed(kind) != saved_kind:
+            plan.refuse(
                 f"optimizer {live.name!r} is {kind}, but {saved_kind} was saved;"
                 f" if their state is alike, pass rename={{{kind!r}: {saved_kind!r}}}"
             )
@@ -69,16 +67,16 @@ class OptimizerTargets:
         self._add_empty_groups()
         for stepper in live.steppers:
             other = from_value(self._saved.attributes.get(OTHER_STATE, {}))
-            targets.afterwards.append(partial(stepper.state.update, other))
+            plan.afterwards.append(partial(stepper.state.update, other))
 
     def _add_group(self, group: LiveGroup) -> None:
         first: tuple[str, Mapping[str, Any]] | None = None
         for member in group.members:
-            names = self._targets.saved_names(member.names)
+            names = self._plan.names.owners(member.names)
             sources = self._group_of, self._slots, self._saved.state
             name = next((name for name in names if any(name in each for each in sources)), None)
             if name is None and self._group_of and member.parameter.requires_grad:
-                self._targets.missing.append(f"{self._live.name}/{member.names[0]}")
+                self._plan.missing.append(f"{self._live.name}/{member.names[0]}")
                 continue
             self._add_state(group, member, name or names[0])
             if name in self._group_of:
@@ -86,7 +84,7 @@ class OptimizerTargets:
                 self._unmatched.pop(id(self._group_of[name]), None)
                 first = first or (member.names[0], settings)
                 if first[1] is not settings and (key := _difference(first[1], settings)):
-                    self._targets.refuse(
+                    self._plan.refuse(
                         f"optimizer {self._live.name!r} has it in one group with {first[0]!r}, but"
                         f" their {key!r} were {settings.get(key)!r} and {first[1].get(key)!r}",
                         member.names[0],
@@ -102,19 +100,19 @@ class OptimizerTargets:
                 self._add_settings(group, saved.hyperparameters)
 
     def _add_settings(self, group: LiveGroup, saved: Mapping[str, Any]) -> None:
-        self._targets.afterwards.append(partial(_set_hyperparameters, group, saved, self._filled))
+        self._plan.afterwards.append(partial(_set_hyperparameters, group, saved, self._filled))
 
     def _add_state(self, group: LiveGroup, member: GroupMember, name: str) -> None:
         parameter, slots = member.parameter, dict(self._slots.get(name, {}))
         # PyTorch's own optimizers keep no master copy, and want slots of the parameter's dtype.
-        master = slots.pop(_MASTER, None) if self._is_stock else None
+        master = slots.pop(MASTER_SLOT, None) if self._is_stock else None
         if master is not None:
-            self._targets.passed_over.add(master.name)
+            self._plan.passed_over.add(master.name)
             if (torch_dtype(master.dtype), master.shape) == (parameter.dtype, parameter.shape):
                 self.masters[id(parameter)] = master
         if not member.is_ours:
             return
-        convert = self._is_stock and (self._cast or not self._is_native)
+        convert = self._is_stock and (self._plan.cast or not self._is_native)
         present = group.state.get(parameter, {})
         state = {
             slot: self._restored(slot, value, parameter, group.settings[0])
@@ -122,7 +120,7 @@ class OptimizerTargets:
         }
         for slot, new in state.items():
             if self._can_refill(old := present.get(slot), new):
-                self._targets.afterwards.append(partial(old.copy_, new))
+                self._plan.afterwards.append(partial(old.copy_, new))
                 state[slot] = old
         for slot, info in slots.items():
             dtype = torch_dtype(info.dtype)
@@ -133,8 +131,8 @@ class OptimizerTargets:
             if tensor is None or (tensor.shape, tensor.dtype) != (info.shape, dtype):
                 tensor = new_like(parameter, info.shape, dtype)
             state[slot] = tensor
-            self._targets.add(slot_name(member.names[0], slot, self._live.name), tensor, info)
-        self._targets.afterwards.append(partial(_set_state, group.state, parameter, state))
+            self._plan.add(slot_name(member.names[0], slot, self._live.name), tensor, info)
+        self._plan.afterwards.append(partial(_set_state, group.state, parameter, state))
 
     def _restored(
         self, slot: str, value: Any, parameter: torch.Tensor, settings: Mapping[str, Any]

@@ -1,257 +1,66 @@
-"""How the ranks of one save or load agree: small messages through torch.distributed's store.
-
-The store, unlike a collective, works from a background thread and with any backend, and shows
-which ranks have not arrived. An operation is a series of meetings. Each meeting has one verdict,
-a result or a failure, and the first to be written stands, so all ranks see the same outcome.
-"""
+"""A process group as a team, which agrees through the group's store."""
 
 from __future__ import annotations
 
-import json
-import secrets
-import time
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, TypedDict
+from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
 
-from anyshard._errors import Code, Error, list_some
+from anyshard._errors import Code, Error
+from anyshard._job.framework import Options
+from anyshard._job.team import DEFAULT_TIMEOUT, Membership, StoreLost, Team
 
-DEFAULT_TIMEOUT = 600.0
-_LINGER = 5.0  # seconds for which the first rank, which may host the store, waits for the others
-_LATEST_SESSION = "anyshard/session"
+_sessions: WeakKeyDictionary[dist.ProcessGroup, Membership] = WeakKeyDictionary()
 
 
-class TeamOptions(TypedDict, total=False):
-    """Which ranks take part.
-
-    group: a process group. By default all ranks, or this process alone if there is no group.
-    distributed: False makes this process act alone, even in a distributed job.
-    timeout: how many seconds to wait for another rank before naming it in an error.
+class TorchTeam(Team):
+    """Attributes:
+    group: None for a process that is alone.
+    global_ranks: what each of the team's ranks is called in the whole job.
     """
 
-    group: dist.ProcessGroup | None
-    distributed: bool
-    timeout: float | timedelta
-
-
-class CalledOff(Error):
-    """The operation was called off: every rank gets this failure, and none goes on."""
-
-
-@dataclass
-class _Session:
-    name: str | None = None
-    operations: int = 0  # Counted alike on every rank, so a late one never joins a later save.
-
-
-_sessions: WeakKeyDictionary[dist.ProcessGroup, _Session] = WeakKeyDictionary()
-
-
-class Team:
-    """One operation by the ranks of a group. Ranks are numbered within the group."""
-
-    def __init__(self, operation: str, options: Any) -> None:
-        """Takes its TeamOptions out of `options`."""
-        group, distributed = options.pop("group", None), options.pop("distributed", True)
-        timeout = options.pop("timeout", DEFAULT_TIMEOUT)
-        self._timeout = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        if not (isinstance(self._timeout, int | float) and self._timeout > 0):
-            raise Error(Code.INVALID_ARGUMENT, f"timeout must be above 0 seconds, not {timeout!r}")
-        self.group = group_or_world(group) if distributed else None
-        self.rank = self.group.rank() if self.group else 0
-        self.size = self.group.size() if self.group else 1
+    def __init__(self, operation: str, options: Options) -> None:
+        is_alone = not options.get("distributed", True)
+        self.group = group = None if is_alone else group_or_world(options.get("group"))
         self.global_ranks = [dist.get_rank() if is_distributed() else 0]
-        self.operation = operation
-        self._meeting = 0
-        self._ended = self.size == 1
-        self._failure: CalledOff | None = None
-        if self.group is not None and self.size > 1:
-            self.global_ranks = dist.get_process_group_ranks(self.group)
-            self._store = self.group.get_group_store()
-            session = _sessions.setdefault(self.group, _Session())
-            session.operations += 1
-            with self._using_store():
-                session.name = session.name or self._join()
-            self._prefix = f"anyshard/{session.name}/{session.operations}"
+        membership = None
+        if group is not None and group.size() > 1:
+            self.global_ranks = dist.get_process_group_ranks(group)
+            new = Membership(_GroupStore(group.get_group_store()), group.rank(), group.size())
+            membership = _sessions.setdefault(group, new)
+        super().__init__(operation, membership, options.get("timeout", DEFAULT_TIMEOUT))
 
-    def meet(self, stage: str, payload: Any, combine: Callable[[list[Any]], Any]) -> Any:
-        """Wait for all ranks. The last to arrive combines the payloads, and all get the result.
 
-        Payloads and results are JSON. `stage` completes "rank 3 did not ...".
-        """
-        if self.size == 1:
-            return combine([payload])
-        key = self._key()
-        with self._using_store():
-            self._store.set(f"{key}/{self.rank}", _packed([self.operation, payload]))
-            if self._store.add(f"{key}/arrived", 1) == self.size:
-                self._announce(key, lambda: combine(self._payloads(key)))
-            return self._result(key, stage, lambda: self._absent(key))
+class _GroupStore:
+    def __init__(self, store: Any) -> None:
+        self._store = store
 
-    def barrier(self, stage: str) -> None:
-        self.meet(stage, None, lambda payloads: None)
+    def has(self, keys: list[str]) -> bool:
+        return bool(_ask(self._store.check, keys))
 
-    def gather(self, stage: str, payload: Any) -> list[Any]:
-        """Wait for all ranks. The first gets every payload, and the others get none."""
-        if self.size == 1:
-            return [payload]
-        key = self._key()
-        self.meet(stage, payload, lambda payloads: None)
-        with self._using_store():
-            return [] if self.rank else self._payloads(key)
+    def get(self, keys: list[str]) -> list[bytes]:
+        return list(_ask(self._store.multi_get, keys))
 
-    def ask_first(self, stage: str, work: Callable[[], Any]) -> Any:
-        """The first rank does `work`, and all get its result."""
-        if self.size == 1:
-            return work()
-        with self._using_store():
-            if self.rank == 0:
-                self._announce(self._key(), work)
-            return self._result(self._key(), stage, lambda: [0])
+    def set(self, key: str, value: bytes) -> None:
+        _ask(self._store.set, key, value)
 
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
-        """A failure in the block ends the operation on every rank."""
-        try:
-            yield
-        except BaseException as error:
-            if self._ended:
-                raise
-            earlier = None
-            with suppress(dist.DistError):
-                earlier = self._report(error)
-            self.leave(failed=True)
-            if earlier is not None and isinstance(error, Error):
-                raise earlier from error  # Ours may be only a consequence of it.
-            raise
+    def create(self, key: str, value: bytes) -> bytes:
+        return bytes(_ask(self._store.compare_set, key, "", value))
 
-    def leave(self, *, failed: bool = False) -> None:
-        """End the operation. The keys of a failed one stay, for any rank that comes late."""
-        if self._ended:
-            return
-        self._ended = True
-        meetings = [f"{self._prefix}/{number}" for number in range(self._meeting)]
-        left = f"{self._prefix}/left"
-        with suppress(dist.DistError):  # The outcome is settled, and the store may be gone.
-            for key in meetings if not failed else ():
-                self._store.delete_key(f"{key}/{self.rank}")
-            self._store.add(left, 1)
-            linger = min(_LINGER, self._timeout)
-            all_left = self.rank == 0 and self._poll(
-                lambda: self._store.add(left, 0) == self.size, linger
-            )
-            if all_left and not failed:
-                for key in (left, *meetings, *(f"{key}/arrived" for key in meetings)):
-                    self._store.delete_key(key)
+    def add(self, key: str, amount: int) -> int:
+        return int(_ask(self._store.add, key, amount))
 
-    def _join(self) -> str:
-        """A name for this run of the job: after a restart, the store holds the last run's keys."""
-        if self.rank == 0:
-            self._store.set(_LATEST_SESSION, secrets.token_hex(8))
-        joined: dict[str, bool] = {}  # whether each session seen can be this run's
-        name = ""
+    def delete(self, key: str) -> None:
+        _ask(self._store.delete_key, key)
 
-        def has_begun() -> bool:
-            nonlocal name
-            if not self._store.check([_LATEST_SESSION]):
-                return False
-            name = self._store.get(_LATEST_SESSION).decode()
-            key = f"anyshard/{name}"
-            if name not in joined:
-                is_open = not self._store.check([key])
-                joined[name] = is_open and self._store.add(f"{key}/{self.rank}", 1) == 1
-            if self.rank == 0 and self._store.check([f"{key}/{n}" for n in range(self.size)]):
-                self._decide(key, {"result": None})
-            return joined[name] and self._store.check([key])
 
-        if not self._poll(has_begun, self._timeout) and not joined.get(name):
-            raise _error_of(self._timed_out("start", [0]))
-        key = f"anyshard/{name}"
-        verdict = self._decide(key, self._timed_out("start", self._absent(key) or [0]))
-        if "result" not in verdict:
-            time.sleep(0 if self.rank else min(1.0, self._timeout))  # Let the others read it.
-            raise _error_of(verdict)
-        return name
-
-    def _key(self) -> str:
-        return f"{self._prefix}/{self._meeting}"
-
-    def _payloads(self, key: str) -> list[Any]:
-        messages = self._store.multi_get([f"{key}/{rank}" for rank in range(self.size)])
-        operations, payloads = zip(*map(_unpacked, messages), strict=True)
-        for rank, operation in enumerate(operations):
-            if operation != operations[0]:
-                cause = f"rank 0 began a {operations[0]}, but rank {rank} began a {operation}"
-                raise Error(Code.DISAGREEMENT, cause)
-        return list(payloads)
-
-    def _absent(self, key: str) -> list[int]:
-        if self._store.check([key]):
-            return []
-        return [rank for rank in range(self.size) if not self._store.check([f"{key}/{rank}"])]
-
-    def _announce(self, key: str, work: Callable[[], Any]) -> None:
-        """An Error here is a finding about the whole operation, and not this rank's fault."""
-        try:
-            self._decide(key, {"result": work()})
-        except Error as error:
-            self._decide(key, _verdict_of(error, ""))
-
-    def _result(self, key: str, stage: str, absent: Callable[[], list[int]]) -> Any:
-        if self._poll(lambda: self._store.check([key]), self._timeout):
-            verdict = _unpacked(self._store.get(key))
-        else:
-            verdict = self._decide(key, self._timed_out(stage, absent()))
-        if "result" not in verdict:
-            self._failure = _error_of(verdict)
-            raise self._failure
-        self._meeting += 1
-        return verdict["result"]
-
-    def _report(self, error: BaseException) -> CalledOff | None:
-        """Fail the first meeting that has no result. Returns a failure that was there before."""
-        if self._failure is not None:
-            return None
-        ours = _verdict_of(error, f" (on rank {self.rank})")
-        while "result" in (verdict := self._decide(self._key(), ours)):
-            self._meeting += 1
-        return None if verdict == ours else _error_of(verdict)
-
-    def _decide(self, key: str, verdict: dict[str, Any]) -> dict[str, Any]:
-        standing: dict[str, Any] = _unpacked(self._store.compare_set(key, "", _packed(verdict)))
-        return standing
-
-    def _timed_out(self, stage: str, absent: list[int]) -> dict[str, Any]:
-        who = f"rank {list_some(absent)}" if absent else "the last rank to arrive"
-        cause = f"the {self.operation} was given up: {who} did not {stage} in {self._timeout:g} s"
-        return _verdict_of(Error(Code.MISSING_RANK, cause), "")
-
-    def _poll(self, is_done: Callable[[], bool], timeout: float) -> bool:
-        """`Store.wait` would hold the connection, which the training thread may need."""
-        start = time.monotonic()
-        while not is_done():
-            waited = time.monotonic() - start
-            if waited > timeout:
-                return False
-            time.sleep(min(max(waited / 32, 0.0002), 0.05) * max(1, self.size / 256))
-        return True
-
-    @contextmanager
-    def _using_store(self) -> Iterator[None]:
-        try:
-            yield
-        except dist.DistError as error:
-            cause = (
-                f"the {self.operation} was given up: the process group's store does not answer,"
-                f" so rank 0 or the launcher that hosts it has ended ({str(error).splitlines()[0]})"
-            )
-            raise Error(Code.MISSING_RANK, cause) from error
+def _ask(call: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return call(*arguments)
+    except dist.DistError as error:
+        raise StoreLost(str(error).partition("\n")[0]) from error
 
 
 def is_distributed() -> bool:
@@ -265,28 +74,3 @@ def group_or_world(group: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     if not isinstance(group, dist.ProcessGroup):
         raise Error(Code.INVALID_ARGUMENT, "group must be a process group that has this rank")
     return group
-
-
-def _verdict_of(error: BaseException, where: str) -> dict[str, Any]:
-    if not isinstance(error, Error):
-        error = Error(Code.MISSING_RANK, f"{type(error).__name__}: {error}")
-    return {
-        "code": error.code,
-        "cause": error.cause + where,
-        "tensor": error.tensor,
-        "file": error.file,
-    }
-
-
-def _error_of(verdict: dict[str, Any]) -> CalledOff:
-    return CalledOff(
-        Code(verdict["code"]), verdict["cause"], tensor=verdict["tensor"], file=verdict["file"]
-    )
-
-
-def _packed(message: Any) -> Any:  # The store takes bytes, although its annotations say str.
-    return zlib.compress(json.dumps(message).encode(), 1)
-
-
-def _unpacked(data: bytes) -> Any:
-    return json.loads(zlib.decompress(data))

@@ -1,14 +1,8 @@
-"""Between the Python objects of a state dict and the format's values.
-
-What the format has no form for, such as a tensor or a Counter, becomes a map with its kind.
-"""
+"""PyTorch's tensors, dtypes and devices, inside the format's values."""
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
-from functools import partial
-from itertools import chain, repeat
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,109 +12,59 @@ from torch.distributed.tensor import DTensor
 from anyshard import _dtypes
 from anyshard._devices import torch_intake
 from anyshard._devices.device import Access
+from anyshard._documents import tags
+from anyshard._documents.tags import (
+    TreePath,
+    decode_tree,
+    encode_tree,
+    tag_of,
+    tagged,
+)
 from anyshard._errors import Code, Error
 from anyshard._state.snapshot import copy_of
 
-ValuePath = tuple[Any, ...]
-Keep = Callable[[ValuePath, torch.Tensor], str]
-
-STORED_TENSOR = "stored tensor"
-
-_KIND = "anyshard.torch"
-_MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
-_SETS = {"set": set, "frozenset": frozenset}
+Keep = Callable[[TreePath, torch.Tensor], str]
 
 
-def to_value(value: Any, keep: Keep | None = None, path: ValuePath = ()) -> Any:
+def to_value(tree: Any, keep: Keep | None = None) -> Any:
     """A copy. Tensors are held in it, unless `keep` stores each elsewhere and returns its name."""
-    match value:
-        case None | bool() | int() | float() | str():
-            return value
-        case torch.Tensor():
-            if keep is not None:
-                return tagged(STORED_TENSOR, keep(path, value))
-            return tagged("tensor", to_array(value).copy())
-        case Mapping():
-            items = {key: to_value(each, keep, (*path, key)) for key, each in value.items()}
-            kind = type(value).__name__ if type(value) in _MAPPINGS.values() else "dict"
-            return items if kind == "dict" and _KIND not in items else tagged(kind, items)
-        case list() | tuple() | deque():
-            members = [to_value(each, keep, (*path, at)) for at, each in enumerate(value)]
-            if isinstance(value, deque):
-                return tagged("deque", [members, value.maxlen])
-            return members if isinstance(value, list) else tuple(members)
-        case set() | frozenset():  # In one order, since ranks must agree on it.
-            members = sorted(map(to_value, value), key=repr)
-            return tagged("set" if isinstance(value, set) else "frozenset", members)
-        case torch.dtype():
-            return tagged("dtype", dtype_name(value))
-        case torch.device():
-            return tagged("device", str(value))
-    return copy_of(value)  # The format takes it, or refuses it by its type.
+
+    def encode(path: TreePath | None, leaf: Any) -> Any:
+        match leaf:
+            case torch.Tensor() if keep is not None and path is not None:
+                return tagged(tags.STORED_TENSOR, keep(path, leaf))
+            case torch.Tensor():
+                return tagged(tags.TENSOR, to_array(leaf).copy())
+            case torch.dtype():
+                return tagged(tags.DTYPE, dtype_name(leaf))
+            case torch.device():
+                return tagged(tags.DEVICE, str(leaf))
+        return copy_of(leaf)  # The format takes it, or refuses it by its type.
+
+    return encode_tree(tree, encode)
 
 
 def from_value(
     value: Any,
-    fetch: Callable[[ValuePath, str], torch.Tensor] | None = None,
-    path: ValuePath = (),
+    fetch: Callable[[TreePath, str], torch.Tensor] | None = None,
     device: torch.device | str = "cpu",
 ) -> Any:
-    def inner(each: Any, key: Any) -> Any:
-        return from_value(each, fetch, (*path, key), device)
+    def decode(path: TreePath, leaf: Any) -> Any:
+        if not (tag := tag_of(leaf)):
+            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+        match tag:
+            case tags.TENSOR, np.ndarray() as array:
+                return to_tensor(array).to(device)
+            case tags.STORED_TENSOR, str(name) if fetch is not None:
+                return fetch(path, name)
+            case tags.DTYPE, str(name):
+                return dtype_named(name)
+            case tags.DEVICE, str(name):
+                return torch.device(name)
+        cause = f"a value holds a {tag[0]!r:.80}, which cannot be restored"
+        raise Error(Code.INVALID_DOCUMENT, cause)
 
-    if isinstance(value, list | tuple):
-        return type(value)(inner(each, at) for at, each in enumerate(value))
-    if not isinstance(value, dict):
-        return value.copy() if isinstance(value, np.ndarray) else value
-    kind, content = (value[_KIND], value.get("value")) if _KIND in value else ("dict", value)
-    match kind, content:
-        case str(), dict() if kind in _MAPPINGS:
-            return _MAPPINGS[kind]({key: inner(each, key) for key, each in content.items()})
-        case str(), list() if kind in _SETS:
-            return _SETS[kind](map(from_value, content))
-        case "deque", [list(members), None | int() as most]:
-            return deque(from_value(members, fetch, path, device), most)
-        case "tensor", np.ndarray():
-            return to_tensor(content).to(device)
-        case str(), str() if kind == STORED_TENSOR and fetch is not None:
-            return fetch(path, content)
-        case "dtype", str():
-            return dtype_named(content)
-        case "device", str():
-            return torch.device(content)
-    raise Error(Code.INVALID_DOCUMENT, f"a value holds a {kind!r:.80}, which cannot be restored")
-
-
-def refill_in_place(old: Any, new: Any, seen: set[int]) -> Any:
-    """`old` with the contents of `new` where it can take them, since the job may refer to it.
-
-    `seen` has those filled so far: one empty list may have stood in for several.
-    """
-    if not isinstance(old, type(new)) or id(old) in seen:
-        return new
-    seen.add(id(old))
-    if isinstance(new, dict):
-        items = {key: refill_in_place(old.get(key), each, seen) for key, each in new.items()}
-        old.clear()
-        for key, each in items.items():  # A Counter's `update` would add.
-            old[key] = each
-    elif isinstance(new, list):
-        old[:] = map(partial(refill_in_place, seen=seen), chain(old[:], repeat(None)), new)
-    elif isinstance(new, set):
-        old.clear()
-        old.update(new)
-    elif isinstance(new, deque) and old.maxlen == new.maxlen:
-        old.clear()
-        old.extend(new)
-    elif isinstance(new, np.ndarray) and _can_take(old, new):
-        old[...] = new
-    else:
-        return new
-    return old
-
-
-def _can_take(old: _dtypes.Array, new: _dtypes.Array) -> bool:
-    return old.flags.writeable and (old.shape, old.dtype) == (new.shape, new.dtype)
+    return decode_tree(value, decode)
 
 
 def to_array(tensor: torch.Tensor) -> _dtypes.Array:
@@ -148,11 +92,3 @@ def dtype_named(name: str) -> torch.dtype:
     if not isinstance(dtype, torch.dtype):
         raise Error(Code.MISMATCH, f"this PyTorch has no dtype {name!r:.80}")
     return dtype
-
-
-def tagged(kind: str, content: Any) -> dict[str, Any]:
-    return {_KIND: kind, "value": content}
-
-
-def is_tagged(value: Any) -> bool:
-    return isinstance(value, dict) and _KIND in value

@@ -26,6 +26,7 @@ MISTAKES = [
 def test_each_front_end_names_its_own(path, cli, operation, options, with_keywords, with_flags):
     layout = anyshard.Mesh(dp=2).split("dp", 0, [1, 2])
     save_ranks(path, [{"w": anyshard.Shard(arange(n), (3,), layout)} for n in (1, 2)])
+    options = {"world_size": 2} | options if operation == "reshard" else options
     with pytest.raises(anyshard.Error, match=re.escape(with_keywords)) as caught:
         getattr(anyshard, operation)(path, path.with_name("out"), **options)
     assert "--" not in caught.value.cause

@@ -163,3 +163,16 @@ def test_weights_export_within_the_budget_and_read_no_moments(path, tmp_path, mo
     assert sum(size for _, size in reads) < 1.01 * weight.nbytes
     assert loaded.keys() == {"w"}
     assert np.array_equal(loaded["w"].numpy().view(np.int32), weight.view(np.int32))
+
+
+def test_rename_takes_a_function(path, tmp_path):
+    slot = anyshard.Shard(np.ones(2), parameter="w", slot="m")
+    anyshard.save(path, {"w": np.ones(2), "optimizer/w/m": slot})
+    names = anyshard.export(path, tmp_path / "a", to="dcp", rename=str.upper)
+    assert names == ["W", "optimizer/W/m"]
+    anyshard.import_checkpoint(tmp_path / "a", tmp_path / "b", rename=str.lower)
+    assert "w" in anyshard.open(tmp_path / "b").tensors
+    with refused("invalid_argument", "'w'", "gave None"):
+        anyshard.export(path, tmp_path / "c", to="zarr", rename={}.get)
+    with refused("invalid_argument", "a dict or a function"):
+        anyshard.export(path, tmp_path / "c", to="zarr", rename=5)

@@ -1,6 +1,7 @@
 """Checkpoints of other tools resume through anyshard.torch, and ours resume in DCP."""
 
 import json
+from collections import deque
 
 import pytest
 import torch
@@ -140,3 +141,30 @@ def test_dcp_resumes_a_model_and_optimizer_that_were_exported(tmp_path):
     parts = second["model"], second["optim"]
     set_state_dict(*parts, model_state_dict=state["model"], optim_state_dict=state["optim"])
     assert_equal(state_by_name(*parts), state_by_name(first["model"], first["optim"]))
+
+
+class Holder:
+    def __init__(self, state):
+        self.state = state
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_every_tagged_value_reaches_dcp_as_itself(path, tmp_path):
+    state = {
+        "seen": {1, 2},
+        "frozen": frozenset({"a", (3, torch.int8)}),
+        "dtype": torch.bfloat16,
+        "device": torch.device("cuda:3"),
+        "inside": (torch.float32, [torch.device("cpu")], {4}, -(2**40), 0.5, b"x"),
+        "recent": deque([torch.float16, 7], 5),
+    }
+    anyshard.torch.save(path, {"extra": Holder(state), "w": torch.ones(2)})
+    anyshard.export(path, tmp_path / "dcp", to="dcp")
+    dcp.load({"extra": (loaded := Holder(dict.fromkeys(state)))}, checkpoint_id=tmp_path / "dcp")
+    assert_equal(loaded.state, state)
+    assert loaded.state["recent"].maxlen == 5

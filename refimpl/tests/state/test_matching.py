@@ -209,3 +209,16 @@ def test_each_tied_name_may_have_state_of_its_own(path):
         assert target.array.tolist() == [number] * 2
     with refused("invalid_argument", "tied"):
         checkpoint.gradient_norm()
+
+
+@pytest.mark.parametrize("cast", ["bfloat16", "bf16", np.dtype("bfloat16"), np.float64])
+def test_a_load_casts_to_no_other_dtype_than_the_one_named(path, cast):
+    anyshard.save(path, {"w": (whole := np.float32([1, 2]))})
+    target = np.zeros(2, np.float16)
+    with refused("mismatch", "'w'", "float16", "cast=True"):
+        anyshard.open(path).load_into({"w": target}, cast=cast)
+    with refused("mismatch", "'w'", "float16", "cast=True"):
+        anyshard.load_arrays({"w": target}, {"w": whole}, cast=cast)
+    assert not target.any()
+    anyshard.open(path).load_into({"w": target}, cast="float16")
+    assert target.tolist() == [1, 2]

@@ -123,3 +123,16 @@ def test_an_atomic_load_of_a_damaged_checkpoint_changes_nothing(path):
         anyshard.open(path).load_into(state, rank=0, atomic=True)
     assert caught.value.touched == ()
     assert [shard.array.tolist() for shard in state.values()] == [[1] * 6] * 2
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_packed_words_are_never_converted(dtype):
+    words = np.zeros(4, np.uint8)
+    target = anyshard.Shard(
+        words, attributes=anyshard.Quantized("w", "mine", (8,), ["packed"]).attributes("packed")
+    )
+    with refused("mismatch", "'w'", "packed words cannot be converted"):
+        anyshard.load_arrays({"w": target}, {"w": np.array([300, 1, 2, 3], dtype)}, cast=True)
+    assert not words.any()
+    anyshard.load_arrays({"w": target}, {"w": np.uint8([4, 3, 2, 1])})
+    assert words.tolist() == [4, 3, 2, 1]

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-import pickle
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
+from anyshard._documents.tags import TreePath
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA
 from anyshard._formats.dcp.state_dict import SmallTensor, flat_state
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
-from anyshard._formats.importing.inventory import TreePath
 from anyshard._formats.pytorch.archive import ArchiveWriter
 from anyshard._formats.pytorch.inert import Call, Global, Instance
 from anyshard._formats.pytorch.pickling import (
-    PROTOCOL,
     pickled,
     tensor_call,
     torch_dtype,
@@ -120,7 +118,7 @@ def _write_file(path: str, records: Sequence[_Zip], job: ExportJob, meter: Meter
         for record in records:
             archive, (_, item, region) = ArchiveWriter(file.fileno(), end), record
             if region is None:
-                archive.add("data.pkl", [pickle.dumps(item, PROTOCOL)])
+                archive.add("data.pkl", [pickled(item)])
             else:
                 call = tensor_call(region.shape, record.info.dtype, record.nbytes)
                 archive.add("data.pkl", [pickled(call)])

@@ -11,20 +11,13 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from anyshard import _dtypes
+from anyshard._documents.tags import TreePath
 from anyshard._errors import Code, Error, blame
 from anyshard._formats.importing.file_source import FilePiece, StoredTensor
-from anyshard._formats.importing.inventory import TreePath
 from anyshard._formats.importing.markers import is_inside
 from anyshard._formats.pytorch.allow_list import BUILDERS, TensorView, dtype_of
 from anyshard._formats.pytorch.archive import Archive
-from anyshard._formats.pytorch.inert import (
-    Instance,
-    expect,
-    expect_counts,
-    get,
-    get_all,
-    get_count,
-)
+from anyshard._formats.pytorch.inert import Instance, expect, expect_counts, get, get_all, get_count
 from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import Parsed, Saved, read_zip
 from anyshard._formats.pytorch.unpickle import unpickle

@@ -9,17 +9,12 @@ from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
 from anyshard._documents.envelope import member
+from anyshard._documents.tags import MASTER_SLOT
 from anyshard._errors import list_some
 from anyshard._formats.dcp.items import is_finished, read_items
 from anyshard._formats.dcp.ownership import lay_out
 from anyshard._formats.importing.file_source import FileSource, StoredTensor
-from anyshard._formats.importing.inventory import (
-    MASTER_SLOT,
-    Inventory,
-    as_step,
-    as_values,
-    children,
-)
+from anyshard._formats.importing.inventory import Inventory, as_step, as_values, children
 from anyshard._formats.importing.markers import (
     chosen_step,
     newest_step,

@@ -9,17 +9,37 @@ from typing import Any
 
 import numpy as np
 
+from anyshard import _dtypes
+from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer
+from anyshard._documents.tags import (
+    KEY_ATTRIBUTE,
+    OTHER_STATE,
+    STEP_DTYPE,
+    TAG,
+    TreePath,
+    decode_tree,
+    tag_of,
+)
 from anyshard._dtypes import Array
 from anyshard._errors import option
 from anyshard._formats.exporting.job import ExportJob
-from anyshard._formats.importing.inventory import TreePath, children, dotted
+from anyshard._formats.importing.inventory import children, dotted
+from anyshard._formats.pytorch.inert import Call, Global
 from anyshard._sources.problems import refused, report
 from anyshard._sources.selection import WEIGHT_ROLES
 
-# What the package anyshard.torch puts in a checkpoint. Importing it would import PyTorch.
-_TAG = "anyshard.torch"
-_KEY_ATTRIBUTE, _OTHER_STATE = f"{_TAG}.key", f"{_TAG}.state"
+# A pickle names a dtype as it does a function, so no other name may pass for one.
+_TORCH_DTYPES = {
+    *_dtypes.NAMES,
+    "complex32",
+    "float4_e2m1fn_x2",
+    "qint8",
+    "qint32",
+    "quint8",
+    "quint4x2",
+    "quint2x4",
+}
 
 _FlatItems = Iterator[tuple[TreePath, Any]]
 
@@ -65,7 +85,7 @@ def _tensors(job: ExportJob, roots: Mapping[str, TreePath]) -> _FlatItems:
             parameter = _in_its_module(job, info.parameter)
             yield (*roots[info.optimizer], "state", parameter, info.slot), info
             continue
-        is_model = info.role in WEIGHT_ROLES and _KEY_ATTRIBUTE not in info.attributes
+        is_model = info.role in WEIGHT_ROLES and KEY_ATTRIBUTE not in info.attributes
         root = _path_of(job.model_key) if is_model else ()
         yield from (((*root, name), info) for name in (info.name, *info.aliases))
 
@@ -73,7 +93,7 @@ def _tensors(job: ExportJob, roots: Mapping[str, TreePath]) -> _FlatItems:
 def _in_its_module(job: ExportJob, parameter: str) -> str:
     """A second model's names start with its key, and its optimizer knows them without."""
     info = job.source.catalog.find(parameter)
-    key = info.attributes.get(_KEY_ATTRIBUTE) if info else None
+    key = info.attributes.get(KEY_ATTRIBUTE) if info else None
     return parameter.removeprefix(f"{key}.") if key else parameter
 
 
@@ -83,39 +103,43 @@ def _path_of(key: str) -> TreePath:
 
 def _optimizer_state(job: ExportJob, optimizer: Optimizer) -> dict[str, Any]:
     state = {_in_its_module(job, name): _untagged(held) for name, held in optimizer.state.items()}
+    step_dtype = _dtypes.named(str(optimizer.attributes.get(STEP_DTYPE, "float32")))
     for held in state.values():
         if isinstance(held.get("step"), int | float):
-            held["step"] = SmallTensor(np.array(held["step"], np.float32))
+            held["step"] = SmallTensor(np.array(held["step"], step_dtype))
     groups = [
         _untagged(group.hyperparameters)
         | {"params": [_in_its_module(job, name) for name in group.parameters]}
         for group in optimizer.groups.values()
     ]
     attributes = _untagged(optimizer.attributes)
-    other = attributes.get(_OTHER_STATE)
+    other = attributes.get(OTHER_STATE)
     return {
-        **{key: value for key, value in attributes.items() if not key.startswith(_TAG)},
+        **{key: value for key, value in attributes.items() if not key.startswith(TAG)},
         "state": state | (other if isinstance(other, dict) else {}),
         "param_groups": groups,
     }
 
 
-def _untagged(value: Any) -> Any:
-    """A copy, with anyshard.torch's tensors and containers as themselves."""
-    match value:
-        case {"anyshard.torch": "tensor", "value": np.ndarray() as array}:
-            return SmallTensor(array)
-        case {"anyshard.torch": "stored tensor"}:
-            return None
-        case {"anyshard.torch": "Counter" | "OrderedDict" | "dict", "value": dict(items)}:
-            return {key: _untagged(item) for key, item in items.items()}
-        case {"anyshard.torch": "deque", "value": [list(items), None | int() as most]}:
-            return deque(_untagged(items), most)
-        case Mapping():
-            return {key: _untagged(item) for key, item in value.items()}
-        case list() | tuple():
-            return type(value)(map(_untagged, value))
-    return value
+def _untagged(named: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy, with what anyshard.torch has tagged as itself, or as the call that makes it."""
+
+    def decode(path: TreePath, leaf: Any) -> Any:
+        match tag_of(leaf):
+            case tags.TENSOR, np.ndarray() as array:
+                return SmallTensor(array)
+            case tags.STORED_TENSOR, _:
+                return None
+            case tags.DTYPE, str(name) if name in _TORCH_DTYPES:
+                return Global("torch", name)
+            case tags.DEVICE, str(name):
+                return Call(Global("torch", "device"), (name,))
+            case None:
+                return leaf
+        report(f"value {dotted(path)!r} has a tag that is not known here, and stays a dict")
+        return leaf
+
+    return {name: decode_tree(value, decode, (name,)) for name, value in named.items()}
 
 
 def _leaves(path: TreePath, value: Any, holders: set[str]) -> _FlatItems:
@@ -144,6 +168,6 @@ def _with_arrays(value: Any) -> Any:
     if isinstance(value, deque):
         return deque(map(_with_arrays, value), value.maxlen)
     made = {key: _with_arrays(child) for key, child in children(value)}
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         return type(value)(made.values())
     return made if isinstance(value, dict) else value

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from anyshard._documents.catalog import TensorInfo, slot_name
+from anyshard._documents.tags import MASTER_SLOT
 from anyshard._documents.values import same
 from anyshard._errors import blame, list_some
 from anyshard._formats.importing.file_source import FileSource, StoredTensor
-from anyshard._formats.importing.inventory import MASTER_SLOT, Inventory, as_values
+from anyshard._formats.importing.inventory import Inventory, as_values
 from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import expect, expect_counts, get, get_all, get_count

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshard._documents.catalog import Optimizer
-from anyshard._formats.importing.inventory import MASTER_SLOT, as_step, as_values, tensors_in
+from anyshard._documents.tags import MASTER_SLOT
+from anyshard._formats.importing.inventory import as_step, as_values, tensors_in
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import expect, expect_count, get, get_all
 from anyshard._formats.pytorch.optimizers import optimizer_of

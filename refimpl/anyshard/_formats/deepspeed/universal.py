@@ -7,11 +7,12 @@ import os
 from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
+from anyshard._documents.tags import MASTER_SLOT
 from anyshard._errors import blame, list_some
 from anyshard._formats.deepspeed.model import Model, master_fits_weight
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
 from anyshard._formats.importing.file_source import StoredTensor
-from anyshard._formats.importing.inventory import MASTER_SLOT, Inventory, as_step
+from anyshard._formats.importing.inventory import Inventory, as_step
 from anyshard._formats.importing.markers import is_inside
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import get

@@ -7,17 +7,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
+from anyshard._documents.tags import MASTER_SLOT
 from anyshard._errors import Code, Error, blame
 from anyshard._formats.deepspeed.folder import StepFolder
-from anyshard._formats.deepspeed.model import (
-    Model,
-    check_same_save,
-    flat_share,
-    master_fits_weight,
-)
+from anyshard._formats.deepspeed.model import Model, check_same_save, flat_share, master_fits_weight
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
 from anyshard._formats.importing.file_source import StoredTensor
-from anyshard._formats.importing.inventory import MASTER_SLOT, Inventory, as_values
+from anyshard._formats.importing.inventory import Inventory, as_values
 from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.pytorch.inert import get
 from anyshard._formats.pytorch.saved import Saved

@@ -15,13 +15,10 @@ from anyshard._documents.catalog import (
     everywhere,
     slot_name,
 )
+from anyshard._documents.tags import TreePath
 from anyshard._formats.importing.file_source import FileSource, StoredTensor
 from anyshard._layout.layout import Layout
 from anyshard._sources.problems import malformed
-
-MASTER_SLOT = "fp32_master"
-
-TreePath = tuple[Any, ...]  # the keys and indexes that lead to something in a tree
 
 
 @dataclass

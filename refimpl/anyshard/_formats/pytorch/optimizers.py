@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from anyshard._documents.catalog import Optimizer, ParameterGroup
+from anyshard._documents.tags import TreePath
 from anyshard._documents.values import same
 from anyshard._formats.importing.inventory import (
     Inventory,
-    TreePath,
     as_step,
     as_values,
     children,

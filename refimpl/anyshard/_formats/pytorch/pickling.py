@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import struct
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -45,10 +46,8 @@ def _opcodes(value: Any) -> Iterator[bytes]:
             yield pickle.NONE
         case bool():
             yield pickle.NEWTRUE if value else pickle.NEWFALSE
-        case int() if value < 2**31:
+        case int() if abs(value) < 2**31:
             yield pickle.BININT + struct.pack("<i", value)
-        case int():
-            yield pickle.LONG1 + struct.pack("<Bq", 8, value)
         case str():
             yield pickle.BINUNICODE + struct.pack("<I", len(text := value.encode())) + text
         case Global(module, name):
@@ -69,8 +68,12 @@ def _opcodes(value: Any) -> Iterator[bytes]:
         case dict():
             flat = [part for pair in value.items() for part in pair]
             yield from _joined(pickle.EMPTY_DICT + pickle.MARK, flat, pickle.SETITEMS)
-        case _:
-            raise TypeError(f"a {type(value).__name__} has no place in these pickles")
+        case set() | frozenset():
+            yield from _opcodes(Call(Global("builtins", type(value).__name__), ([*value],)))
+        case deque():
+            yield from _opcodes(Call(Global("collections", "deque"), ([*value], value.maxlen)))
+        case _:  # A number, bytes or an array, as the standard library writes it.
+            yield pickle.dumps(value, PROTOCOL)[len(pickle.PROTO) + 1 : -len(pickle.STOP)]
 
 
 def _joined(before: bytes, parts: Any, after: bytes) -> Iterator[bytes]:

@@ -11,11 +11,11 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
+from anyshard._documents.tags import TreePath
 from anyshard._errors import list_some
 from anyshard._formats.importing.file_source import StoredTensor
 from anyshard._formats.importing.inventory import (
     Inventory,
-    TreePath,
     dotted,
     is_average,
     take_tensors,

@@ -28,7 +28,7 @@ from anyshard._formats.ruda.writing import write_record
 from anyshard._layout.region import whole
 from anyshard._sources.problems import refused, report
 from anyshard._sources.source import Source
-from anyshard._state.matching import check_tied_state, names_of
+from anyshard._state.names import check_tied_state
 from anyshard._storage.files import sync_directory
 
 Builder = Callable[[int], Any]  # from a rank to the item of one of its files
@@ -165,7 +165,7 @@ class _Plan:
     ) -> tuple[dict[str, TensorInfo], dict[str, Any]]:
         slots: dict[str, TensorInfo] = {}
         scalars: dict[str, Any] = {}
-        for each in names_of(self._catalog, parameter):
+        for each in self._catalog.names_of(parameter):
             slots |= self._catalog.slots.get((name, each), {})
             scalars |= optimizer.state.get(each, {})
         if STEP in slots and slots[STEP].size == 1:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshard._documents.envelope import count, invalid
+from anyshard._documents.tags import MASTER_SLOT
 from anyshard._dtypes import DType
-from anyshard._formats.importing.inventory import MASTER_SLOT
 from anyshard._sources.problems import refused
 
 STEP, MASTER, WRAPPERS = "step", MASTER_SLOT, "ruda_wrappers"

@@ -10,7 +10,7 @@ from anyshard._documents.catalog import Catalog
 from anyshard._errors import Code, Error, option
 from anyshard._layout.integers import integer
 from anyshard._layout.layout import Mesh
-from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings
+from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings, listing_options
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store
 from anyshard._tools.reshard.device_source import on_device
@@ -22,6 +22,7 @@ from anyshard._tools.tasks import check_executor
 from anyshard._write.delta import Inheritance, pin
 
 
+@listing_options(WriteOptions)
 def reshard(
     source: Location,
     destination: Location,

@@ -9,11 +9,12 @@ import numpy as np
 
 from anyshard._devices import intake
 from anyshard._errors import Code, Error
+from anyshard._job.team import Team
+from anyshard._layout.view import View
 from anyshard._read import checkpoint
 from anyshard._state.shards import Shard
+from anyshard._state.whole_arrays import stream_to_host
 from anyshard._storage.locations import Location
-from anyshard.torch._team import Team
-from anyshard.torch._values import to_array
 
 
 def inherited_names(
@@ -44,10 +45,13 @@ def _is_alike(saved: checkpoint.Checkpoint, name: str, shard: Shard) -> bool:
 
 
 def _is_equal(saved: checkpoint.Checkpoint, name: str, shard: Shard, rank: int) -> bool:
-    own = shard.array if isinstance(shard.array, np.ndarray) else to_array(shard.array)
-    arrays = saved.read(name, layout=shard.layout, rank=rank), own
-    theirs, ours = (np.ravel(array).view(np.uint8) for array in arrays)
-    return np.array_equal(theirs, ours)
+    memory = intake.readable(shard.array)
+    theirs = np.ravel(saved.read(name, layout=shard.layout, rank=rank)).view(np.uint8)
+    for batch in stream_to_host(memory, everything := View.whole(memory.shape), everything):
+        if not np.array_equal(batch.view(np.uint8), theirs[: batch.nbytes]):
+            return False
+        theirs = theirs[batch.nbytes :]
+    return not len(theirs)
 
 
 def _unanimous(votes: list[Any]) -> list[str]:

@@ -1,0 +1,144 @@
+"""The collective save: every rank writes its part, and the first one commits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, cast
+
+from anyshard._documents.catalog import as_names
+from anyshard._errors import Code, Error
+from anyshard._job.background import AsyncSaver, PendingSave, absolute_location
+from anyshard._job.framework import Described, Framework, Options
+from anyshard._job.inheriting import inherited_names
+from anyshard._job.team import CalledOff, Team
+from anyshard._options import WriteOptions, WriteSettings
+from anyshard._state.snapshot import SnapshotBuffer
+from anyshard._storage.locations import Location, open_store
+from anyshard._write.commit import commit_save, new_save
+from anyshard._write.delta import inherit_from
+from anyshard._write.garbage import remove_save
+from anyshard._write.part_writer import Receipt
+from anyshard._write.save import save_part
+
+saver = AsyncSaver()  # One for the process, so that all its saves share a snapshot buffer.
+
+_COMMIT_OPTIONS = frozenset(["overwrite", "base", "inherit"])
+
+
+def save(framework: Framework[Any], path: Location, state: Any, options: Options) -> str:
+    team = framework.team("save", options)
+    with team.reporting():
+        return CollectiveSave(framework, team, path, state, options).run()
+
+
+def save_async(
+    framework: Framework[Any], path: Location, state: Any, options: Options
+) -> PendingSave[str]:
+    team = framework.team("save", options)
+    with team.reporting():
+        return CollectiveSave(framework, team, path, state, options).start()
+
+
+class CollectiveSave:
+    """One rank's side of a save.
+
+    Args:
+        before, after: what the first rank does before any writing, and after the commit.
+    """
+
+    def __init__(
+        self,
+        framework: Framework[Any],
+        team: Team,
+        path: Location,
+        state: Any,
+        options: Options,
+        before: Callable[[], None] | None = None,
+        after: Callable[[], None] | None = None,
+    ) -> None:
+        saver.wait()
+        self._team, self._advice = team, framework.advice
+        self._before, self._after = before, after
+        self._overwrite = options.get("overwrite", False)
+        base, inherit = options.get("base"), options.get("inherit")
+        if base is None and inherit is not None:
+            raise Error(Code.INVALID_ARGUMENT, "inherit= needs base=")
+        self._base = None if base is None else absolute_location(base)
+        team.operation += "" if base is None else " with base="  # It has one meeting more.
+        self._inherit = None if inherit is None else as_names(inherit, "an inherited name")
+        others = options.keys() - _COMMIT_OPTIONS - framework.own_save_options
+        self._options = cast(WriteOptions, {key: options[key] for key in others})
+        self._settings = WriteSettings.of(self._options)
+        self._store = open_store(path, fsync=self._settings.fsync)
+        self._description = framework.describe(team, state, options)
+
+    def start(self) -> PendingSave[str]:
+        def snapshot(buffer: SnapshotBuffer) -> Callable[[], str]:
+            skipped = set(self._inherit or ())
+            return partial(
+                finish, self._description.snapshot(buffer, self._settings.threads, skipped)
+            )
+
+        def finish(copy_the_rest: Callable[[], None]) -> str:
+            with self._team.reporting():
+                copy_the_rest()
+            return self.run()
+
+        pending = saver._start(snapshot)
+        self._description.started()
+        return pending
+
+    def run(self) -> str:
+        team = self._team
+        # A failure is reported before the clearing up, which would fail other ranks' writes too.
+        with ExitStack() as clearing_up, team.reporting():
+            described = self._description.agree()
+            if self._base is not None:
+                self._inherit = inherited_names(team, described.shards, self._base, self._inherit)
+                for name in self._inherit:
+                    described.shards.pop(name, None)
+            save_id: str = team.ask_first("begin writing", lambda: self._begin(clearing_up))
+            digests = self._write(save_id, described)
+            team.ask_first("finish the commit", lambda: self._commit(save_id, digests))
+        team.leave()
+        if team.rank == 0 and self._after:
+            self._after()
+        return save_id
+
+    def _begin(self, clearing_up: ExitStack) -> str:
+        if self._before:
+            self._before()
+        return clearing_up.enter_context(new_save(self._store, overwrite=self._overwrite))
+
+    def _write(self, save_id: str, described: Described) -> list[str]:
+        receipt = save_part(
+            self._store.location,
+            described.shards,
+            rank=self._team.rank,
+            world_size=self._team.size,
+            save_id=save_id,
+            optimizers=described.optimizers,
+            values=described.values,
+            rank_values=described.rank_values,
+            **self._options,
+        )
+        try:
+            return self._team.gather("write its part", receipt.sha256)
+        except CalledOff:  # So it will never be committed.
+            with suppress(Error):
+                remove_save(self._store, save_id)
+            raise
+
+    def _commit(self, save_id: str, digests: list[str]) -> None:
+        receipts = [Receipt(save_id, rank, digest) for rank, digest in enumerate(digests)]
+        inheritance = inherit_from(self._base, self._inherit, self._store)
+        commit_save(
+            self._store,
+            save_id,
+            receipts,
+            inheritance,
+            overwrite=self._overwrite,
+            advice=self._advice,
+        )

@@ -1,0 +1,71 @@
+"""All that the ranks' shared save and load need to know of a framework.
+
+An adapter implements these protocols, and `team.KeyValueStore`. The rest of this package is then
+its `save`, `save_async`, `load` and `Manager`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from anyshard._documents.catalog import Optimizer
+from anyshard._errors import Advice
+from anyshard._job.load_plan import LoadPlan
+from anyshard._job.team import Team
+from anyshard._state.shards import Shard
+from anyshard._state.snapshot import SnapshotBuffer
+
+AnyTeam = TypeVar("AnyTeam", bound=Team)
+Options = Mapping[str, Any]  # the keyword arguments of the adapter's public function
+
+
+class Described(NamedTuple):
+    """The arguments of one rank's `save_part`."""
+
+    shards: dict[str, Shard]
+    optimizers: dict[str, Optimizer]
+    values: dict[str, Any]
+    rank_values: dict[str, Any]
+
+
+class Description(Protocol):
+    """One rank's state at the moment of a save. Only its making reads the live objects."""
+
+    def snapshot(
+        self, buffer: SnapshotBuffer, threads: int, skipped: Container[str]
+    ) -> Callable[[], None]:
+        """Replace its arrays with copies, and return what is left of that for the background."""
+
+    def started(self) -> None:
+        """The background save is under way, so what `snapshot` returned is sure to run."""
+
+    def agree(self) -> Described:
+        """Meet the other ranks, to learn who else holds each tensor. On any thread."""
+
+
+class Sharing(Protocol):
+    """Targets that one rank reads, and sends to the others."""
+
+    received: set[str]  # those that this rank need not read
+
+    def send(self) -> None: ...
+
+
+class Framework(Protocol[AnyTeam]):
+    advice: Advice  # how to mend each kind of finding, in this framework's terms
+    own_save_options: frozenset[str]  # the keywords that only `team` and `describe` read
+    load_options: frozenset[str]  # all that its load takes
+
+    def team(self, operation: str, options: Options) -> AnyTeam: ...
+
+    def describe(self, team: AnyTeam, state: Any, options: Options) -> Description: ...
+
+    def plan_load(self, team: AnyTeam, state: Any, plan: LoadPlan) -> Mapping[str, Shard]:
+        """Add the state's targets to `plan`, and give each as a Shard. Nothing changes yet."""
+
+    def share_reading(self, team: AnyTeam, plan: LoadPlan, options: Options) -> Sharing:
+        """This must meet the other ranks: it is their last chance to call the load off."""
+
+    def arrays_in(self, state: Any) -> Iterable[tuple[str, Any]]:
+        """This rank's arrays by name, found without running any of the job's code."""

@@ -1,0 +1,104 @@
+"""From what each rank says that it holds, to layouts and group names that all ranks share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from anyshard._errors import Code, Error
+from anyshard._layout.layout import Layout, Mesh
+from anyshard._layout.steps import Split
+from anyshard._state.shards import Shard
+
+ReplicaSets = tuple[tuple[int, ...], ...]  # each set of ranks that holds a whole copy between them
+
+
+class Spread(NamedTuple):
+    """A sharded tensor's mesh, in a team's ranks, and its cuts on that mesh."""
+
+    ranks: tuple[int, ...]
+    axes: tuple[tuple[str, int], ...]
+    steps: tuple[Split, ...]
+
+
+class RankShare(NamedTuple):
+    """A rank's share of a tensor, with no reference to anything else that is live."""
+
+    array: Any
+    shape: tuple[int, ...]
+    spread: Spread | None
+
+
+class Layouts:
+    """Describes tensors in a team's ranks. A model has few distinct layouts, so all are kept."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._layouts: dict[object, Layout] = {}
+
+    def shard(self, held: RankShare, copies: ReplicaSets = (), **details: Any) -> Shard:
+        """A save needs `copies` for a tensor that not all ranks have, or have on one mesh."""
+        key = held.spread, copies
+        if any(key) and key not in self._layouts:
+            self._layouts[key] = self._derive(*key)
+        return Shard(held.array, held.shape, self._layouts.get(key), **details)
+
+    def claims(self, tensors: Mapping[str, RankShare]) -> list[Any]:
+        """This rank's side of `find_copies`: its names, by the ranks that share its copy."""
+        names: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
+        for name, held in tensors.items():
+            ranks = held.spread.ranks if held.spread else ()
+            if len(ranks) < self._size:
+                names[ranks].append(name)
+        return list(names.items())
+
+    def _derive(self, spread: Spread | None, copies: ReplicaSets) -> Layout:
+        if spread is None:
+            return Mesh(world=self._size).own("world", [rank for (rank,) in copies])
+        axes, copies, everyone = dict(spread.axes), copies or (spread.ranks,), [*range(self._size)]
+        ranks = [rank for copy in copies for rank in copy]
+        if len(copies) > 1:  # Tensor parallel within data parallel: the mesh shows only the first.
+            name = "replica" if "replica" not in axes else max(axes, key=len) + "_replica"
+            interleaved = [rank for same in zip(*copies, strict=True) for rank in same]
+            if interleaved == everyone != ranks:
+                axes, ranks = {**axes, name: len(copies)}, interleaved
+            else:
+                axes = {name: len(copies), **axes}
+        return Layout(Mesh(axes, ranks=None if ranks == everyone else ranks), spread.steps)
+
+
+def find_replica_sets(claims: Sequence[list[Any]]) -> list[tuple[ReplicaSets, list[str]]]:
+    """Join all ranks' claims. A plain tensor that every rank has is left out."""
+    ranks_by_claim: defaultdict[tuple[tuple[int, ...], tuple[str, ...]], list[int]]
+    ranks_by_claim = defaultdict(list)
+    for rank, claim in enumerate(claims):
+        for mesh, names in claim:
+            ranks_by_claim[tuple(mesh), tuple(names)].append(rank)
+    claimants: defaultdict[str, list[int]] = defaultdict(list)
+    for number, (_, names) in enumerate(ranks_by_claim):
+        for name in names:
+            claimants[name].append(number)
+    alike: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
+    for name, claimed_in in claimants.items():
+        alike[tuple(claimed_in)].append(name)
+
+    distinct, found = [(mesh, ranks) for (mesh, _), ranks in ranks_by_claim.items()], []
+    for numbers, same in alike.items():
+        own = [distinct[number] for number in numbers]
+        if len({len(mesh) for mesh, _ in own}) > 1:
+            first, second = min(own, key=lambda c: len(c[0])), max(own, key=lambda c: len(c[0]))
+            cause = f"ranks {first[1][0]} and {second[1][0]} spread it over meshes of unlike sizes"
+            raise Error(Code.DISAGREEMENT, cause, tensor=same[0])
+        copies = sorted({mesh or (rank,) for mesh, ranks in own for rank in ranks})
+        if own[0][0] or len(copies) < len(claims):
+            found.append((tuple(copies), same))
+    return found
+
+
+def name_groups(claims: Iterator[Sequence[tuple[str, str | None]]]) -> dict[str, str]:
+    """Groups with the same settings are one group, in whatever order each rank lists them."""
+    labels = {key: label for claim in claims for key, label in claim}
+    if all(labels.values()) and len(set(labels.values())) == len(labels):
+        return {key: str(label) for key, label in labels.items()}
+    return {key: str(number) for number, key in enumerate(labels)}

@@ -1,0 +1,77 @@
+"""A Source that is open for loading, behind a `Checkpoint` or behind a job's load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from anyshard._errors import Code, Error
+from anyshard._layout.integers import integer
+from anyshard._options import Progress
+from anyshard._read.fetch import Fetch
+from anyshard._read.fill import twin_faults
+from anyshard._read.save_reader import SaveReader
+from anyshard._sources.source import Source
+from anyshard._state.matching import Matching
+from anyshard._storage.locations import Location, open_store
+from anyshard._storage.store import reading_threads
+
+_POLICIES = ("cycle", "fresh")
+
+
+@dataclass(frozen=True)
+class Loader:
+    source: Source
+    path: str
+    id: str  # the same on all ranks only if they see the same content
+    threads: int = 1
+    verify: bool = True
+
+    @classmethod
+    def of_checkpoint(
+        cls,
+        path: Location,
+        save_id: str | None = None,
+        base: Location | None = None,
+        verify: bool = True,
+        threads: int | None = None,
+    ) -> Loader:
+        reader = SaveReader(open_store(path), base=base)
+        store, found = reader.store, reader.root.save_id
+        if save_id is not None and save_id != found:  # CORE-7
+            cause = f"the committed save is {found}, not {save_id}"
+            raise Error(Code.CONFLICT, cause, file=store.location)
+        reader.base()
+        return cls(reader, store.location, found, reading_threads(store, threads), verify)
+
+    def fetch(self, progress: Progress | None = None) -> Fetch:
+        return Fetch(self.threads, self.verify, progress=progress)
+
+    def check_twins(self, matching: Matching) -> None:
+        """The one check that has to read tensors."""
+        matching.problems += twin_faults(self.source, matching.twins, self.fetch())
+
+    def rank_values(
+        self, rank: int, world_size: int, policy: str | None
+    ) -> Mapping[str, Any] | None:
+        """None where the policy starts them afresh."""
+        check_policy(policy)
+        if not integer(rank, "rank", code=Code.INVALID_ARGUMENT) < world_size:
+            raise Error(Code.INVALID_ARGUMENT, f"rank {rank} is not below world size {world_size}")
+        saved = self.source.catalog.value_ranks
+        if world_size != saved and policy == "fresh":
+            return None
+        if saved and world_size != saved and policy is None:  # READ-5
+            raise Error(
+                Code.RESIZE_REFUSED,
+                f"{saved} ranks saved values of their own, and {world_size} are loading;"
+                ' pass policy="cycle" or policy="fresh", or combine the saved ones yourself',
+                file=self.path,
+            )
+        return self.source.rank_values(rank % saved) if saved else {}
+
+
+def check_policy(policy: str | None) -> None:
+    if policy not in (None, *_POLICIES):
+        raise Error(Code.INVALID_ARGUMENT, f"policy is one of {_POLICIES}, not {policy!r}")

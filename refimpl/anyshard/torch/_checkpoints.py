@@ -1,0 +1,92 @@
+"""The public save, load and Manager."""
+
+from __future__ import annotations
+
+from typing import Unpack
+
+import torch
+
+from anyshard._job import collective_load, collective_manager, collective_save
+from anyshard._job.background import PendingSave
+from anyshard._options import WriteOptions, listing_options
+from anyshard._state.matching import LoadReport
+from anyshard._storage.locations import Location
+from anyshard.torch._entries import JobState
+from anyshard.torch._framework import pytorch
+from anyshard.torch._options import JobSaveOptions, LoadOptions, TeamOptions
+
+_with_save_options = listing_options(JobSaveOptions, WriteOptions, TeamOptions)
+_with_load_options = listing_options(LoadOptions, TeamOptions)
+
+
+@_with_save_options
+def save(path: Location, state: JobState, **options: Unpack[JobSaveOptions]) -> str:
+    """Save and commit a checkpoint, and return its save id. Every rank calls this.
+
+    Args:
+        state: modules, optimizers, stateful objects, tensors and plain values, by name. The
+            module under "model" keeps its own names, and other keys prefix theirs.
+    """
+    return collective_save.save(pytorch(), path, state, options)
+
+
+@_with_save_options
+def save_async(
+    path: Location, state: JobState, *, overlap: bool = False, **options: Unpack[JobSaveOptions]
+) -> PendingSave[str]:
+    """As `save`, but return after a copy into host memory. The state may then change.
+
+    The next save or load waits for this one, and raises its error if no `wait` has.
+
+    Args:
+        overlap: return before the parameters and optimizer state have left the GPU. They cross
+            during the next forward and backward pass, and the optimizer's step waits for them.
+            The first such save copies them at once, and watches which of them a forward pass
+            changes: those are always copied at once. If any other changes too soon, the save fails.
+    """
+    return collective_save.save_async(pytorch(overlap=overlap), path, state, options)
+
+
+@_with_load_options
+def load(path: Location, state: JobState, **options: Unpack[LoadOptions]) -> LoadReport:
+    """Restore `state` from a checkpoint of any number of ranks. Every rank calls this.
+
+    Modules, optimizers, stateful objects, tensors and containers are filled in place, and other
+    values are replaced in the dict. No rank changes anything unless the checks pass on all of them.
+    """
+    with torch.no_grad():
+        return collective_load.load(pytorch(), path, state, options)
+
+
+class Manager(collective_manager.JobFolders):
+    """As `anyshard.Manager`, but every rank makes one and calls `save`, `save_async` and `resume`.
+
+    Args:
+        directory: holds a folder `step-N` for each checkpoint. One run writes to it at a time.
+        keep_last: how many of the newest steps to keep. None keeps all.
+        keep_every: also keep each step that is a multiple of this.
+    """
+
+    @_with_save_options
+    def save(self, step: int, state: JobState, **options: Unpack[JobSaveOptions]) -> str:
+        """Save as `anyshard.torch.save` does. The first rank then prunes."""
+        return collective_manager.save_step(pytorch(), self, step, state, options)
+
+    @_with_save_options
+    def save_async(
+        self,
+        step: int,
+        state: JobState,
+        *,
+        overlap: bool = False,
+        **options: Unpack[JobSaveOptions],
+    ) -> PendingSave[str]:
+        """As `save`, but return early. `anyshard.torch.save_async` explains `overlap`."""
+        framework = pytorch(overlap=overlap)
+        return collective_manager.save_step_async(framework, self, step, state, options)
+
+    @_with_load_options
+    def resume(self, state: JobState, **options: Unpack[LoadOptions]) -> int | None:
+        """Load the latest step into `state` and return it. If there is none, change nothing."""
+        with torch.no_grad():
+            return collective_manager.resume(pytorch(), self, state, options)

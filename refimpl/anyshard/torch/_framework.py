@@ -1,0 +1,72 @@
+"""PyTorch, as the ranks' shared save and load see it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+
+from anyshard._errors import Advice, Hint, blame
+from anyshard._job.framework import Framework, Options
+from anyshard._job.load_plan import LoadPlan
+from anyshard._job.ownership import Layouts
+from anyshard._state.shards import Shard
+from anyshard.torch._broadcast_load import ReadingOnce
+from anyshard.torch._description import JobDescription
+from anyshard.torch._entries import Entries, JobState, join_name
+from anyshard.torch._options import LoadOptions, TeamOptions
+from anyshard.torch._overlap import stop_watching
+from anyshard.torch._placements import Placements, local_tensor
+from anyshard.torch._restore import add_state
+from anyshard.torch._team import TorchTeam
+
+_ADVICE = {
+    Hint.REPLICAS_DIFFER: "give different parameters different names, pass buffers= for a buffer,"
+    " call average_gradients() for a gradient, and wrap anything else in PerRank",
+    Hint.VALUES_DIFFER: "if each rank has its own, wrap it in PerRank, and if it wraps a pipeline"
+    " stage, pass the stage's module and optimizer instead",
+    Hint.PART_IS_ABSENT: "all ranks must give one path, on storage that they share",
+}
+
+
+class _PyTorch:
+    advice: Advice = _ADVICE
+    own_save_options = frozenset([*TeamOptions.__annotations__, "buffers", "gradients"])
+    load_options = frozenset(LoadOptions.__annotations__)
+
+    def __init__(self, *, overlap: bool = False) -> None:
+        self._overlap = overlap
+
+    def team(self, operation: str, options: Options) -> TorchTeam:
+        return TorchTeam(operation, options)
+
+    def describe(self, team: TorchTeam, state: JobState, options: Options) -> JobDescription:
+        buffers, gradients = options.get("buffers"), options.get("gradients", False)
+        with torch.no_grad():
+            return JobDescription(team, state, buffers, gradients, overlap=self._overlap)
+
+    def plan_load(self, team: TorchTeam, state: JobState, plan: LoadPlan) -> Mapping[str, Shard]:
+        stop_watching()
+        add_state(plan, Entries(state))
+        placements, layouts, shards = Placements(team), Layouts(team.size), {}
+        for name, tensor in plan.tensors.items():
+            with blame(tensor=name):
+                shards[name] = layouts.shard(placements.share_of(tensor))
+        return shards
+
+    def share_reading(self, team: TorchTeam, plan: LoadPlan, options: Options) -> ReadingOnce:
+        return ReadingOnce(team, plan.tensors if options.get("broadcast") else {}, plan.sources)
+
+    def arrays_in(self, state: JobState) -> Iterator[tuple[str, Any]]:
+        entries = Entries(state)
+        yield from ((entry.name, local_tensor(entry.item)) for entry in entries.tensors)
+        for entry in entries.modules:
+            for module in entry.item:
+                for name, tensor in chain(module.named_parameters(), module.named_buffers()):
+                    yield join_name(entry.name, name), local_tensor(tensor)
+
+
+def pytorch(*, overlap: bool = False) -> Framework[TorchTeam]:
+    return _PyTorch(overlap=overlap)

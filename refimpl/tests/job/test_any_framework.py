@@ -1,0 +1,158 @@
+"""The ranks' shared save, load and manager, under an adapter for NumPy whose ranks are threads."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import anyshard
+from anyshard._errors import Hint
+from anyshard._job import collective_load, collective_manager, collective_save
+from anyshard._job.framework import Described
+from anyshard._job.team import Membership, StoreLost, Team
+from support.helpers import arange, assert_same, chunk
+
+WHOLE = arange(7, 3)
+
+
+class DictStore:
+    def __init__(self):
+        self.values, self._lock = {}, threading.Lock()
+
+    def has(self, keys):
+        return all(key in self.values for key in keys)
+
+    def get(self, keys):
+        return [self.values[key] for key in keys]
+
+    def set(self, key, value):
+        self.values[key] = value
+
+    def create(self, key, value):
+        return self.values.setdefault(key, value)
+
+    def add(self, key, amount):
+        with self._lock:
+            self.values[key] = self.values.get(key, 0) + amount
+            return self.values[key]
+
+    def delete(self, key):
+        self.values.pop(key, None)
+
+
+class Numpy:
+    """Its state is a dict of Shards."""
+
+    own_save_options = load_options = frozenset(["timeout"])
+
+    def __init__(self, membership):
+        self.advice, self.membership = {Hint.REPLICAS_DIFFER: "ask NumPy"}, membership
+
+    def team(self, operation, options):
+        return Team(operation, self.membership, options.get("timeout", 60))
+
+    def describe(self, team, state, options):
+        return SimpleNamespace(agree=lambda: Described(state, {}, {}, {}))
+
+    def plan_load(self, team, state, plan):
+        plan.keys = ["model"]
+        for name, shard in state.items():
+            if info := plan.names.find(name):
+                plan.add(name, shard, info)
+            else:
+                plan.missing.append(name)
+        return plan.tensors
+
+    def share_reading(self, team, plan, options):
+        team.barrier("check its state")
+        return SimpleNamespace(received=set(), send=lambda: None)
+
+    def arrays_in(self, state):
+        return [(name, shard.array) for name, shard in state.items()]
+
+
+def on_threads(size, work, store=None, absent=()):
+    """Each rank's result, or its error."""
+    store = store or DictStore()
+    with ThreadPoolExecutor(size) as threads:
+        ranks = [Numpy(Membership(store, rank, size)) for rank in range(size) if rank not in absent]
+        futures = [threads.submit(work, each, each.membership.rank) for each in ranks]
+    return [future.exception() or future.result() for future in futures]
+
+
+def rows(array):
+    return anyshard.Shard(array, WHOLE.shape, anyshard.Mesh(dp=3).split("dp"))
+
+
+def save(path, **options):
+    def work(framework, rank):
+        state = {"w": rows(chunk(WHOLE, 3, rank))}
+        return collective_save.save(framework, path, state, {"fsync": False, **options})
+
+    return work
+
+
+def test_it_needs_no_framework():
+    code = "import sys, anyshard._job.collective_manager; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_three_ranks_save_steps_and_two_resume(path):
+    def first_run(framework, rank):
+        folders, state = collective_manager.JobFolders(path, keep_last=1), {}
+        assert collective_manager.resume(framework, folders, state, {}) is None
+        for step in (1, 2):
+            state = {"w": rows(chunk(WHOLE * step, 3, rank))}
+            collective_manager.save_step(framework, folders, step, state, {})
+
+    def second_run(framework, rank):
+        columns = anyshard.Mesh(tp=2).split("tp", 1)
+        state = {"w": anyshard.Shard(np.zeros((7, 2 - rank), np.int32), layout=columns)}
+        step = collective_manager.resume(framework, collective_manager.JobFolders(path), state, {})
+        assert_same(state["w"].array, chunk(WHOLE * 2, 2, rank, dim=1))
+        return step
+
+    assert on_threads(3, first_run) == [None] * 3
+    assert anyshard.Manager(path).steps() == [2]
+    assert on_threads(2, second_run) == [2, 2]
+
+
+def test_one_ranks_mismatch_stops_all_before_any_changes(path):
+    on_threads(3, save(path))
+    arrays = [np.zeros((7, 3 + rank), np.int32) for rank in range(2)]
+
+    def load(framework, rank):
+        return collective_load.load(framework, path, {"w": anyshard.Shard(arrays[rank])}, {})
+
+    assert [error.code for error in on_threads(2, load)] == ["mismatch"] * 2
+    assert not arrays[0].any()
+
+
+def test_the_advice_is_the_frameworks(path):
+    def differ(framework, rank):
+        return collective_save.save(framework, path, {"w": anyshard.Shard(arange(2) + rank)}, {})
+
+    for error in on_threads(2, differ):
+        assert error.cause.endswith("hold different data; ask NumPy")
+
+
+def test_an_absent_rank_and_a_lost_store_are_named(path):
+    for error in on_threads(3, save(path, timeout=2), absent=[1]):
+        assert (error.code, "rank 1 did not start" in error.cause) == ("missing_rank", True)
+
+    def lost(*arguments):
+        raise StoreLost("it hung up")
+
+    broken = SimpleNamespace(set=lost, has=lost)
+    for error in on_threads(3, save(path), broken):
+        assert (error.code, "it hung up" in error.cause) == ("missing_rank", True)
+    assert not path.exists()
+
+
+def test_an_unknown_option_is_a_type_error(path):
+    with pytest.raises(TypeError, match="'strikt'"):
+        collective_load.load(Numpy(None), path, {}, {"strikt": False})
