@@ -10,7 +10,8 @@ import numpy as np
 
 from anyshard._documents.envelope import invalid
 from anyshard._documents.part import CRC_LIMIT, Part
-from anyshard._layout.region import Interval, Region
+from anyshard._layout.integers import Shape
+from anyshard._layout.region import Interval, Region, check_within
 
 _WORD = np.dtype("<i8")
 _PIECE_WORDS = 5  # array, offset, flat start, flat stop, number of intervals
@@ -58,12 +59,12 @@ class Index:
         for number, name in enumerate(part.pieces):
             self._numbers.setdefault(name, []).append(number)
 
-    def pieces(self, tensor: str, ndim: int) -> list[StoredPiece]:
+    def pieces(self, tensor: str, shape: Shape) -> list[StoredPiece]:
         pieces = []
         for number in self._numbers.get(tensor, ()):
             array, offset, start, stop, intervals, end = self._rows[number].tolist()
             words = self._data[end - intervals * _INTERVAL_BYTES : end]
-            pieces.append(StoredPiece(array, offset, _parse_region(words, (start, stop), ndim)))
+            pieces.append(StoredPiece(array, offset, _parse_region(words, (start, stop), shape)))
         return pieces
 
 
@@ -75,10 +76,12 @@ def _interval_words(region: Region) -> tuple[int, ...]:
 
 
 @lru_cache(maxsize=4096)
-def _parse_region(words: bytes, flat: Interval, ndim: int) -> Region:
+def _parse_region(words: bytes, flat: Interval, shape: Shape) -> Region:
+    ndim = len(shape)
     intervals: list[list[Interval]] = [[] for _ in range(ndim)]
     for dim, start, stop in np.frombuffer(words, _WORD).reshape(-1, _INTERVAL_WORDS).tolist():
         if dim >= ndim:  # IDX-2
             raise invalid(f"a piece has an interval in dimension {dim}, of {ndim}")
         intervals[dim].append((start, stop))
-    return Region(intervals, flat)
+    check_within(region := Region(intervals, flat), shape)  # IDX-2
+    return region

@@ -31,17 +31,18 @@ def fill(
     source: Source, wanted: Sequence[Wanted], padding: Sequence[Padding], fetch: Fetch
 ) -> None:
     """Read into the targets. A failure says which of them it may have changed."""
-    read = _plan_reads(source, [each.target for each in wanted if each.is_plain_copy])
+    converted = [each for each in wanted if not each.is_plain_copy]
+    plain = [each for each in wanted if each.is_plain_copy] if converted else wanted
+    read = _plan_reads(source, (each.target for each in plain))
     changed: set[str] = set()
     try:
         for name, memory in all_padding(wanted, padding):
             changed.add(name)
             memory.device.clear(memory)  # READ-2
         read(fetch)
-        for each in wanted:
-            if not each.is_plain_copy:
-                elements = read_elements(source, each.info, each.view.region, fetch, each.reduced)
-                deliver(each, elements)
+        for each in converted:
+            elements = read_elements(source, each.info, each.view.region, fetch, each.reduced)
+            deliver(each, elements)
     except Error as error:
         changed.update(each.name for each in wanted if each.info.name in fetch.touched)
         error.touched = tuple(sorted(changed))
@@ -102,12 +103,12 @@ def twin_faults(
             yield untied_error(first, second)
 
 
-def _plan_reads(source: Source, targets: Sequence[Target]) -> Callable[[Fetch], None]:
+def _plan_reads(source: Source, targets: Iterable[Target]) -> Callable[[Fetch], None]:
     """A checkpoint of our own goes straight from its chunks. Its documents are checked here."""
     if isinstance(source, SaveReader):
         plan = source.plan(targets)
         return lambda fetch: fetch.run(plan)
-    return partial(stream_into, source, targets)
+    return partial(stream_into, source, [*targets])
 
 
 def _new_target(info: TensorInfo, region: Region) -> tuple[Array, Target]:

@@ -10,7 +10,6 @@ from anyshard._documents.envelope import invalid, parsing
 from anyshard._documents.index import Index, StoredPiece
 from anyshard._documents.part import Part
 from anyshard._errors import Code, Error
-from anyshard._layout.region import check_within
 from anyshard._read.documents import read_pinned
 from anyshard._storage.objects import ArrayReader
 from anyshard._storage.store import Store
@@ -55,9 +54,8 @@ class PartReader:
         """The pieces of a tensor that this part stores."""
         index = self.index()
         try:
-            pieces = index.pieces(info.name, len(info.shape))
+            pieces = index.pieces(info.name, info.shape)
             for piece in pieces:  # IDX-2
-                check_within(piece.region, info.shape)
                 if self.part.arrays[piece.array].dtype != info.dtype or not piece.region.size:
                     raise invalid("a piece is empty, or lies in an array of another dtype")
         except Error as error:

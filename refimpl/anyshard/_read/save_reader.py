@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from operator import attrgetter
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
 from anyshard import _limits
-from anyshard._devices.device import CopyIn
+from anyshard._devices.device import CopyIn, Memory
 from anyshard._devices.host import memory_of
 from anyshard._documents import keys
 from anyshard._documents.catalog import Explicit, TensorInfo
@@ -42,13 +42,9 @@ _Geometry = dict[
 ]  # for one plan, in which many tensors differ only in their names
 
 
-class _PieceOverlap(NamedTuple):
-    save: SaveReader
-    rank: int
-    info: TensorInfo
-    region: Region
-    copies: tuple[Copy, ...]  # from the start of the piece, to that of the target's placement
-    target: Target
+# A stored piece's rank, save, tensor and region; the copies from its start to that of a placement;
+# and that placement's memory and offset.
+_PieceOverlap = tuple[int, "SaveReader", TensorInfo, Region, tuple[Copy, ...], Memory, int]
 
 
 class SaveReader:
@@ -92,10 +88,14 @@ class SaveReader:
     def plan(self, targets: Iterable[Target]) -> ReadPlan:
         """Read and check every document that the targets need. No array changes yet."""
         known: _Geometry = {}
-        overlaps = [overlap for target in targets for overlap in self._overlaps(target, known)]
-        overlaps.sort(key=attrgetter("rank"))  # A rank has few distinct regions; all ranks, many.
+        overlaps: list[_PieceOverlap] = []
+        for name, (wanted, offset, strides), memory in targets:
+            save, info, pieces = self._pieces_behind(name, wanted, strides, known)
+            for rank, region, copies in pieces:
+                overlaps.append((rank, save, info, region, copies, memory, offset))
+        overlaps.sort(key=itemgetter(0))  # A rank has few distinct regions; all ranks, many.
         if self.store.lookups > 1:
-            needed = {(each.save, each.rank): each for each in overlaps}
+            needed = {each[:2]: each for each in overlaps}
             map_threads(_moves, [[each] for each in needed.values()], self.store.lookups)
         return _moves(overlaps)
 
@@ -144,25 +144,23 @@ class SaveReader:
     def rank_values(self, rank: int) -> Mapping[str, Any]:
         return self.part(rank % self.catalog.world_size).part.rank_values.get(rank, {})
 
-    def _overlaps(self, target: Target, known: _Geometry) -> Iterator[_PieceOverlap]:
-        info = self.catalog.tensors[target.name]
+    def _pieces_behind(
+        self, name: str, wanted: Region, strides: tuple[int, ...], known: _Geometry
+    ) -> tuple[SaveReader, TensorInfo, _PieceCopies]:
+        """With no offset, a placement is one that many tensors share."""
+        info = self.catalog.tensors[name]
         if info.layout is None:
             base = self.base()
             assert base is not None  # The parser has seen to that.
-            yield from base._overlaps(target, known)
-            return
-        # Without its offset, a placement is one that many tensors share.
-        (wanted, _, strides), itemsize = target.placement, info.dtype.itemsize
-        found: _PieceCopies | None
+            return base._pieces_behind(name, wanted, strides, known)
+        itemsize = info.dtype.itemsize
         if isinstance(info.layout, Explicit):
-            found = _copies_from(self.explicit_pieces(info), wanted, strides, itemsize)
-        else:
-            key = info.shape, id(info.layout), info.replica, wanted, strides, itemsize
-            if (found := known.get(key)) is None:
-                near = pieces_near(info.shape, info.layout, info.replica, wanted)
-                found = known[key] = _copies_from(near, wanted, strides, itemsize)
-        for rank, region, copies in found:
-            yield _PieceOverlap(self, rank, info, region, copies, target)
+            return self, info, _copies_from(self.explicit_pieces(info), wanted, strides, itemsize)
+        key = info.shape, id(info.layout), info.replica, wanted, strides, itemsize
+        if (found := known.get(key)) is None:
+            near = pieces_near(info.shape, info.layout, info.replica, wanted)
+            found = known[key] = _copies_from(near, wanted, strides, itemsize)
+        return self, info, found
 
     def _explicit_pieces(self, info: TensorInfo) -> dict[Region, tuple[int, StoredPiece]]:
         if info.name not in self._explicit:
@@ -219,10 +217,10 @@ def _copies_from(
 def _moves(overlaps: Iterable[_PieceOverlap]) -> ReadPlan:
     plan: defaultdict[ArrayReader, list[CopyIn]] = defaultdict(list)
     with blame() as culprit:
-        for save, rank, info, region, copies, (_, placement, memory) in overlaps:
+        for rank, save, info, region, copies, memory, offset in overlaps:
             culprit.tensor = info.name
             piece = save.stored_piece(info, rank, region)
             moves, start = plan[save.part(rank).array_of(piece)], piece.offset * info.dtype.itemsize
             for copy in copies:
-                moves.append(CopyIn(copy.shifted(start, placement.offset), memory, info.name))
+                moves.append(CopyIn(copy.shifted(start, offset), memory, info.name))
     return plan

@@ -18,6 +18,7 @@ from anyshard._layout.integers import as_shape
 from anyshard._layout.view import View
 from anyshard._state.names import SavedNames
 from anyshard._state.resolve import (
+    BARE,
     Intake,
     entries_of,
     place_of,
@@ -101,7 +102,8 @@ class Matching:
                 if (info := names.source_of(name, shard)) is None:
                     self.missing.append(name)
                     continue
-                self._compare_declarations(name, shard, info, names)
+                if shard is not BARE:
+                    self._compare_declarations(name, shard, info, names)
             except Error as error:
                 self._note(error, name)
             else:
@@ -111,7 +113,8 @@ class Matching:
         for key, value in entries_of(state):
             try:
                 targets = tensors_of_entry(key, value, self._rank, self._take)
-                self.padding += _flat_padding(key, value, self._rank, self._take)
+                if isinstance(value, FlatShard):
+                    self.padding += _flat_padding(key, value, self._rank, self._take)
             except Error as error:
                 self._note(error, key)
             else:
@@ -123,11 +126,12 @@ class Matching:
         reduced = self._reduce and info.reduction is not None
         shape = info.shape[1:] if reduced else info.shape
         try:
-            self._compare_elements(name, shard, memory, info)
+            if memory.dtype != info.dtype:
+                self._check_cast(name, shard, memory, info)
             if shard.shape is not None and as_shape(shard.shape) != shape:
                 cause = f"the target's logical shape is {tuple(shard.shape)}"
                 raise mismatch(f"{cause}, but {shape} {self._origin}")
-            *_, view, memory = resolve(name, shard, memory, self._rank, shape)
+            view, memory = resolve(shard, memory, self._rank, shape)
         except Error as error:
             if info.reduction is not None and not reduced and self._cast is not None:
                 error.cause += "; it has one row per addend, which reduce=True adds up"
@@ -170,9 +174,7 @@ class Matching:
                 cause = f"the target is quantized as {expected}, but {found} {self._origin}"
                 self.problems.append(mismatch(cause, name))
 
-    def _compare_elements(self, name: str, shard: Shard, memory: Memory, info: TensorInfo) -> None:
-        if memory.dtype == info.dtype:
-            return
+    def _check_cast(self, name: str, shard: Shard, memory: Memory, info: TensorInfo) -> None:
         cause = f"the target is {memory.dtype}, but {info.dtype} {self._origin}"
         sides = (info.attributes, info.dtype), (shard.attributes, memory.dtype)
         if any(QUANTIZED in labels and dtype.kind in "iu" for labels, dtype in sides):
@@ -187,9 +189,7 @@ class Matching:
         self.problems.append(mismatch(cause, name))
 
 
-def _flat_padding(key: str, value: object, rank: int | None, take: Intake) -> list[Padding]:
-    if not isinstance(value, FlatShard):
-        return []
+def _flat_padding(key: str, value: FlatShard, rank: int | None, take: Intake) -> list[Padding]:
     assert rank is not None
     memory = take(value.array)
     padding, at, length = [], 0, memory.shape[0]

@@ -25,7 +25,7 @@ from anyshard._layout.region import as_region
 from anyshard._layout.view import View, view_on_rank
 from anyshard._state.shards import FlatShard, Shard, State
 
-_BARE = Shard(None)  # What is known of an array that comes without a Shard.
+BARE = Shard(None)  # What is known of an array that comes without a Shard.
 
 
 Intake = Callable[[Any], Memory]  # such as `intake.readable`
@@ -51,14 +51,17 @@ def resolve_state(
                 culprit.tensor = name
                 if world_size is not None and shard.layout is not None:
                     as_layout(shard.layout).mesh._check_world(world_size)
-                resolved.append(resolve(name, shard, memory, rank, _own_shape(shard, memory)))
+                shape = _own_shape(shard, memory)
+                resolved.append(Resolved(name, shard, shape, *resolve(shard, memory, rank, shape)))
     return resolved
 
 
-def resolve(name: str, shard: Shard, memory: Memory, rank: int | None, shape: Shape) -> Resolved:
-    """What `memory` holds of a tensor of `shape`."""
+def resolve(shard: Shard, memory: Memory, rank: int | None, shape: Shape) -> tuple[View, Memory]:
+    """What the array holds of a tensor of `shape`, and its memory in exactly that shape."""
     view = view_of(shape, shard.layout, shard.region, rank)
-    return Resolved(name, shard, shape, view, check_local_shape(memory, view, shard, rank))
+    return view, memory if memory.shape == view.shape else _reshape_or_refuse(
+        memory, view, shard, rank
+    )
 
 
 def _own_shape(shard: Shard, memory: Memory) -> Shape:
@@ -90,7 +93,7 @@ def tensors_of_entry(
 ) -> list[tuple[str, Shard, Memory]]:
     """The tensors that one entry of a state stands for."""
     if type(value) is np.ndarray:
-        return [(key, _BARE, take(value))]
+        return [(key, BARE, take(value))]
     if isinstance(value, FlatShard):
         return list(flat_members(value, take(value.array), rank))
     return [(key, shard, take(shard.array)) for shard in as_shards(value)]
@@ -181,10 +184,9 @@ def view_of(shape: Shape, layout: Layout | Mesh | None, region: Any, rank: int |
     return view_on_rank(shape, layout, check_rank(layout.mesh, rank))
 
 
-def check_local_shape(memory: Memory, view: View, shard: Shard, rank: int | None) -> Memory:
-    """`memory` with exactly the view's shape, or an error (WRI-2, READ-3)."""
-    if memory.shape == view.shape:
-        return memory
+def _reshape_or_refuse(
+    memory: Memory, view: View, shard: Shard, rank: int | None
+) -> Memory:  # WRI-2, READ-3
     is_sharded = shard.layout is not None or shard.region is not None
     if is_sharded and not all(memory.shape) and not all(view.shape):  # Any empty shape will do.
         return memory._replace(shape=view.shape, strides=(0,) * len(view.shape))
