@@ -205,7 +205,7 @@ def main():
     libraries = {"PyTorch": lambda tensor: tensor, "CuPy": cupy.from_dlpack}
     workloads = {"GPT-2 + Adam": gpt2_with_adam, "5,000 x 32 KiB": small_tensors}
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        print("\n| Work | Pinned copy | writev, readv | DCP | anyshard | Time / the slower limit"
+        print("\n| Work | Pinned copy | writev, readv | DCP | anyshard | Time / slower baseline"
               " | Speed / DCP |\n|---|---|---|---|---|---|---|")  # fmt: skip
         for title, make in workloads.items():
             save_and_load(title, make(), f"{folder}/run", arguments, libraries)

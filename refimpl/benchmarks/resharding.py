@@ -201,7 +201,7 @@ def main():
     threads, rounds, state = arguments.threads, arguments.rounds, gpt2_with_adam()
     new_folder = partial(tempfile.TemporaryDirectory, dir=arguments.folder)
     print(f"{describe_run(arguments)}, torch {torch.__version__}; seconds")
-    print("| Work | The limit | anyshard | DCP | Time / the limit's | Speed / DCP's |")
+    print("| Work | Baseline | anyshard | DCP | Time / baseline's | Speed / DCP's |")
     print("|---" * 6 + "|")
     for case in TIMED if arguments.only in (None, "loads") else ():
         saved, before, _, after = case

@@ -72,7 +72,7 @@ def main():
     torch.set_num_threads(arguments.threads)
     names = ALWAYS if arguments.quick else tuple(CONTENDERS)
     print(f"{describe_run(arguments)}, torch {torch.__version__}; seconds")
-    print(f"| Work | {' | '.join(names)} | Time / the limit's | Speed / DCP's |")
+    print(f"| Work | {' | '.join(names)} | Time / baseline's | Speed / DCP's |")
     print("|---" * (len(names) + 3) + "|")
     for label, make in map(WORKLOADS.get, arguments.workload or WORKLOADS):
         state = make()
