@@ -12,7 +12,7 @@ demo: .venv/.installed
 	$(BIN)/anyshard demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist worksteal -q
 
 test-models: .venv/.installed-dev
 	$(BIN)/pytest -q -m download

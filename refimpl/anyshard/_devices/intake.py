@@ -77,7 +77,7 @@ def _memory(array: Any, access: Access, needs_copier: bool = False) -> Memory:
         try:
             memory = _from_other(array, access, needs_copier)
         except (TypeError, ValueError, BufferError, RuntimeError) as error:
-            hint = "; other state goes in values=" if not hasattr(array, "shape") else ""
+            hint = "; other state goes in values=" if not hasattr(type(array), "shape") else ""
             raise Error(
                 Code.INVALID_ARGUMENT,
                 f"a {type(array).__name__} is not usable as an array ({error}){hint}",
@@ -112,6 +112,8 @@ def _from_other(array: Any, access: Access, needs_copier: bool) -> Memory:
 
         if needs_copier and not torch_intake.is_on_host(array):
             return _from_gpu(array, access)
+        if needs_copier and access is not Access.READ:  # A plan keeps its addresses.
+            torch_intake.forbid_resizing(array, access)
         return torch_intake.memory_of(array, access)
     if hasattr(array, "__dlpack_device__"):
         if array.__dlpack_device__()[0] not in _DLPACK_HOST:

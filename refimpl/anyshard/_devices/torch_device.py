@@ -81,7 +81,7 @@ class TorchDevice(Accelerator):
         _, span, offset, shape, strides, dtype = memory
         if all(shape):
             with self.lane() as lane, lane.starting():
-                word = _widest_word(span.storage_offset() + offset, dtype.itemsize, *strides)
+                word = widest_word(span, offset, dtype.itemsize, *strides)
                 _strided(span, offset, shape, strides, dtype.itemsize, word).zero_()
 
     @contextmanager
@@ -147,7 +147,7 @@ class _TorchLane:
                     self._end = self._stream.record_event()
 
     def _staging(self, nbytes: int) -> torch.Tensor | None:
-        """None if the device is full: the copies are then made one by one, which is only slower."""
+        """None if the device is full: the copies are then made one by one, which is slower."""
         try:
             return torch.empty(nbytes, dtype=torch.uint8, device=self._device.place)
         except torch.OutOfMemoryError:
@@ -161,16 +161,19 @@ class _TorchLane:
                 sources.append(source if width == source.numel() else source[start : start + width])
                 targets.append(target if width == target.numel() else target[to : to + width])
                 continue
-            offsets = int(source.storage_offset()) + start, int(target.storage_offset()) + to
-            word = _widest_word(*offsets, width, *strides[0], *strides[1])
+            word = widest_word(
+                target, to, widest_word(source, start, width, *strides[0]), *strides[1]
+            )
             read = _strided(source, start, shape, strides[0], width, word)
             _strided(target, to, shape, strides[1], width, word).copy_(read)
         if targets:
             torch._foreach_copy_(targets, sources, non_blocking=self._stream is not None)
 
 
-def _widest_word(*numbers: int) -> int:
-    return math.gcd(max(WORDS), *numbers)
+def widest_word(tensor: torch.Tensor, start: int, *sizes: int) -> int:
+    """For a view from byte `start`. Another library's memory may have a storage at any address."""
+    offset = int(tensor.storage_offset()) * tensor.itemsize
+    return math.gcd(max(WORDS), offset + start, tensor.data_ptr() + start, *sizes)
 
 
 def _strided(

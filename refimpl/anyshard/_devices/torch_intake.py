@@ -39,6 +39,12 @@ def as_array(tensor: torch.Tensor, access: Access) -> _dtypes.Array:
     return np.asarray(_Lender(tensor)).view(dtype)
 
 
+def forbid_resizing(tensor: torch.Tensor, access: Access) -> None:
+    """For good: PyTorch does so to a host storage that NumPy has seen, and has no other way."""
+    storage = unwrap(tensor, access)[0].untyped_storage()
+    torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+
+
 class _Lender:
     """Shows NumPy a tensor's memory, and keeps it for as long as the array lives."""
 

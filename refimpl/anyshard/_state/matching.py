@@ -182,7 +182,9 @@ class Matching:
         elif self._cast is not None and (info.dtype.kind != "c" or memory.dtype.kind == "c"):
             if not self._cast:
                 cause += "; cast=True converts it"
-            elif (asked := _dtypes.spelled(self._cast)) in (None, memory.dtype.name):
+            elif not (asked := _dtypes.spelled(self._cast)) or not _is_rival(
+                asked, memory.dtype.name
+            ):
                 return
             else:
                 cause += f"; a load converts to the target's dtype, with cast=True, not to {asked}"
@@ -235,6 +237,11 @@ def name_faults(report: LoadReport, partial: bool) -> list[Error]:
 
 def mismatch(cause: str, tensor: str | None = None) -> Error:
     return Error(Code.MISMATCH, cause, tensor=tensor)
+
+
+def _is_rival(asked: str, found: str) -> bool:
+    """Naming a float says nothing of the integers, as in an export."""
+    return asked != found and ("float" in asked) == ("float" in found)
 
 
 def _quantization(attributes: Mapping[str, object]) -> object:

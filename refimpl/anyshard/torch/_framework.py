@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from anyshard._errors import Advice, Hint, blame
+from anyshard._errors import Advice, Error, Hint, blame
 from anyshard._job.framework import Framework, Options
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.ownership import Layouts
@@ -60,7 +60,10 @@ class _PyTorch:
         return ReadingOnce(team, plan.tensors if options.get("broadcast") else {}, plan.sources)
 
     def arrays_in(self, state: JobState) -> Iterator[tuple[str, Any]]:
-        entries = Entries(state)
+        try:
+            entries = Entries(state)
+        except Error:  # The job may yet mend its state, and a save will say if it has not.
+            return
         yield from ((entry.name, local_tensor(entry.item)) for entry in entries.tensors)
         for entry in entries.modules:
             for module in entry.item:

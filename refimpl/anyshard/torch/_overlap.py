@@ -6,7 +6,6 @@ are depends on the job's code, so each save watches its tensors, and later saves
 
 from __future__ import annotations
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -19,7 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from anyshard._devices import torch_device, torch_intake
-from anyshard._devices.torch_device import WORDS
+from anyshard._devices.torch_device import WORDS, widest_word
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
 from anyshard.torch._placements import local_tensor
@@ -54,8 +53,9 @@ class Overlap:
 
     def hold_the_step(self) -> None:
         """Call this once `copy` is sure to run."""
-        _hook_all_optimizers()
-        _before_the_step[:] = [self]
+        if self._watches:
+            _hook_all_optimizers()
+            _before_the_step[:] = [self]
 
     def copy(self, to_host: Callable[[Mapping[str, torch.Tensor]], Mapping[str, Array]]) -> None:
         """Run `to_host` on a side stream, after the work that came before the save and no more."""
@@ -87,9 +87,8 @@ class Overlap:
     @torch.no_grad()
     def before_step(self) -> None:
         self._copied.wait()
-        sums = [(watch, watch.sum_now()) for watch in self._watches.values()]  # Queued together.
-        for watch, total in sums:
-            watch.note(is_steady=not watch.was_written() and watch.has_sum(total))
+        for watch, answer in [(watch, watch.is_unchanged()) for watch in self._watches.values()]:
+            watch.note(is_steady=bool(answer))
 
 
 def stop_watching() -> None:
@@ -102,11 +101,13 @@ def _hook_all_optimizers() -> None:
     """All, so that one inside a wrapper or outside the state waits too."""
 
     def hook(*_: Any) -> None:
+        if torch.compiler.is_compiling():  # Such a step sees no tensor as steady, so none is late.
+            return
         for overlap in _before_the_step[:]:
             overlap.before_step()
             _before_the_step.clear()
 
-    register_optimizer_step_pre_hook(torch.compiler.disable(hook))  # type: ignore[no-untyped-call]
+    register_optimizer_step_pre_hook(hook)
 
 
 @cache
@@ -128,14 +129,14 @@ def _can_be_late(shard: torch.Tensor) -> bool:
 class _Watch:
     """Tells whether a tensor has changed since the save, and does not keep it alive.
 
-    PyTorch counts the writes to a tensor, but not those through `.data` or by a captured graph. So
-    a parameter's bits are also summed on the device, and its copy must have the same sum.
+    PyTorch counts the writes to a tensor, but misses those through `.data`, by a captured graph, or
+    into a DTensor's shard. So its bits are also summed on the device, and its copy must match.
     """
 
     def __init__(self, tensor: torch.Tensor, shard: torch.Tensor) -> None:
         self._tensor = weakref.ref(tensor)
         self._mark = tensor._version, shard.data_ptr()
-        self._sum = _sum_of_bits(shard) if isinstance(tensor, torch.nn.Parameter) else None
+        self._sum = _sum_of_bits(shard)
 
     def was_written(self) -> bool:
         tensor = self._tensor()
@@ -143,18 +144,13 @@ class _Watch:
             tensor is not None and (tensor._version, local_tensor(tensor).data_ptr()) != self._mark
         )
 
-    def sum_now(self) -> torch.Tensor | None:
-        tensor = self._tensor()
-        if tensor is None or self._sum is None or self.was_written():
-            return None
-        return _sum_of_bits(local_tensor(tensor).detach())
-
-    def has_sum(self, total: torch.Tensor | None) -> bool:
-        return total is None or self._sum is None or total.item() == self._sum.item()
+    def is_unchanged(self) -> torch.Tensor | bool:
+        """The device has only begun to work it out, so that many can be asked before any wait."""
+        if (tensor := self._tensor()) is None or self.was_written():
+            return False
+        return _sum_of_bits(local_tensor(tensor).detach()) == self._sum
 
     def matches(self, copy: Array) -> bool:
-        if self._sum is None:
-            return True
         words = copy.reshape(-1).view(f"i{self._sum.itemsize}")
         return bool(words.sum(dtype=words.dtype) == self._sum.item())
 
@@ -167,6 +163,6 @@ def _sum_of_bits(shard: torch.Tensor) -> torch.Tensor:
     """In the widest integers that fit. They wrap around, so the order does not matter."""
     word = shard.itemsize
     if shard.is_contiguous() and shard.numel() > 1:
-        word = math.gcd(max(WORDS), shard.nbytes, shard.storage_offset() * word)
+        word = widest_word(shard, 0, shard.nbytes)
         shard = shard.view(-1)
     return shard.view(WORDS[word]).sum(dtype=WORDS[word])

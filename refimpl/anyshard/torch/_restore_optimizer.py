@@ -153,7 +153,7 @@ class OptimizerTargets:
         """A captured step goes on using the live tensor. Parameters may share one, though."""
         if type(old) is not torch.Tensor or not isinstance(new, torch.Tensor):
             return False
-        is_alike = (old.shape, old.dtype) == (new.shape, new.dtype)
+        is_alike = (old.shape, old.dtype) == (new.shape, new.dtype) and not old.is_inference()
         return is_alike and self._refilled.setdefault((old.device, old.data_ptr()), new) is new
 
     def _counts_in_tensors(self) -> bool:

@@ -116,6 +116,7 @@ CHANGES = {
     "plain.weight": lambda job: job.model.plain.weight.detach().add_(1),
     "plain.bias": lambda job: job.model.plain.bias.data[3:4].neg_(),
     "exp_avg": lambda job: job.optimizer.state[job.model.plain.bias]["exp_avg"].zero_(),
+    "exp_avg_sq": lambda job: job.optimizer.state[job.model.plain.bias]["exp_avg_sq"].data.zero_(),
 }
 
 
@@ -147,6 +148,25 @@ def test_a_step_that_does_not_wait_is_noticed(accelerator, path, monkeypatch):
         job.train()
         go.set()
         pending.wait()
+
+
+def test_a_compiled_step_still_compiles_whole(torch_simulated, path):
+    class Descent(torch.optim.Optimizer):  # PyTorch's own break the graph themselves.
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.detach().sub_(parameter.grad)
+
+    job = Job("cpu", path)
+    job.optimizer = job.state["optimizer"] = Descent(job.model.parameters(), {})
+    step = torch.compile(job.optimizer.step, fullgraph=True, backend="eager")
+    for _ in range(2):
+        expected = job.saved_elsewhere()
+        with held_back() as (_, late):
+            pending = job.save()
+            job.backward()
+            step()
+            pending.wait()
+        assert not late and not anyshard.diff(path, expected)
 
 
 def test_a_failed_copy_lets_the_step_go_on(accelerator, path, monkeypatch):

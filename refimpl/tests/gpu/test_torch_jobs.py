@@ -15,6 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 
 import anyshard
 from anyshard.torch import RNG, Manager, average_gradients, broadcast_parameters, load, save
+from anyshard.torch._overlap import _is_steady
 from anyshard.torch._placements import new_like
 from support.helpers import REPOSITORY
 from support.torch_ranks import assert_equal, on_ranks, state_by_name
@@ -65,6 +66,7 @@ def sharded_job(rank, path, device, way):
     weight = other[0].weight  # A slot of another shape, as Adafactor has, lies with its parameter.
     assert weight.device.type == ("cpu" if way == "offloaded" else device)
     assert new_like(weight, (3,), torch.float32).to_local().device == weight.device
+    assert _is_steady.get(model[0].weight, False) == (weight.device.type == "cuda")  # Overlapped.
     assert "cupy" not in sys.modules
     if device == "cuda":
         kinds = {segment["is_expandable"] for segment in torch.cuda.memory_snapshot()}
@@ -121,6 +123,17 @@ def test_optimizers_resume_exactly_and_keep_their_tensors(path, device, kind):
         assert job is fresh or sorted(tensors(job)) == sorted(live)
         train(*job.values(), device)
         assert_equal(state_by_name(*job.values()), state_by_name(*first.values()))
+
+
+def test_state_that_was_loaded_in_inference_mode_is_loaded_again(path):
+    model = new_model(0, "cpu")
+    train(model, optimizer := torch.optim.Adam(model.parameters()), "cpu")
+    save(path, {"model": model, "optimizer": optimizer})
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    with torch.inference_mode():
+        load(path, state)
+    load(path, state)
+    assert_equal(state_by_name(*state.values()), state_by_name(model, optimizer))
 
 
 def test_a_step_count_that_parameters_share_is_not_overwritten(path):

@@ -222,6 +222,29 @@ def test_a_new_run_learns_at_once_that_it_cannot_pin_memory(torch_simulated, pat
         anyshard.torch.Manager(path).resume(model)
 
 
+def test_a_new_run_takes_a_state_that_is_not_ready(path):
+    for state in ({"model": torch.nn.LazyLinear(3)}, {"w": torch.eye(2).to_sparse()}, None):
+        assert anyshard.torch.Manager(path).resume(state) is None
+
+
+def test_another_librarys_memory_is_read_in_aligned_words(accelerator, path):
+    whole = random_bits((129,), np.float16)
+    foreign = torch.from_dlpack(accelerator.put(whole)[1:]).view(8, 16)[:, :8]
+    assert (foreign.storage_offset(), torch_device.widest_word(foreign, 0, 16)) == (0, 2)
+    save(path, {"w": foreign})
+    assert_same(anyshard.open(path).read("w"), whole[1:].reshape(8, 16)[:, :8])
+
+
+def test_a_host_tensor_cannot_be_freed_under_a_plan():
+    source, target = torch.arange(4), torch.zeros(4, dtype=torch.int64)
+    plan = anyshard.ReshardPlan([{"w": source}], [{"w": target}])
+    for tensor in (source, target):
+        with pytest.raises(RuntimeError, match="not resizable"):
+            tensor.untyped_storage().resize_(0)
+    plan.run()
+    assert target.tolist() == [0, 1, 2, 3]
+
+
 def test_a_snapshot_pins_little_more_than_it_holds_and_only_once(torch_simulated, path):
     sizes = [5 * MIB, *[3 * MIB // 2] * 8, *[1000] * 50]  # just over a power of two in all
     state = {f"w{n}": torch.full((size,), n, dtype=torch.uint8) for n, size in enumerate(sizes)}

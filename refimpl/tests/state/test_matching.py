@@ -220,5 +220,6 @@ def test_a_load_casts_to_no_other_dtype_than_the_one_named(path, cast):
     with refused("mismatch", "'w'", "float16", "cast=True"):
         anyshard.load_arrays({"w": target}, {"w": whole}, cast=cast)
     assert not target.any()
-    anyshard.open(path).load_into({"w": target}, cast="float16")
-    assert target.tolist() == [1, 2]
+    for each in (target, np.zeros(2, np.int32)):
+        anyshard.open(path).load_into({"w": each}, cast="float16")
+        assert each.tolist() == [1, 2]

@@ -84,7 +84,7 @@ def test_unequal_cuts_are_kept_until_a_rule_replaces_them(resharded, new):
     ("options", "code", "words"),
     [
         ({"world_size": 5}, "resize_refused", ["layers.3.w", "[1, 1, 1, 1, 0]"]),
-        ({"layout": "flat"}, "invalid_argument", ["rows or columns", "--layout fsdp2"]),
+        ({"layout": "flat"}, "invalid_argument", ["rows or columns", "layout='fsdp2'"]),
     ],
 )
 def test_a_cut_that_ruda_would_refuse_is_not_exported(tmp_path, options, code, words):

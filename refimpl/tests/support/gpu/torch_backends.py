@@ -98,7 +98,7 @@ class TorchSimulator(TorchCuda):
     def late_write(self, tensor, values):
         side = self.streams.Stream()
         side.queue.append(lambda: tensor.data.copy_(values))
-        with self.streams.stream(side):
+        with self.streams.stream(side), _HoldingBack(self):
             yield
         side.record_event().synchronize()
 
@@ -167,6 +167,10 @@ class _HoldingBack(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
         simulator, options = self._simulator, options or {}
         stream = simulator.streams.current_stream()
+        if operation.overloadpacket is aten.sum:
+            total = operation(*arguments, **options)
+            stream.queue.append(lambda: total.copy_(operation(*arguments, **options)))
+            return total
         if operation is aten.zero_.default:
             pairs = []
         elif operation is aten.copy_.default:
