@@ -29,10 +29,9 @@ import anyshard
 import anyshard.torch
 
 DEVICE = "cuda"
-MODELS = {  # width, layers, dtype
-    "GPT-2's size, float32": (768, 12, torch.float32),
-    "0.9 billion parameters, bfloat16": (2048, 16, torch.bfloat16),
-}
+MODELS = {"GPT-2's size": (768, 12), "0.9 billion parameters": (2048, 16)}  # width and layers
+_BLOCK_BYTES = 2**30
+_MOST_FOR_DCP = 2**32  # It writes a larger state too slowly for this benchmark's time.
 
 
 def idle():
@@ -49,12 +48,17 @@ def seconds(work):
 
 
 def pinned_copies(nbytes):
-    """The limit on the bus: one block, each way."""
-    block = torch.empty(nbytes, dtype=torch.uint8, device=DEVICE)
-    pinned = torch.empty(nbytes, dtype=torch.uint8, pin_memory=DEVICE != "cpu")
+    """The baseline on the bus: long blocks, each way."""
+    block = torch.empty(min(nbytes, _BLOCK_BYTES), dtype=torch.uint8, device=DEVICE)
+    pinned = torch.empty(len(block), dtype=torch.uint8, pin_memory=DEVICE != "cpu")
+
+    def copy(target, source):
+        for done in range(0, nbytes, len(block)):
+            target[: nbytes - done].copy_(source[: nbytes - done], non_blocking=True)
+
     return lambda: {
-        "save": seconds(partial(pinned.copy_, block, non_blocking=True)),
-        "load": seconds(partial(block.copy_, pinned, non_blocking=True)),
+        "save": seconds(partial(copy, pinned, block)),
+        "load": seconds(partial(copy, block, pinned)),
     }
 
 
@@ -120,15 +124,15 @@ def check_tensors(loaded, expected):
 
 
 class Job:
-    """A transformer with fused AdamW."""
+    """A transformer in float32 with fused AdamW. Its step reads the loss, as most loops do."""
 
-    def __init__(self, width, layers, dtype, words=50257, tokens=(16, 1024)):
+    def __init__(self, width, layers, words=50257, tokens=(16, 1024)):
         with torch.device(DEVICE):
             block = nn.TransformerEncoderLayer(width, width // 64, 4 * width, 0, batch_first=True)
             self.model = nn.Sequential(
                 nn.Embedding(words, width),
                 nn.TransformerEncoder(block, layers, enable_nested_tensor=False),
-            ).to(dtype)
+            )
             self.tokens = torch.randint(words, tokens)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-5, fused=True)
         self.state = {"model": self.model, "optimizer": self.optimizer}
@@ -136,7 +140,9 @@ class Job:
 
     def step(self):
         with torch.autocast(DEVICE, torch.bfloat16):
-            self.model(self.tokens).float().sin().mean().backward()
+            loss = self.model(self.tokens).float().sin().mean()
+        loss.item()
+        loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -180,6 +186,8 @@ def pauses(title, job, path, arguments):
         return {"pause": pause, "with step": with_step}
 
     ways = {"DCP": theirs, "anyshard": partial(ours, False), "overlap=True": partial(ours, True)}
+    if nbytes > _MOST_FOR_DCP:
+        del ways["DCP"]
     contenders = {name: partial(one_round, start) for name, start in ways.items()}
     limits = {"copy": pinned_copies(nbytes), "step": lambda: {"alone": seconds(job.step)}}
     medians = interleaved(arguments.rounds, limits | contenders)
@@ -196,7 +204,7 @@ def main():
     import cupy
 
     parser = argument_parser(__doc__)
-    parser.set_defaults(threads=8)
+    parser.set_defaults(threads=8, rounds=3)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", module="torch")
     if not torch.cuda.is_available():

@@ -92,16 +92,22 @@ class TorchDevice(Accelerator):
             with current, torch.inference_mode():
                 yield
         except RuntimeError as error:
-            fault = "is out of memory" if "out of memory" in str(error) else "has failed"
-            raise Error(Code.DEVICE, f"{self.name} {fault}: {error}") from error
+            raise self.failure(error) from error
+
+    def failure(self, error: RuntimeError) -> Error:
+        fault = "is out of memory" if "out of memory" in str(error) else "has failed"
+        return Error(Code.DEVICE, f"{self.name} {fault}: {error}")
 
 
 class _TorchLane:
+    """It makes few calls of PyTorch, since each hands the GIL to another thread."""
+
     def __init__(self, device: TorchDevice, stream: Any) -> None:
         self._device = device
         self._stream = stream
         self._buffer: Array = np.empty(0, np.uint8)
-        self._end: Any = None  # an event, after the work that is under way
+        self._end: Any = None  # an event, after the latest work
+        self._is_busy = False
 
     def buffer(self, nbytes: int) -> Array:
         if len(self._buffer) < nbytes:
@@ -131,10 +137,12 @@ class _TorchLane:
             self._copy([(source, move.memory.span, move.copy) for move in moves])
 
     def wait(self) -> None:
-        if self._end is not None:
-            with self._device.working():
+        try:
+            if self._is_busy and not self._end.query():
                 self._end.synchronize()
-            self._end = None
+        except RuntimeError as error:
+            raise self._device.failure(error) from error
+        self._is_busy = False
 
     @contextmanager
     def starting(self) -> Iterator[None]:
@@ -144,7 +152,7 @@ class _TorchLane:
                 yield
             finally:
                 if self._stream is not None:
-                    self._end = self._stream.record_event()
+                    self._end, self._is_busy = self._stream.record_event(self._end), True
 
     def _staging(self, nbytes: int) -> torch.Tensor | None:
         """None if the device is full: the copies are then made one by one, which is slower."""

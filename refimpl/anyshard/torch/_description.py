@@ -93,7 +93,9 @@ class JobDescription:
             self._overlap = overlap = Overlap({n: t for n, t in self._stepped.items() if n in now})
         now = {name: tensor for name, tensor in now.items() if name not in overlap.late}
         self._replace_with_copies(buffer.copy, threads, now)
-        return partial(overlap.copy, partial(self._replace_with_copies, buffer.add, threads))
+        return partial(
+            overlap.copy, partial(self._replace_with_copies, buffer.add, threads), threads
+        )
 
     def started(self) -> None:
         if self._overlap is not None:

@@ -21,6 +21,7 @@ from anyshard._devices import torch_device, torch_intake
 from anyshard._devices.torch_device import WORDS, widest_word
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
+from anyshard._threads import map_threads
 from anyshard.torch._placements import local_tensor
 
 # By tensor: whether it has stayed as it was from each save until the step.
@@ -57,7 +58,9 @@ class Overlap:
             _hook_all_optimizers()
             _before_the_step[:] = [self]
 
-    def copy(self, to_host: Callable[[Mapping[str, torch.Tensor]], Mapping[str, Array]]) -> None:
+    def copy(
+        self, to_host: Callable[[Mapping[str, torch.Tensor]], Mapping[str, Array]], threads: int
+    ) -> None:
         """Run `to_host` on a side stream, after the work that came before the save and no more."""
         watches = {name: self._watches[name] for name in self.late}
         try:
@@ -70,10 +73,12 @@ class Overlap:
                 copies = to_host(self.late)
                 changed = [name for name, watch in watches.items() if watch.was_written()]
                 self._copied.set()
-                changed += [name for name, w in watches.items() if not w.matches(copies[name])]
+                sums = {name: watch.saved_sum() for name, watch in watches.items()}
         finally:
             self.late = {}
             self._copied.set()
+        is_same = map_threads(lambda name: _has_sum(copies[name], *sums[name]), [*sums], threads)
+        changed += [name for name, same in zip(sums, is_same, strict=True) if not same]
         for name in changed:
             watches[name].note(is_steady=False)
         if changed:
@@ -150,9 +155,9 @@ class _Watch:
             return False
         return _sum_of_bits(local_tensor(tensor).detach()) == self._sum
 
-    def matches(self, copy: Array) -> bool:
-        words = copy.reshape(-1).view(f"i{self._sum.itemsize}")
-        return bool(words.sum(dtype=words.dtype) == self._sum.item())
+    def saved_sum(self) -> tuple[int, int]:
+        """The size of its words, and their sum."""
+        return self._sum.itemsize, int(self._sum)
 
     def note(self, *, is_steady: bool) -> None:
         if (tensor := self._tensor()) is not None:
@@ -166,3 +171,8 @@ def _sum_of_bits(shard: torch.Tensor) -> torch.Tensor:
         word = widest_word(shard, 0, shard.nbytes)
         shard = shard.view(-1)
     return shard.view(WORDS[word]).sum(dtype=WORDS[word])
+
+
+def _has_sum(copy: Array, word: int, total: int) -> bool:
+    words = copy.reshape(-1).view(f"i{word}")
+    return bool(words.sum(dtype=words.dtype) == total)

@@ -50,7 +50,7 @@ def test_the_checkpoints_benchmark_runs(script, path, capsys):
         SimpleNamespace(threads=2, rounds=1),
     )
     bench.save_and_load("small", bench.small_tensors(6), path, arguments, {"x": lambda a: a})
-    job = bench.Job(64, 1, bench.torch.float32, words=10, tokens=(2, 4))
+    job = bench.Job(64, 1, words=10, tokens=(2, 4))
     bench.pauses("tiny", job, path, arguments)
     measured = [title.rpartition(": ")[2] for title in titles(capsys.readouterr().out)]
     assert measured == ["save", "load", "DCP", "anyshard", "overlap=True"]

@@ -12,6 +12,7 @@ typedef unsigned long long u64;  // Addresses wrap around, which is how a negati
 constexpr int THREADS = 256;
 constexpr int UNITS_PER_THREAD = 4;  // A thread starts all its loads before its first store.
 constexpr int AT_ONCE = 2;           // when realigning, which takes more registers
+constexpr u64 MOST_EVEN_UNITS = 1u << 31;
 
 // Ways to copy, beside those that are named by their unit's size.
 constexpr u64 REALIGNED = 0, TURNED = 32, TURNED_WIDE = 33;
@@ -47,30 +48,49 @@ __device__ __forceinline__ Word& at(u64 address) {
     return *reinterpret_cast<Word*>(address);
 }
 
-// Division is slow, so none is done for a plain copy or for the outermost dimension.
-__device__ __forceinline__ Place locate(const Copy& copy, const Dimension* dimension, u64 unit) {
-    u64 rest = unit < copy.row_units ? 0 : unit / copy.row_units;
-    Place place = {copy.source, copy.target, unit - rest * copy.row_units};
-#pragma unroll 1
-    for (; rest; ++dimension) {
-        const u64 outer = rest < dimension->extent ? 0 : rest / dimension->extent;
-        const u64 index = rest - outer * dimension->extent;
-        place.source += index * dimension->source_stride;
-        place.target += index * dimension->target_stride;
-        rest = outer;
-    }
-    return place;
-}
+// Finds the units of any copy. Division is slow, so none is done for the outermost dimension.
+struct AnyRows {
+    const Copy& copy;
+    const Dimension* inner;
 
-template <class Word>
-__device__ __forceinline__ void copy_words(const Copy& copy, const Dimension* inner, u64 first) {
-    Word words[UNITS_PER_THREAD];
+    __device__ __forceinline__ bool has(u64 unit) const { return unit < copy.units; }
+
+    __device__ __forceinline__ Place locate(u64 unit) const {
+        u64 rest = unit < copy.row_units ? 0 : unit / copy.row_units;
+        Place place = {copy.source, copy.target, unit - rest * copy.row_units};
+#pragma unroll 1
+        for (const Dimension* dimension = inner; rest; ++dimension) {
+            const u64 outer = rest < dimension->extent ? 0 : rest / dimension->extent;
+            const u64 index = rest - outer * dimension->extent;
+            place.source += index * dimension->source_stride;
+            place.target += index * dimension->target_stride;
+            rest = outer;
+        }
+        return place;
+    }
+};
+
+// The same for evenly spaced rows, as nearly all are: from registers, in 32 bits, with no branch.
+struct EvenRows {
+    u64 source, target, source_stride, target_stride;
+    unsigned row_units, units;
+
+    __device__ __forceinline__ bool has(unsigned unit) const { return unit < units; }
+
+    __device__ __forceinline__ Place locate(unsigned unit) const {
+        const unsigned row = unit / row_units;
+        return {source + row * source_stride, target + row * target_stride, unit - row * row_units};
+    }
+};
+
+template <class Word, class Rows>
+__device__ __forceinline__ void copy_words(const Rows& rows, u64 first) {
+    Word words[UNITS_PER_THREAD] = {};
     u64 targets[UNITS_PER_THREAD] = {};
 #pragma unroll
     for (int i = 0; i < UNITS_PER_THREAD; ++i) {
-        const u64 unit = first + i * THREADS;
-        if (unit >= copy.units) continue;
-        const Place place = locate(copy, inner, unit);
+        if (!rows.has(first + i * THREADS)) continue;
+        const Place place = rows.locate(first + i * THREADS);
         words[i] = at<Word>(place.source + place.unit * sizeof(Word));
         targets[i] = place.target + place.unit * sizeof(Word);
     }
@@ -92,16 +112,15 @@ __device__ __forceinline__ Wide spliced(Wide first, Wide second, unsigned skip) 
 
 // For long rows at odd addresses, as a flat range has. A unit is an aligned 16 bytes of the target,
 // spliced from two aligned loads. Where those would reach past the row, bytes move one by one.
-__device__ __forceinline__ void copy_realigned(const Copy& copy, const Dimension* inner, u64 first) {
-    Wide lower[AT_ONCE], upper[AT_ONCE];
-    unsigned skips[AT_ONCE];
+template <class Rows>
+__device__ __forceinline__ void realign_units(const Rows& rows, long long width, u64 first) {
+    Wide lower[AT_ONCE] = {}, upper[AT_ONCE] = {};
+    unsigned skips[AT_ONCE] = {};
     u64 targets[AT_ONCE] = {};
-    const long long width = copy.width;
 #pragma unroll
     for (int i = 0; i < AT_ONCE; ++i) {
-        const u64 unit = first + i * THREADS;
-        if (unit >= copy.units) continue;
-        const Place place = locate(copy, inner, unit);
+        if (!rows.has(first + i * THREADS)) continue;
+        const Place place = rows.locate(first + i * THREADS);
         const long long start = place.unit * 16 - place.target % 16;
         const unsigned skip = (place.source + start) % 16;
         const long long load = start - skip;
@@ -124,6 +143,14 @@ __device__ __forceinline__ void copy_realigned(const Copy& copy, const Dimension
     }
 }
 
+template <class Rows>
+__device__ __forceinline__ void copy_realigned(const Rows& rows, long long width, u64 first) {
+#pragma unroll 1
+    for (int i = 0; i < UNITS_PER_THREAD; i += AT_ONCE) {
+        realign_units(rows, width, first + i * THREADS);
+    }
+}
+
 // The first dimension is adjacent in the source, and the second in the target. A square is read along
 // the one and written along the other, a Vector at a time, so that both sides use whole cache lines.
 template <class Word, class Vector, int SIDE>
@@ -137,7 +164,7 @@ __device__ __forceinline__ void turn_square(const Copy& copy, const Dimension* i
     };
     Word(*words)[PITCH] = reinterpret_cast<Word(*)[PITCH]>(square);
     const Dimension across = inner[0], down = inner[1];
-    const Place plane = locate(copy, inner + 2, tile);
+    const Place plane = AnyRows{copy, inner + 2}.locate(tile);
     const unsigned squares_across = (across.extent + SIDE - 1) / SIDE, number = plane.unit;
     const u64 left = u64(number % squares_across) * SIDE, top = u64(number / squares_across) * SIDE;
     const int columns = across.extent - left < SIDE ? across.extent - left : SIDE;
@@ -193,23 +220,26 @@ batched_copy(const Copy* __restrict__ copies, u64 count) {
         reinterpret_cast<const u64*>(copies + count) + copy.dimensions);
     const u64 tile = blockIdx.x - copy.first_tile;
     const u64 first = tile * (THREADS * UNITS_PER_THREAD) + threadIdx.x;
+    const Dimension spacing = *inner;
+    if (copy.units < MOST_EVEN_UNITS && copy.units == spacing.extent * copy.row_units) {
+        const EvenRows rows = {copy.source, copy.target, spacing.source_stride, spacing.target_stride,
+                               unsigned(copy.row_units), unsigned(copy.units)};
+        if (copy.word == 16) return copy_words<Wide>(rows, first);
+        if (copy.word == REALIGNED) return copy_realigned(rows, copy.width, first);
+    }
+    const AnyRows rows = {copy, inner};
     switch (copy.word) {
-        case 16: return copy_words<Wide>(copy, inner, first);
-        case 8: return copy_words<u64>(copy, inner, first);
-        case 4: return copy_words<unsigned>(copy, inner, first);
-        case 2: return copy_words<unsigned short>(copy, inner, first);
-        case 1: return copy_words<unsigned char>(copy, inner, first);
-        case REALIGNED:
-#pragma unroll 1
-            for (int i = 0; i < UNITS_PER_THREAD; i += AT_ONCE) {
-                copy_realigned(copy, inner, first + i * THREADS);
-            }
-            return;
+        case 16: return copy_words<Wide>(rows, first);
+        case 8: return copy_words<u64>(rows, first);
+        case 4: return copy_words<unsigned>(rows, first);
+        case 2: return copy_words<unsigned short>(rows, first);
+        case 1: return copy_words<unsigned char>(rows, first);
+        case REALIGNED: return copy_realigned(rows, copy.width, first);
     }
     switch (copy.width) {
-        case 8: return copy_turned<u64, 32>(copy, inner, tile);
+        case 8: return copy_turned<u64, 64>(copy, inner, tile);
         case 4: return copy_turned<unsigned, 64>(copy, inner, tile);
-        case 2: return copy_turned<unsigned short, 64>(copy, inner, tile);
+        case 2: return copy_turned<unsigned short, 128>(copy, inner, tile);
         case 1: return copy_turned<unsigned char, 128>(copy, inner, tile);
     }
 }

@@ -21,10 +21,11 @@ WIDEST = 16
 # Realigning costs a few single bytes at each end of a row, which a row of this many words repays.
 _WORDS_TO_REALIGN = 128
 _REALIGNED, _TURNED, _TURNED_WIDE = 0, 32, 33
-_SQUARE_SIDES = {1: 128, 2: 64, 4: 64, 8: 32}  # in elements, by their size
+_SQUARE_SIDES = {1: 128, 2: 128, 4: 64, 8: 64}  # in elements, by their size
 _LEAST_SIDE = 16  # A thinner plane would leave most of each square's threads idle.
 
 _Dimension = tuple[int, int, int]  # an extent, and its strides in the source and the target
+_ONE_ROW = [(1, 0, 0)]  # The kernel reads a first dimension of every copy.
 Addressed = tuple[int, int, Copy]  # the addresses that its source and target count from
 
 
@@ -46,9 +47,11 @@ def encode(copies: Iterable[Addressed]) -> CopyTable:
     tiles = shared_bytes = 0
     for source, target, (start, to, width, shape, source_strides, target_strides) in copies:
         source, target = source + start, target + to
-        dims = [*zip(shape, source_strides, target_strides, strict=True)][::-1] if shape else []
+        dims = (
+            [*zip(shape, source_strides, target_strides, strict=True)][::-1] if shape else _ONE_ROW
+        )
         word = _widest_word(source, target, width, *source_strides, *target_strides)
-        if word == width and (turned := _as_transposed(dims, width)):
+        if shape and word == width and (turned := _as_transposed(dims, width)):
             dims, side = turned, _SQUARE_SIDES[width]
             word = _TURNED_WIDE if _has_wide_lines(source, target, width, dims) else _TURNED
             row_units = ceil_div(dims[0][0], side) * ceil_div(dims[1][0], side)

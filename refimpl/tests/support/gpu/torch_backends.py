@@ -133,7 +133,7 @@ class _Stream:
     def __init__(self):
         self.queue, self._done = [], 0
 
-    def record_event(self):
+    def record_event(self, event=None):
         with self._lock:
             return _Event(self, self._done + len(self.queue))
 
@@ -154,6 +154,9 @@ class _Stream:
 class _Event(NamedTuple):
     stream: _Stream
     count: int
+
+    def query(self):
+        return self.stream._done >= self.count
 
     def synchronize(self):
         self.stream.run_until(self.count)
