@@ -138,7 +138,7 @@ class _Stream:
             return _Event(self, self._done + len(self.queue))
 
     def wait_event(self, event):
-        if event.stream is not self and event.count > event.stream._done:
+        if event.stream is not self and not event.query():
             self.queue.append(event.synchronize)
 
     def wait_stream(self, stream):
@@ -156,7 +156,8 @@ class _Event(NamedTuple):
     count: int
 
     def query(self):
-        return self.stream._done >= self.count
+        with self.stream._lock:  # Another thread may be in the middle of the last copy.
+            return self.stream._done >= self.count
 
     def synchronize(self):
         self.stream.run_until(self.count)
