@@ -5,14 +5,17 @@ GPU_PYTHON ?= 3.12
 GPU_CPU ?= x86_64
 BIN := .venv/bin
 
-.PHONY: demo test test-models test-gpu bench-gpu gpu-ready gpu-wheels
+.PHONY: demo test test-integrations test-models test-gpu bench-gpu gpu-ready gpu-wheels
 .PHONY: conformance-long cases faults fuzz lint bench clean
 
 demo: .venv/.installed
 	$(BIN)/anyshard demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -q
+	$(BIN)/pytest -n 2 --dist worksteal -q -m 'not download and not integration'
+
+test-integrations: .venv/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -q -m integration
 
 test-models: .venv/.installed-dev
 	$(BIN)/pytest -q -m download

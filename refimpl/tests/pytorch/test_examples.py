@@ -3,6 +3,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 import anyshard
 from support.helpers import REPOSITORY
 
@@ -26,11 +28,13 @@ def python(*arguments):
     return ended.stdout
 
 
+@pytest.mark.integration
 def test_resumed_runs_match_the_run_that_never_stopped():
     lines = python(EXAMPLES / "prove_resume.py").splitlines()
     assert [line.split()[0] for line in lines] == ["ok"] * 17
 
 
+@pytest.mark.integration
 def test_torchrun_restarts_a_job_that_was_killed_in_a_save(path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

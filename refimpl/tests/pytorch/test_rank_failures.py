@@ -18,6 +18,8 @@ from anyshard.torch._team import _sessions
 from support.helpers import refused
 from support.torch_ranks import on_ranks
 
+pytestmark = pytest.mark.integration
+
 TIMEOUT = 5  # Waited out only for ranks that are dead, and long enough for the living to arrive.
 
 

@@ -148,6 +148,7 @@ def test_a_delta_stays_a_delta(source, path, tmp_path):
             anyshard.verify(path, executor=pool)
 
 
+@pytest.mark.integration
 def test_a_dask_cluster_that_loses_a_worker_in_mid_task(source, path, tmp_path):
     from distributed import Client, LocalCluster
 
@@ -255,6 +256,7 @@ def test_the_variables_of_srun(source, path, cli, monkeypatch):
     assert_resharded(source, path)
 
 
+@pytest.mark.integration
 def test_torchrun(source, path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
