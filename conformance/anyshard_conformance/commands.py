@@ -1,5 +1,6 @@
 """The commands of `anyshard-conformance`."""
 
+import json
 import shlex
 import shutil
 import sys
@@ -171,7 +172,8 @@ def _given_case(file: Path) -> Case:
 
 def _read_skips(file: Path, known: list[Case]) -> list[str]:
     with _blaming(file):
-        lines = file.read_text("utf-8-sig").splitlines()
+        data = file.read_bytes()
+        lines = data.decode(json.detect_encoding(data)).splitlines()
     patterns = [pattern for line in lines if (pattern := line.partition("#")[0].strip())]
     for pattern in patterns:
         if not any(matches(case.name, [pattern]) for case in known):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from anyshard_conformance import oracle, steps
@@ -136,6 +137,8 @@ def steps_follow_the_mesh(draw: st.DrawFn, features: Features) -> Example:
         draw, draw(contents(explicit=not is_plain, mixed=not is_plain)), features
     )
     found = [tensor["layout"].get("mesh") for tensor in content["tensors"] if "layout" in tensor]
+    everyone = list(range(content["world_size"]))  # RES-3 leaves such a mesh to the resharder.
+    assume(all(mesh.get("ranks") != everyone for mesh in found if mesh))
     names = {axis["name"] for mesh in found if mesh for axis in mesh["axes"]} | {"dp"}
     kept = several(draw, sorted(names), len(names) - (len(names) > 1 and one_in(draw, 8)))
     mesh = mesh_over(draw, kept, pick(draw, WORLD_SIZES))

@@ -154,7 +154,7 @@ def test_fail_fast():
     ],
 )
 def test_skip_lists_cannot_go_stale(text, status, words):
-    Path("skip.txt").write_text(text)
+    Path("skip.txt").write_text(text, "utf-16" if status else "utf-8")  # as PowerShell's > does
     result = run(ALWAYS_CORRUPT, *THREE_CASES, "--skip", "skip.txt")
     assert result.exit_code == status
     assert words in result.output

@@ -26,8 +26,10 @@ from anyshard._state.matching import LoadReport
 from anyshard._state.reshard_plan import ReshardPlan
 from anyshard._state.shards import FlatShard, Shard
 from anyshard._state.whole_arrays import cut, load_arrays
+from anyshard._tools.copying import copy
 from anyshard._tools.diff import Difference
 from anyshard._tools.materialize import materialize
+from anyshard._tools.rebase import rebase
 from anyshard._tools.reshard.operation import reshard
 from anyshard._tools.verify import validate, verify
 from anyshard._write.commit import commit

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable, Mapping
 from enum import Enum, StrEnum
 from itertools import islice
 from typing import Any
+
+log = logging.getLogger("anyshard")  # for what a user should know, and that fails nothing
 
 
 class Code(StrEnum):

@@ -19,6 +19,7 @@ from anyshard._threads import thread_count
 KIB, MIB = 2**10, 2**20
 # Large enough to spread the cost of a call, small enough to be in cache for its CRC.
 BATCH_BYTES = 4 * MIB
+LEAST_BATCH_BYTES = 256 * KIB
 DEFAULT_MAX_MEMORY = 256 * MIB
 
 Progress = Callable[[int, int], None]
@@ -106,7 +107,10 @@ def within_budget(max_memory: int | str, threads: int, chunk_bytes: int = 0) -> 
     A thread holds a batch, a window of its source, and a compressed copy of each. The batch is
     twice the usual size, because each is planned by itself and reads its edge chunks again.
     """
-    budget, least = parse_size(max_memory, option("max_memory")), max(chunk_bytes, 256 * KIB)
+    budget, least = (
+        parse_size(max_memory, option("max_memory")),
+        max(chunk_bytes, LEAST_BATCH_BYTES),
+    )
     if budget < 4 * least:
         raise Error(
             Code.INVALID_ARGUMENT, option("max_memory") + f" must be at least {4 * least // KIB}KiB"

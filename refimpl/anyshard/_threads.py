@@ -27,8 +27,8 @@ def share_out(jobs: Sequence[Job], worker: Callable[[Iterator[Job]], None], thre
     """Call `worker` once per thread with an iterator over the jobs that no other has taken.
 
     The first failure ends every iterator, and is raised when all workers have stopped, so nothing
-    touches the caller's arrays afterwards. This is no ThreadPoolExecutor because that refuses
-    work at interpreter exit, when a background save may still be running.
+    touches the caller's arrays afterwards, even after Ctrl-C. This is no ThreadPoolExecutor because
+    that refuses work at interpreter exit, when a background save may still be running.
     """
     waiting = deque(jobs)
     failures: list[BaseException] = []
@@ -41,23 +41,36 @@ def share_out(jobs: Sequence[Job], worker: Callable[[Iterator[Job]], None], thre
                 return
             yield job
 
-    def work() -> None:
+    def work(done: threading.Event) -> None:
         try:
             worker(take())
         except BaseException as error:
             failures.append(error)
+        done.set()
 
-    helpers = []
-    for _ in range(min(threads, len(jobs)) - 1):
-        helper = threading.Thread(target=work, name="anyshard")
+    helpers: dict[threading.Thread, threading.Event] = {}
+    try:
+        for _ in range(min(threads, len(jobs)) - 1):
+            done = threading.Event()
+            helper = threading.Thread(target=work, args=[done], name="anyshard")
+            helpers[helper] = done
+            try:
+                helper.start()
+            except RuntimeError:  # No more threads to be had; those running take all the jobs.
+                break
+        worker(take())
+    except BaseException as error:
+        failures.insert(len(failures) if isinstance(error, Exception) else 0, error)
+    while helpers:
         try:
-            helper.start()
-        except RuntimeError:  # No more threads to be had; those running take all the jobs.
-            break
-        helpers.append(helper)
-    work()
-    for helper in helpers:
-        helper.join()
+            # One that has not begun will find no job. Thread.join cannot be called again after
+            # Ctrl-C, which makes it take the thread for ended.
+            for helper, done in helpers.items():
+                if helper.ident is not None:
+                    done.wait()
+            helpers.clear()
+        except BaseException as interruption:
+            failures.insert(0, interruption)
     if failures:
         raise failures[0]
 

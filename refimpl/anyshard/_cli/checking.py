@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -52,18 +53,17 @@ def verify(path: str, base: str | None, threads: int | None, as_json: bool) -> N
 @click.option(
     "--tensors-only", is_flag=True, help="Compare only names, shapes, dtypes and elements."
 )
+@base_option
 @threads_option
 @json_option
-def diff(first: str, second: str, tensors_only: bool, threads: int | None, as_json: bool) -> None:
+def diff(first: str, second: str, as_json: bool, **options: Any) -> None:
     """Compare two checkpoints bit for bit, whatever their sharding.
 
     FIRST and SECOND are checkpoints, or anything that `anyshard import` reads.
     """
     try:
         with progress_bar("diff") as progress:
-            found = anyshard.diff(
-                first, second, tensors_only=tensors_only, threads=threads, progress=progress
-            )
+            found = anyshard.diff(first, second, progress=progress, **options)
     except anyshard.Error as error:  # Status 1 must mean that the two were read, and differ.
         say(f"error: {error_text(error)}", err=True)
         sys.exit(COULD_NOT_RUN)

@@ -54,12 +54,10 @@ streaming_options = together(
     ),
     threads_option,
 )
-writing_options = together(
-    click.option(
-        "--compression",
-        type=click.Choice(COMPRESSORS),
-        metavar="NAME",
-        help=f"Compress with {' or '.join(COMPRESSORS)}.  [default: none]",
-    ),
-    streaming_options,
+compression_option = click.option(
+    "--compression",
+    type=click.Choice(COMPRESSORS),
+    metavar="NAME",
+    help=f"Compress with {' or '.join(COMPRESSORS)}.  [default: none]",
 )
+writing_options = together(compression_option, streaming_options)

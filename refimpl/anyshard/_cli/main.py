@@ -9,7 +9,7 @@ import click
 
 from anyshard import __version__
 from anyshard._cli import checking, converting, demo, inspecting, maintaining, resharding
-from anyshard._cli.terminal import COULD_NOT_RUN, error_text, exit_status, say
+from anyshard._cli.terminal import COULD_NOT_RUN, discard_output, error_text, exit_status, say
 from anyshard._documents.manifest import VERSION
 from anyshard._errors import Error, for_command
 
@@ -29,6 +29,12 @@ class _Commands(click.Group):
             except Error as error:
                 say(f"error: {error_text(error)}", err=True)
                 ctx.exit(exit_status(error))
+            except (OSError, MemoryError) as error:
+                if isinstance(error, BrokenPipeError):  # click ends quietly, as `| head` expects.
+                    raise
+                say(f"error: {str(error) or 'out of memory'}", err=True)
+                discard_output()
+                ctx.exit(COULD_NOT_RUN)
             except KeyboardInterrupt:
                 say("interrupted", err=True)
                 ctx.exit(COULD_NOT_RUN)
@@ -49,7 +55,9 @@ class _Commands(click.Group):
         resharding.reshard,
         converting.import_,
         converting.export,
+        maintaining.copy,
         maintaining.materialize,
+        maintaining.rebase,
         maintaining.gc,
     ],
 )

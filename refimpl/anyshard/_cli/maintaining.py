@@ -1,4 +1,4 @@
-"""materialize and gc."""
+"""copy, materialize, rebase and gc."""
 
 from __future__ import annotations
 
@@ -7,9 +7,44 @@ from typing import Any
 import click
 
 import anyshard
-from anyshard._cli.flags import WholeNumber, base_option, writing_options
+from anyshard._cli.flags import (
+    WholeNumber,
+    base_option,
+    compression_option,
+    threads_option,
+    writing_options,
+)
 from anyshard._cli.terminal import progress_bar, say, say_written, size_text
 from anyshard._write.garbage import DEFAULT_MIN_AGE
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@click.option("--overwrite", is_flag=True, help="Replace another checkpoint at DESTINATION.")
+@threads_option
+def copy(source: str, destination: str, **options: Any) -> None:
+    """Copy a checkpoint between folders and buckets, and verify it.
+
+    If it is cut off, run it again: it keeps what has arrived.
+    """
+    with progress_bar("copy") as progress:
+        anyshard.copy(source, destination, progress=progress, **options)
+    say_written(destination)
+
+
+@click.command()
+@click.argument("delta")
+@click.argument("new_base")
+@base_option
+@click.option("--unchecked", is_flag=True, help="Do not compare the bases: the old one is gone.")
+@compression_option
+@threads_option
+def rebase(delta: str, new_base: str, **options: Any) -> None:
+    """Move a delta onto another base that has the same tensors."""
+    with progress_bar("rebase") as progress:
+        anyshard.rebase(delta, new_base, progress=progress, **options)
+    say_written(delta)
 
 
 @click.command()

@@ -1,7 +1,11 @@
 """The process's entry point. Most of a short command's time is imports, so it prepares for them."""
 
 import gc
+import io
 import os
+import signal
+import sys
+from functools import partial
 
 
 def start() -> None:
@@ -13,4 +17,21 @@ def start() -> None:
     gc.freeze()  # What the imports made is never garbage, and need not be scanned at exit.
     gc.set_threshold(100_000)  # Planning makes many small objects, and no cycles.
     gc.enable()
-    main()
+    for stream in (sys.stdout, sys.stderr):  # A name need not fit the terminal's encoding.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    ended: list[int] = []
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, partial(_clear_up_first, ended))
+    try:
+        main()
+    finally:
+        for number in ended:
+            signal.raise_signal(number)
+
+
+def _clear_up_first(ended: list[int], number: int, _frame: object) -> None:
+    """Stop as for Ctrl-C, and then die of the signal, as a scheduler expects."""
+    signal.signal(number, signal.SIG_DFL)
+    ended.append(number)
+    raise KeyboardInterrupt

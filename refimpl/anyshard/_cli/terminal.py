@@ -41,6 +41,14 @@ def say(text: str, *, err: bool = False) -> None:
     click.echo("\n".join(map(printable, text.split("\n"))), err=err)
 
 
+def discard_output() -> None:
+    """If it cannot be written, or Python would try again at exit, and complain."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
 def say_written(path: str) -> None:
     catalog = SaveReader(open_store(path)).catalog
     size = size_text(sum(info.nbytes for info in catalog.tensors.values()))

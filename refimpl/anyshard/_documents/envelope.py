@@ -16,6 +16,10 @@ from anyshard._errors import Code, Error
 T = TypeVar("T")
 Object = dict[str, Any]
 
+LFS_POINTER = b"version https://git-lfs"
+IS_LFS_POINTER = "it is a Git LFS pointer; fetch the file itself with `git lfs pull`"
+
+_COMMENT = ("//", "/*", "#")
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 _ENCODER = json.JSONEncoder(
     ensure_ascii=False, check_circular=False, allow_nan=False, separators=(",", ":")
@@ -51,6 +55,8 @@ def sha256(data: bytes) -> str:
 
 def check_digest(data: bytes, expected: str) -> None:
     if (found := sha256(data)) != expected:  # CORE-2
+        if data.startswith(LFS_POINTER):
+            raise Error(Code.CORRUPT, IS_LFS_POINTER)
         raise Error(
             Code.CORRUPT,
             f"damaged or from another save: its SHA-256 starts {found[:12]}, not {expected[:12]}",
@@ -67,6 +73,10 @@ def parse_json(data: bytes) -> Any:  # DOC-1
     except RecursionError:
         raise Error(Code.LIMIT_EXCEEDED, "the JSON is nested too deeply") from None
     except ValueError as error:
+        if data.startswith(LFS_POINTER):
+            raise invalid(IS_LFS_POINTER) from None
+        if isinstance(error, json.JSONDecodeError) and error.doc.startswith(_COMMENT, error.pos):
+            raise invalid(f"not valid JSON: line {error.lineno} has a comment") from None
         raise invalid(f"not valid JSON: {error}") from None
 
 

@@ -8,15 +8,18 @@ from anyshard._errors import Code, Error
 
 METADATA = "zarr.json"
 ROOT = METADATA
+ROOT_LOCK = f".{ROOT}.lock"
 SAVE_ID = re.compile(r"[0-9a-z][0-9a-z_-]{0,63}")
 NEW_SAVE_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{16}")  # as new_save_id makes them
 NODE_NAME = re.compile(r"[a-z][0-9a-z_.-]{0,127}")
 
 _PART = re.compile(r"([^/]+)/rank-([0-9]{5,7})/zarr\.json")
-_STAGED = r"(zarr\.json|\.zarr\.json\.[0-9a-f]+\.tmp)"
+_STAGED = r"(zarr\.json|\.zarr\.json\.([0-9a-f]+\.tmp|lock))"
+_NOTE = r"deltas-[0-9a-f]{16}"
+NOTE_OF_DELTAS = re.compile(rf"[^/]+/{_NOTE}/zarr\.json")
 # Everything that a writer can leave in a save. Nothing else is ever deleted (GC-3).
 WRITTEN_IN_SAVE = re.compile(
-    rf"((declaration-[0-9a-f]{{64}}|rank-[0-9]{{5,7}})/)?{_STAGED}"
+    rf"((declaration-[0-9a-f]{{64}}|{_NOTE}|rank-[0-9]{{5,7}})/)?{_STAGED}"
     rf"|rank-[0-9]{{5,7}}/{NODE_NAME.pattern}/({_STAGED}|c\.[0-9]+)"
 )
 
@@ -24,6 +27,11 @@ WRITTEN_IN_SAVE = re.compile(
 def new_save_id() -> str:
     """An id for one attempt to save. Make it once and share it with every rank of that attempt."""
     return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(8)}"
+
+
+def time_of(save_id: str) -> str:
+    """When a save began, as text that sorts. Empty for an id that `new_save_id` did not make."""
+    return save_id[:15] if NEW_SAVE_ID.fullmatch(save_id) else ""
 
 
 def check_save_id(save_id: str) -> None:
@@ -45,6 +53,10 @@ def manifest(save_id: str) -> str:
 
 def declaration(save_id: str, digest: str) -> str:
     return f"{save_id}/declaration-{digest}/{METADATA}"
+
+
+def note_of_deltas(save_id: str, digest: str) -> str:
+    return f"{save_id}/deltas-{digest[:16]}/{METADATA}"
 
 
 def rank_group(save_id: str, rank: int) -> str:

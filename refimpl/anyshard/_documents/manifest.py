@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ COMPRESSION, BASE = "compression", "base"
 FEATURES = frozenset({COMPRESSION, BASE})
 TOMBSTONE = envelope.wrap("tombstone", {})
 
+_MOST_SPACES = 3500
 _VERSION = re.compile(r"(0|[1-9][0-9]{0,8})\.(0|[1-9][0-9]{0,8})")
 _LOCATOR = re.compile(r"[^/\\\x00][^\\\x00]*")
 
@@ -117,6 +119,18 @@ class Declaration:
         catalog = parse_catalog(body)
         _check_all_stored(catalog)
         return cls(catalog, features)
+
+
+def sized_unlike(root: bytes, replaced: bytes | None) -> bytes:
+    """`root` with spaces after it, so that its size is not that of the roots before it.
+
+    Tools such as `aws s3 sync` take a file of the same size for the same file.
+    """
+    bare = root.rstrip()
+    if replaced is None:  # One may have been here and been deleted, so leave it to chance.
+        return bare.ljust(len(bare) + hashlib.sha256(bare).digest()[0])
+    size = max(len(replaced) + 1, len(bare))
+    return bare.ljust(size if size <= len(bare) + _MOST_SPACES else len(bare))
 
 
 def is_tombstone(data: bytes) -> bool:

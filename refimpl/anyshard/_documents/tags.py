@@ -10,6 +10,8 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from anyshard import _limits
+
 TAG = "anyshard.torch"
 
 # Kinds that only a framework can restore. A stored tensor's content is its name in the checkpoint.
@@ -48,6 +50,7 @@ def encode_tree(
     """A copy in the format's values. `encode_leaf` gets all else, with no path inside a set."""
 
     def inner(each: Any, key: Any) -> Any:
+        _limits.check("the depth of a value", len(path or ()), 4 * _limits.VALUE_DEPTH)
         return encode_tree(each, encode_leaf, None if path is None else (*path, key))
 
     match tree:

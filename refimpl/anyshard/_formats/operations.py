@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
-from anyshard._formats.registry import EXPORTERS, open_any, open_foreign
+from anyshard._formats.registry import EXPORTERS, files_of, open_any, open_foreign
 from anyshard._formats.safetensors.huggingface import configs_for
 from anyshard._options import (
     DEFAULT_MAX_MEMORY,
@@ -19,7 +19,9 @@ from anyshard._options import (
     within_budget,
 )
 from anyshard._sources.selection import WEIGHT_ROLES, NewNames, Patterns, Selection
+from anyshard._sources.source import Source
 from anyshard._storage.locations import Location, local_path, open_store
+from anyshard._storage.versions import FileVersions
 from anyshard._threads import thread_count
 from anyshard._tools.diff import Difference, compare
 from anyshard._tools.rewrite import Conversion
@@ -106,8 +108,11 @@ def export(
             cause += f", not {to}"
             raise Error(Code.INVALID_ARGUMENT, cause)
     selection = Selection.of(select, exclude, rename, cast)
-    exporter, opened = EXPORTERS[to], selection.apply(open_any(source, base))
-    _check_apart(source, destination)
+    exporter, target, versions = EXPORTERS[to], local_path(destination), FileVersions()
+    unselected = open_any(source, base, versions)
+    opened, origin = selection.apply(unselected), open_store(source).location
+    if os.path.exists(origin) and os.path.exists(target) and os.path.samefile(origin, target):
+        raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=target)
     tensors = [
         info
         for info in opened.catalog.tensors.values()
@@ -119,8 +124,9 @@ def export(
     exporter.load()(
         ExportJob(
             opened,
+            files_of(unselected, versions),
             tensors,
-            local_path(destination),
+            target,
             overwrite,
             *within_budget(max_memory, thread_count(threads)),
             parse_size("5GB" if max_file_size is None else max_file_size, option("max_file_size")),
@@ -152,22 +158,25 @@ def diff(
     second: Location,
     *,
     tensors_only: bool = False,
+    base: Location | None = None,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> list[Difference]:
     """How two checkpoints differ in logical content. Layouts and world sizes do not count.
 
     Either may be in a format that can be imported. With `tensors_only`, only the tensors' names,
-    shapes, dtypes and elements are compared.
+    shapes, dtypes and elements are compared. `base` is for a delta that cannot find its own.
     """
-    sources = open_any(first), open_any(second)
+
+    def opened(location: Location) -> Source:
+        try:
+            return open_any(location)
+        except Error as error:
+            if base is None or error.code != Code.BASE_MISMATCH:
+                raise
+        return open_any(location, base)
+
+    sources = opened(first), opened(second)
     return compare(
         *sources, tensors_only=tensors_only, threads=thread_count(threads), progress=progress
     )
-
-
-def _check_apart(source: Location, destination: Location) -> None:
-    """An export that replaced its source would lose what the other format cannot hold."""
-    ours, theirs = os.path.expanduser(source), os.path.expanduser(destination)
-    if os.path.exists(ours) and os.path.exists(theirs) and os.path.samefile(ours, theirs):
-        raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=theirs)

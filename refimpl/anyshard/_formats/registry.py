@@ -11,18 +11,17 @@ from typing import TYPE_CHECKING, NamedTuple
 from anyshard._documents import keys
 from anyshard._documents.catalog import check_catalog
 from anyshard._documents.contents import encode_catalog
-from anyshard._errors import Code, Error
-from anyshard._layout.region import subrange, whole
+from anyshard._errors import Code, Error, blame
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.problems import as_source, malformed
 from anyshard._sources.source import Source
 from anyshard._storage.files import storage_errors
 from anyshard._storage.locations import Location, local_path, open_store
+from anyshard._storage.versions import FileVersions
 
 if TYPE_CHECKING:
     from anyshard._formats.exporting.job import ExportJob
 
-_HUGE_BYTES = 2**32
 _FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
 
 
@@ -61,7 +60,15 @@ EXPORTERS = {
 }
 
 
-def open_foreign(location: Location, format: str | None = None) -> Source:  # noqa: A002
+def open_foreign(
+    location: Location,
+    format: str | None = None,  # noqa: A002
+    versions: FileVersions | None = None,
+) -> Source:
+    """Its reads fail if a file has changed since. `versions` learns which files those are."""
+    from anyshard._formats.exporting.workspace import check_not_half_swapped
+    from anyshard._formats.importing.markers import stand_in
+
     path = local_path(location)
     if format is not None and format not in IMPORTERS:
         raise Error(
@@ -71,15 +78,33 @@ def open_foreign(location: Location, format: str | None = None) -> Source:  # no
         raise Error(Code.NOT_FOUND, "there is nothing at this path", file=path)
     if format in _FOLDERS and not os.path.isdir(path):
         raise malformed(f"it is a file, and a {format} checkpoint is a folder", file=path)
-    with storage_errors(path, "read"):
-        name = format or detect_format(path)
-        if name is not None:
+    check_not_half_swapped(path)
+    versions = versions or FileVersions()
+    try:
+        with storage_errors(path, "read"):
+            found = format or detect_format(path)
+            with versions.watching():
+                source = _open(path, found)
+        versions.check_all()  # So there was a moment at which all the files were as they were read.
+    except Error as error:
+        for file in dict.fromkeys([error.file or path, *versions.paths]):
+            if error.code != Code.CONFLICT and (what := stand_in(file)):
+                raise malformed(what, file=file) from None
+        raise
+    return source
+
+
+def _open(path: str, name: str | None) -> Source:
+    from anyshard._formats.importing.claims import check_claims
+
+    if name is not None:
+        with blame(file=path):
             source: Source = _module(IMPORTERS[name]).open_source(path)
-            with as_source(path):
-                check_catalog(source.catalog)
-                encode_catalog(source.catalog)  # Refuses a value that cannot be stored.
-            _check_claims(source)
-            return source
+        with as_source(path):
+            check_catalog(source.catalog)
+            encode_catalog(source.catalog)  # Refuses a value that cannot be stored.
+            check_claims(source)
+        return source
     if os.path.exists(os.path.join(path, keys.ROOT)):
         cause = "it is a Zarr hierarchy; if it is an anyshard checkpoint, it needs no import"
     else:
@@ -87,7 +112,9 @@ def open_foreign(location: Location, format: str | None = None) -> Source:  # no
     raise Error(Code.UNSUPPORTED_SOURCE, cause, file=path)
 
 
-def open_any(location: Location, base: Location | None = None) -> Source:
+def open_any(
+    location: Location, base: Location | None = None, versions: FileVersions | None = None
+) -> Source:
     """An anyshard checkpoint, or anything that can be imported."""
     store = open_store(location)
     path = store.location
@@ -95,18 +122,18 @@ def open_any(location: Location, base: Location | None = None) -> Source:
         with storage_errors(path, "read"):
             name = detect_format(path)
         if name is not None or os.path.isfile(path):
-            return open_foreign(path, name)
+            return open_foreign(path, name, versions)
     reader = SaveReader(store, base=base)
     reader.check_claims()
     return reader
 
 
-def _check_claims(source: Source) -> None:
-    """Read the end of each huge tensor, before work is shared out by a size that may be false."""
-    for info in source.catalog.tensors.values():
-        if info.nbytes > _HUGE_BYTES:
-            last = subrange(whole(info.shape), info.size - 1, info.size)
-            source.read_regions([(info, last)], memoryview(bytearray(info.dtype.itemsize)))
+def files_of(source: Source, versions: FileVersions) -> list[str]:
+    """The files that it reads, and folders all of whose files it may read."""
+    if not isinstance(source, SaveReader):
+        return versions.paths
+    saves = filter(None, (source, source.base()))
+    return [each.store.locate(key) for each in saves for key in (keys.ROOT, each.root.save_id)]
 
 
 def detect_format(path: str) -> str | None:

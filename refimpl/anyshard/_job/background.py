@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 import time
@@ -12,6 +11,7 @@ from functools import partial
 from typing import Any, Generic, Self, TypeVar, Unpack
 
 from anyshard._documents.catalog import as_names
+from anyshard._errors import log
 from anyshard._options import WriteOptions, listing_options
 from anyshard._state.shards import State
 from anyshard._state.snapshot import SnapshotBuffer, copy_of
@@ -22,8 +22,6 @@ from anyshard._write.prepare import Optimizers
 from anyshard._write.save import save, save_part
 
 Result = TypeVar("Result")
-
-log = logging.getLogger("anyshard")
 
 
 class PartOptions(WriteOptions, total=False):

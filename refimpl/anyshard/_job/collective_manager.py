@@ -61,6 +61,6 @@ def _new_save(
     state: Any,
     options: Options,
 ) -> CollectiveSave:
-    before = partial(folders._check_replaceable, step) if options.get("overwrite") else None
+    before = partial(folders._before_save, step, options.get("overwrite", False))
     after = partial(folders._prune_after, step)
     return CollectiveSave(framework, team, folders.path(step), state, options, before, after)

@@ -17,7 +17,7 @@ from anyshard._options import WriteOptions, WriteSettings
 from anyshard._state.snapshot import SnapshotBuffer
 from anyshard._storage.locations import Location, open_store
 from anyshard._write.commit import commit_save, new_save
-from anyshard._write.delta import inherit_from
+from anyshard._write.delta import inherit_from, replaced_meanwhile
 from anyshard._write.garbage import remove_save
 from anyshard._write.part_writer import Receipt
 from anyshard._write.save import save_part
@@ -66,6 +66,7 @@ class CollectiveSave:
         if base is None and inherit is not None:
             raise Error(Code.INVALID_ARGUMENT, "inherit= needs base=")
         self._base = None if base is None else absolute_location(base)
+        self._base_id = ""
         team.operation += "" if base is None else " with base="  # It has one meeting more.
         self._inherit = None if inherit is None else as_names(inherit, "an inherited name")
         others = options.keys() - _COMMIT_OPTIONS - framework.own_save_options
@@ -96,7 +97,9 @@ class CollectiveSave:
         with ExitStack() as clearing_up, team.reporting():
             described = self._description.agree()
             if self._base is not None:
-                self._inherit = inherited_names(team, described.shards, self._base, self._inherit)
+                self._inherit, self._base_id = inherited_names(
+                    team, described.shards, self._base, self._inherit
+                )
                 for name in self._inherit:
                     described.shards.pop(name, None)
             save_id: str = team.ask_first("begin writing", lambda: self._begin(clearing_up))
@@ -134,6 +137,8 @@ class CollectiveSave:
     def _commit(self, save_id: str, digests: list[str]) -> None:
         receipts = [Receipt(save_id, rank, digest) for rank, digest in enumerate(digests)]
         inheritance = inherit_from(self._base, self._inherit, self._store)
+        if inheritance and inheritance.reader.root.save_id != self._base_id:
+            raise replaced_meanwhile(inheritance.reader.store.location)
         commit_save(
             self._store,
             save_id,

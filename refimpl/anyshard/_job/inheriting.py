@@ -15,12 +15,16 @@ from anyshard._read import checkpoint
 from anyshard._state.shards import Shard
 from anyshard._state.whole_arrays import stream_to_host
 from anyshard._storage.locations import Location
+from anyshard._write.delta import replaced_meanwhile
 
 
 def inherited_names(
     team: Team, shards: Mapping[str, Shard], base: Location, names: Iterable[str] | None
-) -> tuple[str, ...]:
-    """`names` on the caller's word, or else the frozen parameters that equal the base's."""
+) -> tuple[tuple[str, ...], str]:
+    """`names` on the caller's word, or else the frozen parameters that equal the base's.
+
+    With them comes the id of the save that they were compared with.
+    """
     saved = checkpoint.open(base)
     if names is not None:
         own = dict.fromkeys(names, True)
@@ -34,7 +38,10 @@ def inherited_names(
             for name, shard in shards.items()
             if shard.trainable is False
         }
-    return tuple(team.meet("compare with the base", own, _unanimous))
+    inherited, ids = team.meet("compare with the base", [own, saved.id], _unanimous)
+    if len(ids) > 1:
+        raise replaced_meanwhile(saved.path)
+    return tuple(inherited), saved.id
 
 
 def _is_alike(saved: checkpoint.Checkpoint, name: str, shard: Shard) -> bool:
@@ -54,6 +61,8 @@ def _is_equal(saved: checkpoint.Checkpoint, name: str, shard: Shard, rank: int) 
     return not len(theirs)
 
 
-def _unanimous(votes: list[Any]) -> list[str]:
+def _unanimous(ballots: list[Any]) -> list[list[str]]:
+    votes, ids = zip(*ballots, strict=True)
     differing = {name for vote in votes for name, is_equal in vote.items() if not is_equal}
-    return list(dict.fromkeys(name for vote in votes for name in vote if name not in differing))
+    agreed = dict.fromkeys(name for vote in votes for name in vote if name not in differing)
+    return [list(agreed), sorted(set(ids))]

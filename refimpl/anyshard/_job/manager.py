@@ -87,8 +87,7 @@ class Manager(StepFolders):
         return step
 
     def _save(self, step: int, state: State, **options: Unpack[SaveOptions]) -> str:
-        if options.get("overwrite"):
-            self._check_replaceable(step)
+        self._before_save(step, options.get("overwrite", False))
         save_id = save(self.path(step), state, **options)
         self._prune_after(step)
         return save_id

@@ -1,25 +1,22 @@
-"""A run's folder: one checkpoint per step, and which of them are kept."""
+"""A run's folder, with one checkpoint per step."""
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Self
 
 from anyshard._documents import keys
-from anyshard._documents.manifest import BASE
-from anyshard._errors import Code, Error, list_some
-from anyshard._job.background import AsyncSaver, log
+from anyshard._documents.manifest import Root
+from anyshard._errors import Code, Error, log
+from anyshard._job.background import AsyncSaver
+from anyshard._job.pruning import Pruner
+from anyshard._job.survey import Survey
+from anyshard._job.wrong_folder import check_reachable, doubts
 from anyshard._layout.integers import integer
 from anyshard._read.documents import current_root, is_save, read_if_present
-from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import Store
-from anyshard._write.garbage import DEFAULT_MIN_AGE, gc, remove_save
-
-_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
-_DAMAGE = (Code.NOT_A_CHECKPOINT, Code.INVALID_DOCUMENT, Code.CORRUPT, Code.MISSING_OBJECT)
+from anyshard._write.garbage import gc
 
 
 class StepFolders:
@@ -30,11 +27,12 @@ class StepFolders:
     ) -> None:
         self._store = open_store(directory)
         self.directory: str = self._store.location
-        self._keep_last = None if keep_last is None else _count(keep_last, "keep_last", 1)
-        self._keep_every = None if keep_every is None else _count(keep_every, "keep_every", 1)
+        keep_last = None if keep_last is None else _count(keep_last, "keep_last", 1)
+        keep_every = None if keep_every is None else _count(keep_every, "keep_every", 1)
         if keep_every is not None and keep_last is None:
             raise Error(Code.INVALID_ARGUMENT, "keep_every needs keep_last, or all steps are kept")
-        self._bases: dict[str, str | None] = {}  # from a manifest's digest to that of its base
+        self._survey = Survey(self._store)
+        self._pruner = Pruner(self._survey, keep_last, keep_every)
         self._saver = self._new_saver()
 
     def path(self, step: int) -> str:
@@ -43,11 +41,11 @@ class StepFolders:
 
     def steps(self) -> list[int]:
         """The committed steps, oldest first."""
-        return sorted(self._committed())
+        return sorted(self._survey.with_roots(self._survey.numbers()))
 
     def latest(self) -> int | None:
         """The highest committed step, or None if there is none."""
-        return next(self._committed(), None)
+        return next(self._survey.with_roots(self._survey.numbers()), None)
 
     def prune(self) -> list[int]:
         """Remove dead saves and the steps that are not kept, and return those steps.
@@ -55,9 +53,7 @@ class StepFolders:
         Saves and commits through the manager do this themselves. Call it from one process.
         """
         self.wait()
-        if (latest := self.latest()) is not None:  # Whoever committed it may not have synced yet.
-            open_store(self.path(latest)).flush([keys.ROOT])
-        return self._prune(latest, finished=False)
+        return self._pruner.on_request()
 
     def wait(self) -> None:
         """Wait for the save in progress, and raise its error unless that has been raised before."""
@@ -70,88 +66,39 @@ class StepFolders:
     def _new_saver(self) -> AsyncSaver:
         return AsyncSaver()
 
-    def _folders(self) -> list[int]:
-        matches = map(_FOLDER.fullmatch, self._store.children() or [])
-        return sorted((int(match[1]) for match in matches if match), reverse=True)
-
-    def _committed(self) -> Iterator[int]:
-        """Newest first. A damaged root counts, so that a resume fails instead of going back."""
-        for step in self._folders():
-            if read_if_present(open_store(self.path(step)), keys.ROOT) is not None:
-                yield step
-
     def _step_to_resume(self) -> int | None:
         """What is passed over may be another tool's checkpoint, or one that was half copied."""
+        check_reachable(self._store)
         latest = self.latest()
-        if later := [f"step-{n}" for n in self._folders() if latest is None or n > latest]:
-            outcome = "starting afresh" if latest is None else f"resuming from step {latest}"
-            log.warning(
-                "%s has no anyshard commit in %s; %s", self.directory, list_some(later), outcome
-            )
+        outcome = "starting afresh" if latest is None else f"resuming from step {latest}"
+        for doubt in doubts(self._store, latest):
+            log.warning("%s %s; %s", self.directory, doubt, outcome)
         return latest
+
+    def _before_save(self, step: int, overwrite: bool) -> None:
+        """An earlier try at this step may have filled the disk that this one needs."""
+        if overwrite:
+            self._check_replaceable(step)
+        store = open_store(self.path(step))
+        if self._survey.owns(step) and store.names():
+            with suppress(Error):  # The save itself says what is in its way.
+                if overwrite or current_root(store) is None:
+                    gc(store.location, min_age=0)
 
     def _prune_after(self, step: int) -> None:
         try:
-            if (latest := self.latest()) != step:
-                log.warning("step %d is saved, but a resume would take step %s", step, latest)
-            self._prune(step, finished=True)
+            numbers = self._survey.numbers()
+            if (later := next(self._survey.with_roots(n for n in numbers if n > step), 0)) > step:
+                log.warning("step %d is saved, but a resume would take step %s", step, later)
+            self._pruner.after_commit(step, numbers)
         except Error as error:  # The commit stands, and the next one prunes again.
             log.warning("step %d is saved, but pruning failed: %s", step, error)
 
-    def _prune(self, current: int | None, *, finished: bool) -> list[int]:
-        """Steps past `current` are another timeline's, or still being written: none is removed."""
-        committed = self._survey()
-        earlier = [step for step in committed if current is not None and step <= current]
-        expired = [
-            step
-            for step in (earlier[self._keep_last :] if self._keep_last else [])
-            if not (self._keep_every and step % self._keep_every == 0) and self._owns(step)
-        ]
-        needed = {self._bases[committed[step]] for step in committed.keys() - expired}
-        expired = [step for step in expired if committed[step] not in needed]
-        # Deltas go before their bases, so that a crash here leaves none without its base.
-        expired.sort(key=lambda step: self._bases[committed[step]] is None)
-        for step in expired:
-            _remove(open_store(self.path(step)))
-
-        for step in filter(self._owns, self._folders()):
-            store = open_store(self.path(step))
-            is_past = current is not None and step < current + finished
-            if step not in committed and read_if_present(store, keys.ROOT) is not None:
-                continue  # Damaged, or committed since the survey.
-            if step not in committed and is_past:
-                _remove(store)
-            elif len(store.children() or []) > 2 * (step in committed):  # Beside root and save.
-                gc(store.location, min_age=0 if is_past else DEFAULT_MIN_AGE)
-        return sorted(expired)
-
-    def _owns(self, step: int) -> bool:
-        """A file with a step's name is someone else's, and so is what a symlink points to."""
-        return not (os.path.islink(self.path(step)) or os.path.isfile(self.path(step)))
-
-    def _survey(self) -> dict[int, str]:
-        """The digests of the committed steps' manifests, newest first. Fills in their bases."""
-        committed = {}
-        for step in self._folders():
-            store = open_store(self.path(step))
-            try:
-                if (current := current_root(store)) is None:
-                    continue
-                root = current[0]
-                if root.manifest_sha256 not in self._bases:
-                    base = SaveReader(store).manifest.base if BASE in root.features else None
-                    self._bases[root.manifest_sha256] = base.manifest_sha256 if base else None
-                committed[step] = root.manifest_sha256
-            except Error as error:
-                if error.code not in _DAMAGE:
-                    raise
-                log.warning("step %d is damaged, and is left as it is: %s", step, error)
-        return committed
-
     def _check_replaceable(self, step: int) -> None:
-        committed = self._survey()
-        for other, digest in committed.items():
-            if step in committed and self._bases[digest] == committed[step]:
+        if (current := _root_to_replace(open_store(self.path(step)))) is None:
+            return
+        for other, commit in self._survey.look_at(self._survey.numbers()).committed.items():
+            if commit.base == current.manifest_sha256:
                 cause = f"it is the base of step {other}, which overwriting it would break"
                 raise Error(Code.CONFLICT, cause, file=self.path(step))
 
@@ -165,17 +112,23 @@ class StepFolders:
         return f"<{type(self).__name__} {self.directory!r}>"
 
 
-def _remove(store: Store) -> None:
-    """The root goes first, so a step is never seen as committed with its data half gone."""
-    store.delete([keys.ROOT])
-    store.flush()
-    names = store.children() or []
-    saves = [name for name in names if keys.NEW_SAVE_ID.fullmatch(name) or is_save(store, name)]
-    if saves:
-        gc(store.location, min_age=0)  # Its tombstones stop a writer that is only slow.
-    for save_id in saves:
-        remove_save(store, save_id)
-    store.remove_if_empty()
+def _root_to_replace(store: Store) -> Root | None:
+    """Removes a root that is damaged, since no commit replaces one that it cannot read (COM-8)."""
+    try:
+        current = current_root(store)
+    except Error as error:
+        if error.code not in (Code.INVALID_DOCUMENT, Code.NOT_A_CHECKPOINT):
+            raise
+        data = read_if_present(store, keys.ROOT) or b""
+        is_zarr = error.code == Code.NOT_A_CHECKPOINT and b'"node_type"' in data
+        is_anothers = is_zarr and b'"manifest_sha256"' not in data
+        if is_anothers or not any(is_save(store, name) for name in store.children() or []):
+            raise
+        log.warning("replacing a damaged root: %s", error)
+        store.delete([keys.ROOT])
+        store.flush()
+        return None
+    return current[0] if current else None
 
 
 def _count(value: int, what: str, least: int) -> int:

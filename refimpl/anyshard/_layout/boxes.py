@@ -21,6 +21,8 @@ def box_shape(shape: Shape, most_elements: int) -> Shape:
 
 
 def grid_indexes(shape: Shape, box: Shape) -> Iterator[tuple[int, ...]]:
+    if not all(shape):  # `product` would first list the other ranges, however long.
+        return iter(())
     return product(*(range(ceil_div(n, step)) for n, step in zip(shape, box, strict=True)))
 
 

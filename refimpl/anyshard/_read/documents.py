@@ -41,9 +41,9 @@ def current_root(store: Store) -> tuple[Root, bytes] | None:
         return Root.parse(data), data
 
 
-def require_root(store: Store) -> Root:
+def require_root(store: Store) -> tuple[Root, bytes]:
     if current := current_root(store):
-        return current[0]
+        return current
     children = store.children()
     if children is None:
         raise Error(Code.NOT_FOUND, "there is nothing at this path", file=store.location)

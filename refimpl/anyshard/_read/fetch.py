@@ -9,10 +9,12 @@ from anyshard._devices.device import CopyIn, Device, Receiver
 from anyshard._errors import Error, list_some
 from anyshard._options import BATCH_BYTES, Meter, Progress
 from anyshard._read.windows import Window, plan_windows
+from anyshard._storage.large_chunks import BLOCK_BYTES, BlockReader, LargeChunks
 from anyshard._storage.objects import ArrayReader, DamagedChunk
 from anyshard._threads import share_out
 
 ReadPlan = Mapping[ArrayReader, Sequence[CopyIn]]
+_Chunked = ArrayReader | BlockReader
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Fetch:
     verify: bool = True
     window_bytes: int = BATCH_BYTES
     progress: Progress | None = None
+    large_chunks: LargeChunks | None = None  # With it, no chunk is held that exceeds a window.
     touched: set[str] = field(default_factory=set)
 
     def run(self, plan: ReadPlan) -> None:
@@ -32,17 +35,21 @@ class Fetch:
         for device, each in jobs.items():
             self._run_on(device, each, meter)
 
-    def _jobs(self, plan: ReadPlan) -> dict[Device, list[tuple[ArrayReader, Window]]]:
-        jobs: dict[Device, list[tuple[ArrayReader, Window]]] = {}
-        for array, moves in plan.items():
+    def _jobs(self, plan: ReadPlan) -> dict[Device, list[tuple[_Chunked, Window]]]:
+        jobs: dict[Device, list[tuple[_Chunked, Window]]] = {}
+        for stored, moves in plan.items():
+            array: _Chunked = stored
+            most = max(self.window_bytes, BLOCK_BYTES)
+            if self.large_chunks and stored.metadata.chunk_bytes > most:
+                array = BlockReader(stored, self.large_chunks)
             for device in {move.memory.device for move in moves}:
                 own = [move for move in moves if move.memory.device is device]
                 windows = plan_windows(array.metadata, own, self.window_bytes)
                 jobs.setdefault(device, []).extend((array, window) for window in windows)
         return jobs
 
-    def _run_on(self, device: Device, jobs: list[tuple[ArrayReader, Window]], meter: Meter) -> None:
-        def worker(taken: Iterator[tuple[ArrayReader, Window]]) -> None:
+    def _run_on(self, device: Device, jobs: list[tuple[_Chunked, Window]], meter: Meter) -> None:
+        def worker(taken: Iterator[tuple[_Chunked, Window]]) -> None:
             with device.receiver() as receiver:
                 for array, window in taken:
                     self.touched.update([move.tensor for move in window.moves])
@@ -54,7 +61,7 @@ class Fetch:
 
         share_out(jobs, worker, self.threads)
 
-    def _read(self, array: ArrayReader, window: Window, receiver: Receiver, is_host: bool) -> None:
+    def _read(self, array: _Chunked, window: Window, receiver: Receiver, is_host: bool) -> None:
         start = window.chunks.start * array.metadata.chunk_bytes
         staging = receiver.buffer(_nbytes(array, window))
         direct = _in_place(window.moves, start, staging) if is_host else None
@@ -63,7 +70,7 @@ class Fetch:
             receiver.scatter([CopyIn(m.copy.shifted(-start, 0), *m[1:]) for m in window.moves])
 
 
-def _nbytes(array: ArrayReader, window: Window) -> int:
+def _nbytes(array: _Chunked, window: Window) -> int:
     return len(window.chunks) * array.metadata.chunk_bytes
 
 
@@ -84,7 +91,7 @@ def _in_place(moves: list[CopyIn], start: int, staging: memoryview) -> list[memo
     return [*buffers, staging[at:]]
 
 
-def _naming_tensors(error: Error, array: ArrayReader, window: Window) -> Error:
+def _naming_tensors(error: Error, array: _Chunked, window: Window) -> Error:
     moves = window.moves
     if isinstance(error, DamagedChunk):
         start = error.chunk * array.metadata.chunk_bytes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy as shallow_copy
 from operator import itemgetter
 from typing import Any
 
@@ -16,20 +17,23 @@ from anyshard._documents import keys
 from anyshard._documents.catalog import Explicit, TensorInfo
 from anyshard._documents.envelope import parsing
 from anyshard._documents.index import StoredPiece
-from anyshard._documents.manifest import COMPRESSION, Manifest
+from anyshard._documents.manifest import COMPRESSION, Manifest, Root
 from anyshard._documents.part import Part
 from anyshard._errors import Code, Error, blame, option
 from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copies
 from anyshard._layout.coverage import check_cover
+from anyshard._layout.finder import Finder
 from anyshard._layout.holders import pieces_near
 from anyshard._layout.region import Region
 from anyshard._options import BATCH_BYTES
 from anyshard._read.documents import read_pinned, require_root
 from anyshard._read.fetch import Fetch, ReadPlan
+from anyshard._read.other_saves import kept_save, warn_of_newer_save
 from anyshard._read.part_reader import PartReader
 from anyshard._sources.source import Read
 from anyshard._state.matching import Target
-from anyshard._storage.locations import Location, follow_locator, open_store
+from anyshard._storage.large_chunks import LargeChunks
+from anyshard._storage.locations import Location, follow_locator, is_url, open_store
 from anyshard._storage.objects import ArrayReader
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
@@ -53,9 +57,12 @@ class SaveReader:
     Everything hangs from the root that was read, so a later commit cannot mix in (CORE-7).
     """
 
-    def __init__(self, store: Store, *, base: Location | None = None) -> None:
-        self.store = store
-        self.root = require_root(store)
+    def __init__(
+        self, store: Store, *, base: Location | None = None, root: Root | None = None
+    ) -> None:
+        """Given a `root`, it reads that save, whichever is committed."""
+        self.root, self.root_bytes = (root, b"") if root else require_root(store)
+        self._start_in(store)
         key = keys.manifest(self.root.save_id)
         with parsing(store.locate(key)):
             self.manifest = Manifest.parse(
@@ -63,9 +70,22 @@ class SaveReader:
             )
         self.catalog = self.manifest.catalog
         self._base_location = base
+        if root is None and not is_url(store.location):
+            warn_of_newer_save(store, self.root, self.root_bytes)
+
+    def as_if_in(self, store: Store) -> SaveReader:
+        """This save in a copy that has no root or manifest yet."""
+        moved = shallow_copy(self)
+        moved._start_in(store)
+        return moved
+
+    def _start_in(self, store: Store) -> None:
+        self.store = store
         self._base: SaveReader | None = None
         self._parts: dict[int, PartReader] = {}
         self._explicit: dict[str, dict[Region, tuple[int, StoredPiece]]] = {}
+        self._finders: dict[str, Finder[tuple[int, Region]]] = {}
+        self._large_chunks = LargeChunks()
 
     def base(self) -> SaveReader | None:
         if self._base is None and self.manifest.base is not None:
@@ -135,7 +155,10 @@ class SaveReader:
                 Target(info.name, packed_placement(region, info.dtype.itemsize, offset), memory)
             )
             offset += region.size * info.dtype.itemsize
-        Fetch(window_bytes=min(len(buffer), BATCH_BYTES)).run(self.plan(targets))
+        self.fetch_within(min(len(buffer), BATCH_BYTES), targets)
+
+    def fetch_within(self, window_bytes: int, targets: Iterable[Target]) -> None:
+        Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks).run(self.plan(targets))
 
     def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
         pieces = self._explicit_pieces(self.catalog.tensors[info.name])
@@ -155,7 +178,11 @@ class SaveReader:
             return base._pieces_behind(name, wanted, strides, known)
         itemsize = info.dtype.itemsize
         if isinstance(info.layout, Explicit):
-            return self, info, _copies_from(self.explicit_pieces(info), wanted, strides, itemsize)
+            if name not in self._finders:
+                pieces = self.explicit_pieces(info)
+                self._finders[name] = Finder(info.shape, ((each[1], each) for each in pieces))
+            around = self._finders[name].near(wanted)
+            return self, info, _copies_from(around, wanted, strides, itemsize)
         key = info.shape, id(info.layout), info.replica, wanted, strides, itemsize
         if (found := known.get(key)) is None:
             near = pieces_near(info.shape, info.layout, info.replica, wanted)
@@ -167,15 +194,15 @@ class SaveReader:
             assert isinstance(info.layout, Explicit)
             with blame(tensor=info.name, file=self.store.locate(self.root.save_id)):
                 ranks = info.layout.ranks
+                unread = [rank for rank in ranks if rank not in self._parts]
+                map_threads(lambda rank: self.part(rank).index(), unread, self.store.lookups)
                 found = [(rank, piece) for rank in ranks for piece in self.part(rank).pieces(info)]
                 check_cover(info.shape, [(rank, piece.region) for rank, piece in found])  # CORE-5
             self._explicit[info.name] = {piece.region: (rank, piece) for rank, piece in found}
         return self._explicit[info.name]
 
     def _open_base(self, manifest_sha256: str, locator: str | None) -> SaveReader:  # READ-4
-        def refused(cause: str, tensor: str | None = None) -> Error:
-            return Error(Code.BASE_MISMATCH, cause, tensor=tensor, file=self.store.location)
-
+        refused = self._mismatch
         location = self._base_location or (locator and follow_locator(self.store, locator))
         if not location:
             raise refused(
@@ -191,16 +218,30 @@ class SaveReader:
                 f"its base is not at {store.location}; give it as " + option("base")
             ) from None
         if base.root.manifest_sha256 != manifest_sha256:
-            raise refused(f"{store.location} is not the base that it was saved against")
+            if (kept := kept_save(store, base.root, manifest_sha256)) is None:
+                cause = f"{store.location} is not the base that it was saved against; if its"
+                raise refused(f"{cause} tensors are the same, `rebase` moves the delta onto it")
+            if not self._base_location:
+                cause = f"its base at {store.location} has been replaced. To read the replaced save"
+                cause += ", which is still there, give that path as " + option("base")
+                raise refused(cause + "; `rebase` moves the delta onto the new one")
+            base = SaveReader(store, root=kept)
         if base.manifest.base is not None:
             raise refused(f"its base, {store.location}, is a delta too")
+        self.check_supplies(base)
+        return base
+
+    def check_supplies(self, base: SaveReader) -> None:  # READ-4
         for info in self.catalog.tensors.values():
             theirs = base.catalog.tensors.get(info.name)
             if info.layout is None and (
                 not theirs or (theirs.shape, theirs.dtype) != (info.shape, info.dtype)
             ):
-                raise refused("the base does not have it with this shape and dtype", info.name)
-        return base
+                cause = "the base does not have it with this shape and dtype"
+                raise self._mismatch(cause, info.name)
+
+    def _mismatch(self, cause: str, tensor: str | None = None) -> Error:
+        return Error(Code.BASE_MISMATCH, cause, tensor=tensor, file=self.store.location)
 
 
 def _copies_from(

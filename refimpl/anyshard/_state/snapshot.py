@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from anyshard import _limits
 from anyshard._devices import intake
 from anyshard._devices.accelerator import Accelerator
 from anyshard._devices.device import CopyOut, Memory, copies_out_of
@@ -134,13 +135,15 @@ def _with_array(shard: Shard | FlatShard, array: Array) -> Shard | FlatShard:
     return replace(shard, array=array, attributes=copy_of(shard.attributes))
 
 
-def copy_of(value: Any) -> Any:
+def copy_of(value: Any, depth: int = 0) -> Any:
     """A value that later changes cannot reach. What cannot be stored is for the save to refuse."""
+    if depth > 2 * _limits.VALUE_DEPTH:  # With room for the options that hold a value.
+        _limits.check("the depth of a value", depth, _limits.VALUE_DEPTH)
     if isinstance(value, Mapping):
-        return {key: copy_of(each) for key, each in value.items()}
+        return {key: copy_of(each, depth + 1) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        members = map(copy_of, value)
-        return list(members) if isinstance(value, list) else tuple(members)
+        members = [copy_of(each, depth + 1) for each in value]
+        return members if isinstance(value, list) else tuple(members)
     if isinstance(value, Optimizer | ParameterGroup):
-        return replace(value, **copy_of(vars(value)))
+        return replace(value, **copy_of(vars(value), depth))
     return deepcopy(value) if isinstance(value, np.ndarray | bytearray) else value

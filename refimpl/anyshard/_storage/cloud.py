@@ -1,74 +1,88 @@
-"""A Store in S3, Google Cloud Storage or Azure Blob Storage, through obstore.
-
-Endpoints, credentials and time-outs come from obstore's environment variables (docs/storage.md).
-"""
+"""A Store in S3, Google Cloud Storage or Azure Blob Storage, through obstore."""
 
 from __future__ import annotations
 
 import os
 import re
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
-from itertools import compress
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from functools import cache, partial
+from itertools import compress, count
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import obstore
 from obstore import exceptions
-from obstore.store import ObjectStore, from_url
 
 from anyshard import _limits
 from anyshard._errors import Code, Error, blame
-from anyshard._storage.store import Append, StoredObject
+from anyshard._storage.connection import connect
+from anyshard._storage.store import Append, StoredObject, bound
 from anyshard._threads import map_threads
 
 if TYPE_CHECKING:
-    from obstore import PutMode, UpdateVersion
-    from obstore.store import RetryConfig
+    from obstore import PutMode, UpdateVersion, WritableFile
+    from obstore.store import ObjectStore, RetryConfig
 
-RETRIES: RetryConfig | None = None  # obstore's own: 10 within 3 minutes
+Reply = TypeVar("Reply")
+
+# obstore draws each pause from up to `base` times the last, so with its own 2 they hardly grow.
+RETRIES: RetryConfig = {
+    "retry_timeout": timedelta(minutes=3),
+    "max_retries": 1000,
+    "backoff": {
+        "init_backoff": timedelta(seconds=0.1),
+        "max_backoff": timedelta(seconds=10),
+        "base": 4,
+    },
+}
 _CONDITIONAL_ATTEMPTS = 5
-_PART_BYTES = 8 * 2**20
+_SMALL_BYTES = 2**18  # sent in less than a time-out over any link
+_LEAST_PART_BYTES = 5 * 2**20
 _PARTS_AT_ONCE = 4  # for each object, and each thread writes one
-_LIST_PAGE = 1000
 _FAILURES = (exceptions.BaseError, OSError, ValueError)
-_SETTINGS = ("AWS_", "GOOGLE_", "AZURE_")
-_BAD_RANGE = re.compile(r"\b(416|range)\b")  # obstore has no exception of its own for this
+# obstore has no exceptions of their own for these.
+_BAD_RANGE = re.compile(r"\b(416|range)\b")
+_OTHER_REGION = re.compile(r"redirect without LOCATION|AuthorizationHeaderMalformed")
+_NOT_RETRIED = re.compile(r"(?!.* after \d+ retries).*HTTP error: (?!builder)", re.DOTALL)
 _MARKUP = re.compile(r"<\?xml.*?\?>|</?\w+>")
 
 
 class CloudStore:
     lookups = 16
 
-    def __init__(self, bucket: str, prefix: str) -> None:
+    def __init__(self, bucket: str, prefix: str, own: Any, upload_bytes: int) -> None:
         """`bucket` is a URL such as s3://name, and `prefix` has no slash at either end."""
-        self._bucket = bucket
         self._prefix = f"{prefix}/" if prefix else ""
-        self.location = f"{bucket}/{prefix}".rstrip("/")
-        settings = tuple(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
+        self._own = own
+        self._part_bytes = max(upload_bytes // (_PARTS_AT_ONCE + 1), _LEAST_PART_BYTES)
+        self._parts_at_once = max(upload_bytes // self._part_bytes - 1, 1)
+        self.location = bound(f"{bucket}/{prefix}".rstrip("/"), own)
         with self._reporting("", "open"):
-            self._client = _client(bucket, settings)
+            self._connection = connect(bucket, own, RETRIES)
+        self.server = self._connection.server
 
     def locate(self, key: str) -> str:
-        return f"{self.location}/{key}" if key else self.location
+        return bound(f"{self.location}/{key}", self._own) if key else self.location
 
     def read(self, key: str, limit: int) -> bytes:
-        with self._reporting(key, "read"), blame(file=self.locate(key)):
-            reply = obstore.get(self._client, self._prefix + key)
+        def get(client: ObjectStore, path: str) -> bytes:
+            reply = obstore.get(client, path)
             _limits.check("the size of the file", reply.meta["size"], limit)
             return reply.bytes().to_bytes()
+
+        with blame(file=self.locate(key)):
+            return self._request(key, "read", get)
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         length = sum(map(len, buffers))
         if not length:
             return
         try:
-            with self._reporting(key, "read"):
-                reply = obstore.get_range(
-                    self._client, self._prefix + key, start=offset, length=length
-                )
+            get = partial(obstore.get_range, start=offset, length=length)
+            reply = self._request(key, "read", get)
         except Error as error:
             # A range that starts past the end is refused, and one that only ends there is cut.
             if _BAD_RANGE.search(error.cause) and self.size(key) <= offset:
@@ -83,29 +97,33 @@ class CloudStore:
             start += len(buffer)
 
     def size(self, key: str) -> int:
-        with self._reporting(key, "read"):
-            return obstore.head(self._client, self._prefix + key)["size"]
+        return self._request(key, "read", obstore.head)["size"]
 
     @contextmanager
     def write(self, key: str) -> Iterator[Append]:
         """One request for a small object, and a multipart upload for a large one."""
-        written = 0
+        written, start = 0, b""
+        file: WritableFile | None = None
 
         def append(buffers: Sequence[memoryview]) -> None:
-            nonlocal written
-            data = b"".join(buffers)
-            with self._reporting(key, "write"):
-                file.write(data)
-            written += len(data)
+            nonlocal written, start, file
+            start = b"".join([start, *buffers])
+            written += sum(map(len, buffers))
+            if written > _SMALL_BYTES:
+                with self._reporting(key, "write"):
+                    file = file or obstore.open_writer(
+                        self._connection.uploader,
+                        self._prefix + key,
+                        buffer_size=self._part_bytes,
+                        max_concurrency=self._parts_at_once,
+                    )
+                    file.write(start)
+                start = b""
 
-        with self._reporting(key, "write"):
-            file = obstore.open_writer(
-                self._client,
-                self._prefix + key,
-                buffer_size=_PART_BYTES,
-                max_concurrency=_PARTS_AT_ONCE,
-            )
         yield append  # After a failure the file is not closed, so no half object appears.
+        if file is None:
+            self._request(key, "write", partial(obstore.put, file=start))
+            return
         try:
             with self._reporting(key, "write"):
                 file.close()
@@ -125,39 +143,63 @@ class CloudStore:
     def flush(self, others: Iterable[str] = ()) -> None:
         """An object is durable as soon as it can be seen."""
 
+    def adopt(self, key: str) -> None:
+        """As for `flush`."""
+
+    def names(self) -> list[str]:
+        return sorted({name for listed in self._top_level() for name in listed})
+
     def children(self) -> list[str] | None:
-        with self._reporting("", "list"):
-            found = obstore.list_with_delimiter(self._client, self._prefix or None)
+        folders, objects = self._top_level()
         # Some servers, such as SeaweedFS, go on listing a folder whose objects are all deleted.
-        folders = found["common_prefixes"]
         in_use = compress(folders, map_threads(self._has_objects, folders, self.lookups))
-        paths = [*in_use, *(each["path"] for each in found["objects"])]
-        names = {path[len(self._prefix) :] for path in paths if path.startswith(self._prefix)}
-        return sorted(names - {""}) or None
+        return sorted({*in_use, *objects}) or None
 
     def entries(self, prefix: str) -> Iterator[StoredObject]:
         with self._reporting(prefix, "list"):
-            for page in obstore.list(self._client, self._prefix + prefix, chunk_size=_LIST_PAGE):
+            for page in obstore.list(
+                self._connection.client, self._prefix + prefix, chunk_size=1000
+            ):
                 for each in page:
                     key = each["path"][len(self._prefix) :]
                     yield StoredObject(key, each["size"], each["last_modified"].timestamp())
 
     def delete(self, keys: Iterable[str]) -> None:
         paths = [self._prefix + key for key in keys]
-        with self._reporting("", "delete from"):
+
+        def delete_all(client: ObjectStore, _: str) -> None:
             try:
-                obstore.delete(self._client, paths)
+                obstore.delete(client, paths)
             except FileNotFoundError:  # GCS and Azure stop at an object that is already gone.
                 for path in paths:
                     with suppress(FileNotFoundError):
-                        obstore.delete(self._client, path)
+                        obstore.delete(client, path)
+
+        self._request("", "delete from", delete_all)
 
     def remove_if_empty(self) -> None:
         """A prefix without objects does not exist."""
 
+    def _top_level(self) -> tuple[list[str], list[str]]:
+        """The names of the folders, and of the objects."""
+        found = self._request(
+            "", "list", lambda client, path: obstore.list_with_delimiter(client, path or None)
+        )
+
+        def names(paths: Iterable[str]) -> list[str]:
+            inside = [path for path in paths if path.startswith(self._prefix)]
+            return list(filter(None, (path[len(self._prefix) :] for path in inside)))
+
+        return names(found["common_prefixes"]), names(each["path"] for each in found["objects"])
+
     def _has_objects(self, folder: str) -> bool:
-        with self._reporting("", "list"):
-            return any(obstore.list(self._client, folder, chunk_size=1))
+        def has_any(client: ObjectStore, path: str) -> bool:
+            try:
+                return any(obstore.list(client, path, chunk_size=1))
+            except exceptions.InvalidPathError:  # A key with two slashes in a row, say.
+                return True
+
+        return self._request(folder, "list", has_any)
 
     def _put_if(self, key: str, expected: bytes | None, data: bytes) -> bool:
         """Write `data` if the object holds `expected`, where None stands for no object.
@@ -167,35 +209,60 @@ class CloudStore:
         """
         failure = None
         mode: PutMode = "create"
+        connection, deadline = self._connection, self._deadline()
         for attempt in range(_CONDITIONAL_ATTEMPTS + 1):
             if attempt or expected is not None:
                 found, mode = self._current(key, max(len(data), len(expected or b"")))
                 if found != expected:
                     return found == data
-            if attempt < _CONDITIONAL_ATTEMPTS:
-                time.sleep(0.02 * (2**attempt - 1))
-                try:
-                    with self._reporting(key, "write"):
-                        obstore.put(self._client, self._prefix + key, data, mode=mode)
-                    return True
-                except Error as error:
-                    failure = error
+            if attempt == _CONDITIONAL_ATTEMPTS or (failure and time.monotonic() > deadline):
+                break
+            time.sleep(0.02 * (2**attempt - 1))
+            client = connection.uploader if len(data) > _SMALL_BYTES else connection.client
+            try:
+                with self._reporting(key, "write"):
+                    obstore.put(client, self._prefix + key, data, mode=mode)
+                return True
+            except Error as error:
+                failure = error
         assert failure is not None
         raise failure
 
     def _current(self, key: str, most: int) -> tuple[bytes | None, PutMode]:
         """The object (no bytes if it has over `most`), and the mode that replaces only that."""
-        with self._reporting(key, "read"):
+
+        def get(client: ObjectStore, path: str) -> tuple[bytes | None, PutMode]:
             try:
-                reply = obstore.get(self._client, self._prefix + key)
+                reply = obstore.get(client, path)
             except FileNotFoundError:
                 return None, "create"
             meta = reply.meta
-            data = reply.bytes().to_bytes() if meta["size"] <= most else b""
-        version: UpdateVersion = {"e_tag": meta["e_tag"]}
-        if meta["version"] is not None:
-            version["version"] = meta["version"]
-        return data, version
+            version: UpdateVersion = {"e_tag": meta["e_tag"]}
+            if meta["version"] is not None:
+                version["version"] = meta["version"]
+            return reply.bytes().to_bytes() if meta["size"] <= most else b"", version
+
+        return self._request(key, "read", get)
+
+    def _request(self, key: str, action: str, send: Callable[[ObjectStore, str], Reply]) -> Reply:
+        """A request that may safely be repeated, as obstore does not know of a bulk delete."""
+        connection, deadline = self._connection, self._deadline()
+        with self._reporting(key, action):
+            for attempt in count():
+                try:
+                    return send(connection.client, self._prefix + key)
+                except exceptions.GenericError as error:
+                    said = _message(error)
+                    if not attempt and _OTHER_REGION.search(said) and connection.follow_region():
+                        continue
+                    is_over = attempt >= connection.retries["max_retries"]
+                    if is_over or time.monotonic() > deadline or not _NOT_RETRIED.match(said):
+                        raise
+                time.sleep(min(0.02 * 2 ** min(attempt, 9), 10))
+        raise AssertionError
+
+    def _deadline(self) -> float:
+        return time.monotonic() + self._connection.retries["retry_timeout"].total_seconds()
 
     @contextmanager
     def _reporting(self, key: str, action: str) -> Iterator[None]:
@@ -208,7 +275,7 @@ class CloudStore:
             if action == "read" and isinstance(error, FileNotFoundError):  # CORE-3
                 file = self.locate(key)
                 raise Error(Code.MISSING_OBJECT, "the file is missing", file=file) from None
-            words = _MARKUP.sub(" ", str(error).partition("\n\nDebug source")[0]).split()
+            words = _MARKUP.sub(" ", _message(error)).split()
             cause = f"cannot {action} it: {' '.join(words):.600}"
             raise Error(Code.STORAGE, cause, file=self.locate(key)) from error
 
@@ -222,7 +289,5 @@ def _first_process() -> int:
     return os.getpid()
 
 
-@lru_cache(maxsize=16)
-def _client(bucket: str, _settings: object) -> ObjectStore:
-    """Shared, with its connections and credentials, while the environment is the same."""
-    return from_url(bucket, retry_config=RETRIES)
+def _message(error: Exception) -> str:
+    return str(error).partition("\n\nDebug source")[0]

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
-from anyshard._errors import Code, Error
+from anyshard import _limits
+from anyshard._errors import Code, Error, blame
+from anyshard._storage.versions import watcher
 
 _MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
@@ -57,8 +61,17 @@ def read_into(path: str, offset: int, buffers: Sequence[memoryview]) -> None:
             size = _regular_size(descriptor, path)
             if not _transfer(lambda some, at: os.preadv(descriptor, some, offset + at), buffers):
                 raise Error(Code.CORRUPT, f"the file is cut short, at {size:,} bytes", file=path)
+            if versions := watcher.get():  # Again, since a write in place may have begun meanwhile.
+                versions.note(path, os.fstat(descriptor))
         finally:
             os.close(descriptor)
+
+
+def read_small(path: str, limit: int) -> bytes:
+    with opened(path) as (descriptor, size), blame(file=path):
+        _limits.check("the size of the file", size, limit)
+        with open(descriptor, "rb", closefd=False) as file:
+            return file.read(size)
 
 
 def write_all(descriptor: int, buffers: Sequence[memoryview]) -> None:
@@ -66,10 +79,18 @@ def write_all(descriptor: int, buffers: Sequence[memoryview]) -> None:
         raise OSError(errno.EIO, "the write made no progress")
 
 
+def sync(descriptor: int) -> None:
+    if sys.platform == "darwin":  # Its fsync leaves the data in the drive's cache.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def sync_directory(path: str) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Some network file systems.
             raise
@@ -81,6 +102,8 @@ def _regular_size(descriptor: int, path: str) -> int:
     status = os.fstat(descriptor)
     if not stat.S_ISREG(status.st_mode):
         raise Error(Code.MISSING_OBJECT, "it is not a regular file", file=path)
+    if versions := watcher.get():
+        versions.note(path, status)
     return status.st_size
 
 

@@ -3,40 +3,43 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import os
 import secrets
+import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import groupby
 
-from anyshard import _limits
-from anyshard._errors import Code, Error, blame
+from anyshard._errors import Code, Error
 from anyshard._storage import files
 from anyshard._storage.files import storage_errors
+from anyshard._storage.locks import lock_beside
+from anyshard._storage.mounts import NETWORK_LOOKUPS, is_on_network, look_up
 from anyshard._storage.store import Append, StoredObject
+from anyshard._threads import map_threads
 
-_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
-_NO_LOCKS = (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS, errno.EBADF)
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_CANNOT_COMMIT = (
+    "this file system cannot rename a file, which a commit needs; if it is a mounted bucket, give"
+    " the bucket's URL instead"
+)
 
 
 class LocalStore:
-    lookups = 1
+    server = ""
 
     def __init__(self, location: str, *, fsync: bool = True) -> None:
         self.location = location
         self._fsync = fsync
         self._unsynced_folders: set[str] = set()
+        self.lookups = NETWORK_LOOKUPS if is_on_network(location) else 1
 
     def locate(self, key: str) -> str:
         return os.path.join(self.location, key)
 
     def read(self, key: str, limit: int) -> bytes:
-        path = self.locate(key)
-        with files.opened(path) as (descriptor, size), blame(file=path):
-            _limits.check("the size of the file", size, limit)
-            with open(descriptor, "rb", closefd=False) as file:
-                return file.read(size)
+        return files.read_small(self.locate(key), limit)
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         files.read_into(self.locate(key), offset, buffers)
@@ -63,7 +66,7 @@ class LocalStore:
                 except FileExistsError:
                     return False
                 except OSError as error:
-                    if error.errno not in _NO_LINKS:
+                    if error.errno not in _UNSUPPORTED:
                         raise
                     return _rename_if(staged, path, None)
         return True
@@ -77,10 +80,17 @@ class LocalStore:
         for key in others:  # A created object's content is durable before its name appears.
             self._will_sync(os.path.dirname(self.locate(key)))
         folders, self._unsynced_folders = self._unsynced_folders, set()
-        for folder in sorted(folders if self._fsync else (), reverse=True):
-            # A folder may have been emptied and removed, or be above the checkpoint and unreadable.
-            with storage_errors(folder, "sync"), suppress(FileNotFoundError, PermissionError):
-                files.sync_directory(folder)
+        if self._fsync:
+            map_threads(_sync_folder, sorted(folders, reverse=True), self.lookups)
+
+    def adopt(self, key: str) -> None:
+        self._will_sync(os.path.dirname(path := self.locate(key)))
+        if self._fsync:
+            with files.opened(path) as (descriptor, _):
+                files.sync(descriptor)
+
+    def names(self) -> list[str]:
+        return self.children() or []
 
     def children(self) -> list[str] | None:
         with storage_errors(self.location, "list"):
@@ -96,40 +106,63 @@ class LocalStore:
                 ) from None
 
     def entries(self, prefix: str) -> Iterator[StoredObject]:
-        folders = [] if os.path.islink(self.locate(prefix)) else [prefix]
-        if folders and os.path.isfile(self.locate(prefix)):  # A temporary file, for gc to age.
-            with suppress(FileNotFoundError):
-                status = os.stat(self.locate(prefix))
-                yield StoredObject(prefix, status.st_size, status.st_mtime)
-        while folders:
-            folder = folders.pop()
-            path = self.locate(folder)
-            with storage_errors(path, "list"), suppress(FileNotFoundError, NotADirectoryError):
-                for child in list(os.scandir(path)):
-                    if child.is_dir(follow_symlinks=False):
-                        folders.append(f"{folder}/{child.name}")
-                        continue
-                    with suppress(FileNotFoundError):
-                        status = child.stat()
-                        yield StoredObject(
-                            f"{folder}/{child.name}", status.st_size, status.st_mtime
-                        )
+        """A level of folders at a time, so that calls to a server can overlap."""
+        level = [] if os.path.islink(self.locate(prefix)) else [(prefix, 0.0)]
+        while level:
+            statuses = look_up(self._status, [key for key, _ in level], self.lookups)
+            folders = []
+            for (key, around), status in zip(level, statuses, strict=True):
+                if status is not None and stat.S_ISDIR(status.st_mode):
+                    folders.append((key, max(around, status.st_mtime)))
+                elif status is not None:
+                    yield StoredObject(key, status.st_size, max(around, status.st_mtime))
+            listings = look_up(self._listing, [key for key, _ in folders], self.lookups)
+            level = [
+                (f"{key}/{name}", modified)
+                for (key, modified), names in zip(folders, listings, strict=True)
+                for name in names
+            ]
 
     def delete(self, keys: Iterable[str]) -> None:
-        folders = set()
-        for key in keys:
+        def unlink(key: str) -> None:
             with storage_errors(self.locate(key), "delete"), suppress(FileNotFoundError):
                 os.unlink(self.locate(key))
-            while key := os.path.dirname(key):
-                folders.add(key)
-        self._unsynced_folders.update([self.location, *map(self.locate, folders)])
-        for folder in sorted(folders, reverse=True):
+
+        def remove_folder(key: str) -> None:
             with suppress(OSError):  # It holds something else.
-                os.rmdir(self.locate(folder))
+                os.rmdir(self.locate(key))
+
+        folders = set()
+        for _, alike in groupby(keys, _depth):  # A caller orders its keys by depth (GC-2).
+            map_threads(unlink, some := list(alike), self.lookups)
+            for key in some:
+                while key := os.path.dirname(key):
+                    folders.add(key)
+        self._unsynced_folders.update([self.location, *map(self.locate, folders)])
+        for _, alike in groupby(sorted(folders, key=_depth, reverse=True), _depth):
+            map_threads(remove_folder, sorted(alike), self.lookups)
 
     def remove_if_empty(self) -> None:
         with suppress(OSError):
             os.rmdir(self.location)
+
+    def _status(self, key: str) -> os.stat_result | None:
+        """A link stands for the file that it leads to, but never for a folder."""
+        path = self.locate(key)
+        with storage_errors(path, "list"), suppress(FileNotFoundError, NotADirectoryError):
+            status = os.lstat(path)
+            return (
+                os.stat(path)
+                if stat.S_ISLNK(status.st_mode) and not os.path.isdir(path)
+                else status
+            )
+        return None
+
+    def _listing(self, key: str) -> list[str]:
+        path = self.locate(key)
+        with storage_errors(path, "list"), suppress(FileNotFoundError, NotADirectoryError):
+            return os.listdir(path)
+        return []
 
     @contextmanager
     def _new_file(self, path: str) -> Iterator[Append]:
@@ -139,7 +172,7 @@ class LocalStore:
         try:
             yield partial(files.write_all, descriptor)
             if self._fsync:
-                os.fsync(descriptor)
+                files.sync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -176,22 +209,27 @@ def _open_new(path: str) -> int:
 
 
 def _rename_if(staged: str, path: str, expected: bytes | None) -> bool:
-    """Compare and rename under a lock on the folder, where the file system has locks."""
-    folder = os.open(os.path.dirname(path), os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
-        except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                raise
+    """Compare and rename under a lock, where the file system has locks."""
+    with lock_beside(path):
         current = None
         with suppress(FileNotFoundError), open(path, "rb") as file:
             current = file.read(len(expected or b"") + 1)
         if current != expected:
             return False
-        os.replace(staged, path)
+        try:
+            os.replace(staged, path)
+        except OSError as error:
+            if error.errno in _UNSUPPORTED and expected is None:
+                raise Error(Code.STORAGE, _CANNOT_COMMIT, file=path) from error
+            raise
         return True
-    finally:
-        with suppress(OSError):  # Closing would not unlock it if the process has forked since.
-            fcntl.flock(folder, fcntl.LOCK_UN)
-        os.close(folder)
+
+
+def _sync_folder(folder: str) -> None:
+    # It may have been emptied and removed, or be above the checkpoint and unreadable.
+    with storage_errors(folder, "sync"), suppress(FileNotFoundError, PermissionError):
+        files.sync_directory(folder)
+
+
+def _depth(key: str) -> int:
+    return key.count("/")

@@ -5,12 +5,22 @@ from __future__ import annotations
 import os
 import posixpath
 import re
+from typing import Any, Protocol
 
 from anyshard._errors import Code, Error
+from anyshard._storage.files import storage_errors
 from anyshard._storage.local import LocalStore
-from anyshard._storage.store import Store
+from anyshard._storage.store import UPLOAD_BYTES, Store, bound
 
-Location = str | os.PathLike[str]
+
+class OwnStore(Protocol):
+    """obstore's S3Store, GCSStore or AzureStore, whose prefix is the path."""
+
+    @property
+    def retry_config(self) -> Any: ...
+
+
+Location = str | os.PathLike[str] | OwnStore
 
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*://")
 _CLOUD_URL = re.compile(r"((?:s3|gs|az)://[A-Za-z0-9$][A-Za-z0-9._-]*)(?:/([^\x00-\x1f\x7f]*))?")
@@ -32,10 +42,19 @@ def local_path(location: Location) -> str:
         cause = "this looks like a URL that lost a slash in a pathlib.Path; pass it as a str"
         raise Error(Code.INVALID_ARGUMENT, cause, file=path)
     path = os.path.expanduser(path)
-    return (path if os.path.isabs(path) else os.path.join(os.getcwd(), path)).rstrip("/") or "/"
+    if not os.path.isabs(path):
+        with storage_errors(path, "find the working directory for"):
+            path = os.path.join(os.getcwd(), path)
+    return path.rstrip("/") or "/"
 
 
-def open_store(location: Location, *, fsync: bool = True) -> Store:
+def open_store(
+    location: Location, *, fsync: bool = True, upload_bytes: int = UPLOAD_BYTES
+) -> Store:
+    if type(location).__module__.startswith("obstore"):
+        from anyshard._storage.connection import url_of
+
+        location = url_of(location)
     if not is_url(location):
         return LocalStore(local_path(location), fsync=fsync)
     bucket, prefix = _split(str(location))
@@ -44,19 +63,21 @@ def open_store(location: Location, *, fsync: bool = True) -> Store:
     except ModuleNotFoundError as error:
         cause = "object stores need obstore: pip install 'anyshard[cloud]'"
         raise Error(Code.STORAGE, cause, file=str(location)) from error
-    return CloudStore(bucket, prefix)
+    return CloudStore(bucket, prefix, getattr(location, "own", None), upload_bytes)
 
 
 def relative_locator(start: Store, target: Store) -> str | None:
     """How a checkpoint in `start` names its base in `target`, if a relative path can."""
     (bucket, here), (other_bucket, there) = _place(start), _place(target)
-    return posixpath.relpath(there, here) if bucket == other_bucket else None
+    is_near = (bucket, start.server) == (other_bucket, target.server)
+    return posixpath.relpath(there, here) if is_near else None
 
 
 def follow_locator(start: Store, locator: str) -> str:
     """Whatever the locator says, the result is on the same file system or in the same bucket."""
     bucket, here = _place(start)
-    return bucket + posixpath.normpath(posixpath.join(here, locator))
+    place = bucket + posixpath.normpath(posixpath.join(here, locator))
+    return bound(place, getattr(start.location, "own", None))
 
 
 def _place(store: Store) -> tuple[str, str]:

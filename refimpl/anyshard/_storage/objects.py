@@ -9,6 +9,7 @@ import numpy as np
 
 from anyshard._documents import keys
 from anyshard._documents.arrays import ArrayMetadata
+from anyshard._documents.envelope import IS_LFS_POINTER, LFS_POINTER
 from anyshard._documents.part import ArrayEntry
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error, blame
@@ -24,24 +25,35 @@ from anyshard._storage.store import Store
 
 _SLOT = np.dtype("<u8")
 _ABSENT = 2**64 - 1
+_LONG_COPY_BYTES = 2**15
 _APPEND_BYTES = 2**19  # Written while their CRC has left them in the core's cache.
 
 
 def write_object(
-    store: Store, key: str, metadata: ArrayMetadata, batches: Iterable[Sequence[memoryview]]
+    store: Store,
+    key: str,
+    metadata: ArrayMetadata,
+    batches: Iterable[Sequence[memoryview]],
+    *,
+    may_change: bool = False,
 ) -> tuple[int, list[int]]:
     """Write one object, and return its size and its chunks' payload CRCs.
 
-    Each batch is a whole number of chunks, but for the last of the array.
+    Each batch is a whole number of chunks, but for the last of the array. Where its buffers
+    `may_change`, each chunk is copied first, so that the bytes written are those checksummed.
     """
     compressor = _compressor(metadata)
     slots = np.full((metadata.chunks_per_object, 2), _ABSENT, _SLOT)
     crcs: list[int] = []
     size = appended = 0
+    copies = np.empty(may_change * (_APPEND_BYTES + metadata.chunk_bytes), np.uint8)
     with store.write(key) as append:
         for batch in batches:
             encoded: list[memoryview] = []
             for chunk in _chunks(batch, metadata.chunk_bytes):
+                if may_change:
+                    at = 0 if compressor else size - appended
+                    chunk = [_joined(chunk, copies[at : at + metadata.chunk_bytes])]
                 stored_crc = payload_crc = crc32c(chunk)
                 nbytes = metadata.chunk_bytes
                 if compressor:
@@ -87,15 +99,17 @@ class ArrayReader:
         number = chunk // self.metadata.chunks_per_object
         return self._store.locate(keys.array_object(self._group, self._entry.name, number))
 
+    def crc_of(self, chunk: int) -> int:
+        return int(self._crcs[chunk])
+
+    def read_unchecked(self, chunk: int, start: int, buffer: memoryview) -> None:
+        """Some of a chunk's stored bytes."""
+        key, slots = self._stored_at(range(chunk, chunk + 1))
+        self._store.read_into(key, slots[0][0] + start, [buffer])
+
     def read(self, chunks: range, buffers: Sequence[memoryview], *, verify: bool) -> None:
         """Fill `buffers`, end to end, with adjacent chunks of one object."""
-        number, first = divmod(chunks.start, self.metadata.chunks_per_object)
-        key = keys.array_object(self._group, self._entry.name, number)
-        if number not in self._slots:
-            with self._locks.setdefault(number, Lock()), blame(file=self._store.locate(key)):
-                if number not in self._slots:
-                    self._slots[number] = self._read_slots(key, number)
-        slots = self._slots[number][first : first + len(chunks)].tolist()
+        key, slots = self._stored_at(chunks)
         payloads = _chunks(buffers, self.metadata.chunk_bytes)
         if self._compressor:
             bodies = [[memoryview(bytearray(nbytes - CRC_BYTES))] for _, nbytes in slots]
@@ -113,6 +127,16 @@ class ArrayReader:
                 damaged = DamagedChunk(error.code, cause, file=self._store.locate(key))
                 damaged.chunk = chunk
                 raise damaged from None
+
+    def _stored_at(self, chunks: range) -> tuple[str, list[list[int]]]:
+        """The key of the chunks' object, and each one's offset and length in it."""
+        number, first = divmod(chunks.start, self.metadata.chunks_per_object)
+        key = keys.array_object(self._group, self._entry.name, number)
+        if number not in self._slots:
+            with self._locks.setdefault(number, Lock()), blame(file=self._store.locate(key)):
+                if number not in self._slots:
+                    self._slots[number] = self._read_slots(key, number)
+        return key, self._slots[number][first : first + len(chunks)].tolist()
 
     def _intact(
         self, buffers: Sequence[memoryview], trailers: list[int], expected: list[int]
@@ -159,7 +183,7 @@ class ArrayReader:
             )
             self._compressor.decompress(body[0], chunk)
             if len(payload) > 1:
-                _spread(chunk, payload)
+                spread(chunk, payload)
         if verify and (crc32c(payload) if self._compressor else trailer) != expected:  # CORE-4
             raise Error(
                 Code.CORRUPT, "it belongs to another place or save: its CRC is not the index's"
@@ -169,6 +193,8 @@ class ArrayReader:
         """The shard index: each chunk's offset and length in the object."""
         size, recorded = self._store.size(key), self._entry.objects[number]
         if size != recorded:  # CORE-3
+            if size < 1024 and self._store.read(key, 1024).startswith(LFS_POINTER):
+                raise Error(Code.CORRUPT, IS_LFS_POINTER)
             raise Error(Code.CORRUPT, f"the file has {size:,} bytes, but {recorded:,} were written")
         slots = np.empty((self.metadata.chunks_per_object, 2), _SLOT)
         table, trailer = slots.data.cast("B"), memoryview(bytearray(CRC_BYTES))
@@ -210,7 +236,18 @@ def _chunks(buffers: Sequence[memoryview], chunk_bytes: int) -> list[list[memory
     return chunks
 
 
-def _spread(data: memoryview, buffers: list[memoryview]) -> None:
+def _joined(buffers: list[memoryview], target: Array) -> memoryview:
+    at, view = 0, target.data
+    for buffer in buffers:
+        if len(buffer) < _LONG_COPY_BYTES:
+            view[at : at + len(buffer)] = buffer
+        else:  # NumPy takes longer to start, and lets go of the GIL.
+            target[at : at + len(buffer)] = np.asarray(buffer)
+        at += len(buffer)
+    return view
+
+
+def spread(data: memoryview, buffers: Sequence[memoryview]) -> None:
     start = 0
     for buffer in buffers:
         buffer[:] = data[start : start + len(buffer)]

@@ -4,17 +4,37 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from anyshard._threads import thread_count
 
 Append = Callable[[Sequence[memoryview]], None]
 
 
+UPLOAD_BYTES = 40 * 2**20  # what one upload to a bucket holds, unless a budget says less
+LEAST_UPLOAD_BYTES = 10 * 2**20  # S3's smallest part, filling while another is sent
+
+
+class BoundUrl(str):
+    """A URL that carries the caller's own obstore store, so that it is reached the same way."""
+
+    own: Any
+
+    @classmethod
+    def of(cls, url: str, own: Any) -> BoundUrl:
+        made = cls(url)
+        made.own = own
+        return made
+
+
+def bound(url: str, own: Any) -> str:
+    return url if own is None else BoundUrl.of(url, own)
+
+
 class StoredObject(NamedTuple):
     key: str
     size: int
-    modified: float
+    modified: float  # or that of a folder around it, which tells of a copy that keeps files' times
 
 
 class Store(Protocol):
@@ -25,6 +45,7 @@ class Store(Protocol):
     """
 
     location: str
+    server: str  # tells apart two buckets of one name
     lookups: int  # how many requests are worth having in flight; 1 where there is no latency
 
     def locate(self, key: str) -> str:
@@ -52,6 +73,12 @@ class Store(Protocol):
 
     def flush(self, others: Iterable[str] = ()) -> None:
         """Make every change so far survive a power cut, and the creation of `others` by others."""
+
+    def adopt(self, key: str) -> None:
+        """Make the content durable of an object whose writer may have died before it did so."""
+
+    def names(self) -> list[str]:
+        """As `children`, with one request, but it may name folders that have been emptied."""
 
     def children(self) -> list[str] | None:
         """The names at the top level, or None if the location does not exist."""

@@ -1,23 +1,35 @@
-"""Stream any Source into a new checkpoint, one rank at a time, within a memory budget."""
+"""Stream any Source into a new checkpoint, within a memory budget."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import Catalog, Explicit, check_catalog
+from anyshard._errors import option
 from anyshard._layout.holders import replica_number
+from anyshard._layout.integers import ceil_div
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Region
 from anyshard._layout.view import view_on_rank
-from anyshard._options import Meter, Progress, WriteSettings, within_budget
+from anyshard._options import (
+    LEAST_BATCH_BYTES,
+    Meter,
+    Progress,
+    WriteSettings,
+    parse_size,
+    within_budget,
+)
 from anyshard._sources.source import Source
-from anyshard._storage.store import Store
+from anyshard._storage.locations import is_url, open_store
+from anyshard._storage.store import LEAST_UPLOAD_BYTES, UPLOAD_BYTES, Store
+from anyshard._threads import map_threads
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import Inheritance
-from anyshard._write.packing import Piece
+from anyshard._write.packing import LEAST_OBJECT_BYTES, Piece
 from anyshard._write.part_writer import PartContent, Receipt, declare, write_part
 from anyshard._write.replicas import spread_over_replicas
 
@@ -25,6 +37,7 @@ from anyshard._write.replicas import spread_over_replicas
 @dataclass(frozen=True, eq=False)
 class _SourceFeed:
     source: Source
+    may_change = False
 
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
         scratch = Scratch()
@@ -40,9 +53,9 @@ class Conversion:
     def __init__(
         self, source: Source, catalog: Catalog, settings: WriteSettings, max_memory: int | str
     ) -> None:
-        threads, batch_bytes = within_budget(max_memory, settings.threads, settings.chunk_bytes)
-        self._source = source
-        self._settings = replace(settings, threads=threads, batch_bytes=batch_bytes)
+        within_budget(max_memory, settings.threads, settings.chunk_bytes)  # Refuses too little.
+        self._source, self._settings = source, settings
+        self._budget = parse_size(max_memory, option("max_memory"))
         self._regions: defaultdict[tuple[str, int], list[Region]] = defaultdict(list)
         stored = {}
         for name, info in catalog.tensors.items():
@@ -60,7 +73,20 @@ class Conversion:
     def nbytes(self) -> int:
         return sum(info.nbytes for info in self.catalog.tensors.values())
 
-    def write_rank(self, store: Store, save_id: str, rank: int, meter: Meter) -> Receipt:
+    def ranks_at_once(self, store: Store, count: int) -> int:
+        """Small parts have too few files to keep the threads busy, so they go side by side."""
+        threads = self._fitted(store)[0].threads
+        files = ceil_div(self.nbytes // self.catalog.world_size + 1, LEAST_OBJECT_BYTES)
+        return max(min(count, threads // files), 1)
+
+    def write_rank(
+        self, store: Store, save_id: str, rank: int, meter: Meter, at_once: int = 1
+    ) -> Receipt:
+        """With its share of the threads and memory, where ranks are written `at_once`."""
+        settings, upload_bytes = self._fitted(store)
+        settings = replace(settings, threads=settings.threads // at_once)
+        # A store of its own, since a flush answers only for what the one store has written.
+        store = open_store(store.location, fsync=settings.fsync, upload_bytes=upload_bytes)
         feed = _SourceFeed(self._source)
         pieces = []
         for name, info in self.catalog.tensors.items():
@@ -74,7 +100,7 @@ class Conversion:
         value_ranks = range(rank, self.catalog.value_ranks, self.catalog.world_size)  # RES-4
         values = {each: found for each in value_ranks if (found := self._source.rank_values(each))}
         content = PartContent(rank, self.declaration, pieces, {}, values)
-        return write_part(store, save_id, content, self._settings, meter)
+        return write_part(store, save_id, content, settings, meter)
 
     def write(
         self,
@@ -88,6 +114,22 @@ class Conversion:
         meter = Meter(progress, self.nbytes)
         with new_save(store, overwrite=overwrite) as save_id:
             ranks = range(self.catalog.world_size)
-            receipts = [self.write_rank(store, save_id, rank, meter) for rank in ranks]
+            at_once = self.ranks_at_once(store, len(ranks))
+            write = partial(self.write_rank, store, save_id, meter=meter, at_once=at_once)
+            receipts = map_threads(write, ranks, at_once)
             commit_save(store, save_id, receipts, inheritance, overwrite=overwrite)
         return save_id
+
+    def _fitted(self, store: Store) -> tuple[WriteSettings, int]:
+        """The settings that keep to the budget, and what each thread's upload may hold of it."""
+        settings, budget, upload_bytes = self._settings, self._budget, 0
+        threads, least = settings.threads, 4 * max(settings.chunk_bytes, LEAST_BATCH_BYTES)
+        if is_url(store.location):
+            threads = max(min(threads, budget // (2 * LEAST_UPLOAD_BYTES)), 1)
+            upload_bytes = min(budget // (2 * threads), UPLOAD_BYTES)
+            budget = max(budget - threads * upload_bytes, least)
+            if upload_bytes < LEAST_UPLOAD_BYTES:  # No room for parts: each object goes whole.
+                most = min(settings.object_bytes or upload_bytes, upload_bytes)
+                settings = replace(settings, object_bytes=most)
+        threads, batch_bytes = within_budget(budget, threads, settings.chunk_bytes)
+        return replace(settings, threads=threads, batch_bytes=batch_bytes), upload_bytes

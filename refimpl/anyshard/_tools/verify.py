@@ -78,6 +78,16 @@ def verify(
     findings.conclude()
 
 
+def faults_of(reader: SaveReader, threads: int | None, meter: Meter) -> list[Error]:
+    """All that is wrong with one save, leaving its base aside."""
+    findings = _Findings()
+    audit = _Audit(reader, findings)
+    audit.check_explicit_regions()
+    audit.check_parts(audit.ranks)
+    audit.check_data(threads, meter)
+    return list(findings.problems.values())
+
+
 class _VerifyTask(NamedTuple):
     save: PinnedSave
     ranks: range

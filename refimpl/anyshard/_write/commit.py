@@ -8,7 +8,14 @@ from contextlib import contextmanager, suppress
 from anyshard._documents import keys
 from anyshard._documents.catalog import check_catalog
 from anyshard._documents.envelope import parsing, sha256
-from anyshard._documents.manifest import BASE, Manifest, Root, is_tombstone, replaced_by
+from anyshard._documents.manifest import (
+    BASE,
+    Manifest,
+    Root,
+    is_tombstone,
+    replaced_by,
+    sized_unlike,
+)
 from anyshard._errors import Advice, Code, Error, Hint, advise, list_some, option
 from anyshard._read.documents import current_root, is_save, read_if_present
 from anyshard._storage.locations import Location, open_store
@@ -81,6 +88,8 @@ def commit_save(
         catalog, features = inheritance.added_to(catalog), features | {BASE}
     check_catalog(catalog)  # COM-11
     base = inheritance.base if inheritance else None
+    if inheritance is not None and not is_committed:
+        inheritance.secure(store)
     manifest = Manifest(save_id, catalog, part_digests, replaces or None, base).encode()
     if not store.create(key, manifest) and read_if_present(store, key) != manifest:  # COM-7
         raise _lost(store, f"gc or a different commit has claimed save {save_id}")
@@ -91,7 +100,8 @@ def commit_save(
     store.flush(() if receipts else [keys.part(save_id, rank) for rank in range(len(part_digests))])
 
     if not is_committed:
-        _publish(store, Root(save_id, sha256(manifest), features).encode(), old_bytes, overwrite)
+        root = Root(save_id, sha256(manifest), features).encode()
+        publish(store, sized_unlike(root, old_bytes), old_bytes, overwrite)
     store.flush([keys.ROOT])
     with suppress(Error):  # The commit stands, and gc clears what is left.
         if old is not None and not is_committed:  # COM-10
@@ -127,7 +137,7 @@ def new_save(store: Store, *, overwrite: bool) -> Iterator[str]:
         raise
 
 
-def _publish(store: Store, root: bytes, old: bytes | None, overwrite: bool) -> None:  # COM-7
+def publish(store: Store, root: bytes, old: bytes | None, overwrite: bool) -> None:  # COM-7
     done = store.create(keys.ROOT, root) if old is None else store.swap(keys.ROOT, old, root)
     if not done and read_if_present(store, keys.ROOT) != root:
         raise _lost(store, "another save was committed first") if overwrite else _occupied(store)

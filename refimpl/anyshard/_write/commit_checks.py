@@ -22,6 +22,7 @@ from anyshard._layout.layout import Layout
 from anyshard._layout.view import view_on_rank
 from anyshard._read.documents import read_declaration
 from anyshard._read.part_reader import PartReader
+from anyshard._read.save_reader import SaveReader
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
 from anyshard._write.part_writer import Receipt
@@ -70,6 +71,8 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
         for part in parts:
             needed += _checked_objects(store, part, sizes)
         readers = [PartReader(store, part) for part in parts]
+        if any(isinstance(info.layout, Explicit) for info in catalog.tensors.values()):
+            map_threads(PartReader.index, readers, store.lookups)
         for info in catalog.tensors.values():
             with blame(tensor=info.name):
                 if isinstance(info.layout, Explicit):
@@ -80,6 +83,17 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
         catalog = replace(catalog, value_ranks=0)
     features = frozenset[str]().union(*(each.features for each in declarations))
     return Assembly(catalog, digests, features, frozenset(needed))
+
+
+def objects_of(reader: SaveReader) -> dict[str, int]:
+    """The size of each object below a committed manifest. It fails if one is absent or cut."""
+    store, save_id = reader.store, reader.root.save_id
+    sizes = {entry.key: entry.size for entry in store.entries(save_id)}
+    needed = []
+    for each in map_threads(reader.part, range(reader.catalog.world_size), store.lookups):
+        needed += [keys.declaration(save_id, each.part.declaration)]
+        needed += _checked_objects(store, each.part, sizes)
+    return {key: sizes.get(key) or store.size(key) for key in dict.fromkeys(needed)}
 
 
 def _check_ranks(ranks: list[int], world_sizes: set[int]) -> None:

@@ -5,19 +5,42 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from anyshard._documents import keys
 from anyshard._documents.catalog import Catalog, TensorInfo, as_names
+from anyshard._documents.envelope import sha256
 from anyshard._documents.manifest import Base
 from anyshard._errors import Code, Error
+from anyshard._read.documents import read_if_present
 from anyshard._read.save_reader import SaveReader
 from anyshard._state.names import require_tensor
 from anyshard._storage.locations import Location, open_store, relative_locator
 from anyshard._storage.store import Store
+from anyshard._write.dependents import leave_note
 
 
 @dataclass(frozen=True)
 class Inheritance:
     base: Base
     tensors: tuple[TensorInfo, ...]
+    reader: SaveReader
+    leaves_note: bool = True
+
+    @classmethod
+    def of(cls, base: SaveReader, store: Store, tensors: tuple[TensorInfo, ...]) -> Inheritance:
+        """For a delta in `store`."""
+        locator = relative_locator(store, base.store)
+        if locator == ".":
+            cause = "a delta cannot replace its own base"
+            raise Error(Code.INVALID_ARGUMENT, cause, file=store.location)
+        return cls(Base(base.root.manifest_sha256, locator), tensors, base)
+
+    def secure(self, store: Store) -> None:
+        """Just before the commit: see that the base is still there, and tell it of the delta."""
+        manifest = read_if_present(self.reader.store, keys.manifest(self.reader.root.save_id))
+        if manifest is None or sha256(manifest) != self.base.manifest_sha256:
+            raise replaced_meanwhile(self.reader.store.location)
+        if self.leaves_note:
+            leave_note(self.reader, store)
 
     def added_to(self, catalog: Catalog) -> Catalog:
         """`catalog`, and the inherited tensors under those of their names that it leaves free."""
@@ -39,10 +62,7 @@ def inherit_from(
         if names is not None:
             raise Error(Code.INVALID_ARGUMENT, "inherit= needs base=")
         return None
-    reader = SaveReader(open_store(base))
-    if reader.manifest.base is not None:  # MOD-8
-        cause = "it is a delta itself, so it cannot be a base; materialize it first"
-        raise Error(Code.BASE_MISMATCH, cause, file=reader.store.location)
+    reader = open_as_base(base)
     if names is None:  # The optimizer state of another run is not this run's.
         tensors = [info for info in reader.catalog.tensors.values() if info.parameter is None]
     else:
@@ -52,14 +72,17 @@ def inherit_from(
         ]
     # Whatever the base's run trained, this one has left unchanged.
     frozen = [replace(info, trainable=False) if info.trainable else info for info in tensors]
-    return Inheritance(pin(reader, store), tuple(frozen))
+    return Inheritance.of(reader, store, tuple(frozen))
 
 
-def pin(base: SaveReader, store: Store) -> Base:
-    """How a delta in `store` refers to `base`."""
-    locator = relative_locator(store, base.store)
-    if locator == ".":
-        raise Error(
-            Code.INVALID_ARGUMENT, "a delta cannot replace its own base", file=store.location
-        )
-    return Base(base.root.manifest_sha256, locator)
+def open_as_base(base: Location) -> SaveReader:
+    reader = SaveReader(open_store(base))
+    if reader.manifest.base is not None:  # MOD-8
+        cause = "it is a delta itself, so it cannot be a base; materialize it first"
+        raise Error(Code.BASE_MISMATCH, cause, file=reader.store.location)
+    return reader
+
+
+def replaced_meanwhile(base: str) -> Error:
+    cause = "the base was replaced or removed while the delta was being saved"
+    return Error(Code.BASE_MISMATCH, cause, file=base)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import re
 import time
 from typing import NamedTuple
@@ -9,10 +10,11 @@ from typing import NamedTuple
 from anyshard._documents import keys
 from anyshard._documents.envelope import sha256
 from anyshard._documents.manifest import TOMBSTONE, Root, is_tombstone, replaced_by
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, list_some, log
 from anyshard._read.documents import current_root, read_if_present, read_pinned, require_root
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import Store, StoredObject
+from anyshard._write.dependents import deltas_on
 
 DEFAULT_MIN_AGE = 3600.0
 
@@ -73,8 +75,17 @@ def remove_save(store: Store, save_id: str) -> None:
 def remove_replaced(store: Store, root: Root) -> None:
     """Remove the save that `root` named, if it is one: a root can name any folder (GC-3)."""
     manifest = read_if_present(store, keys.manifest(root.save_id))
-    if manifest is not None and sha256(manifest) == root.manifest_sha256:
-        remove_save(store, root.save_id)
+    if manifest is None or sha256(manifest) != root.manifest_sha256:
+        return
+    entries = written_in(store, root.save_id)
+    if deltas := deltas_on(store, root.save_id, entries):
+        log.warning(
+            "%s was the base of %s, so the replaced save stays. Move each delta onto the new one"
+            " with `rebase`, or name this path as its base to go on reading the old",
+            *(store.location, list_some(deltas, 3)),
+        )
+    else:
+        _remove(store, root.save_id, entries)
 
 
 def abandon(store: Store, save_id: str) -> None:
@@ -114,23 +125,62 @@ def _collect(store: Store, save_id: str, entries: list[StoredObject], dry_run: b
             return False
         if all(entry.key.count("/") == 1 for entry in entries):
             return False  # No rank wrote here. It may be another checkpoint, about to get its root.
-        if not dry_run:
-            if not store.create(key, TOMBSTONE):  # GC-2
-                return False
-            store.flush()
-            # The tombstone stays until a later gc, against a writer that is only slow.
-            _remove(store, save_id, others)
-        return True
+        return dry_run or _bury(store, save_id, others)
     try:
         buried = is_tombstone(manifest)
         replaces = None if buried else replaced_by(manifest)
     except Error:
         return False  # GC-3: not known to be ours.
-    if not buried and not _is_overtaken(store, save_id, replaces):
+    if not buried and (
+        not _is_overtaken(store, save_id, replaces) or deltas_on(store, save_id, entries)
+    ):
         return False
     if not dry_run:
         _remove(store, save_id, entries)
     return not buried or bool(others)
+
+
+def _bury(store: Store, save_id: str, entries: list[StoredObject]) -> bool:  # GC-2
+    """Remove a save that has no manifest, unless its commit gets there first."""
+    key = keys.manifest(save_id)
+    try:
+        is_ours = store.create(key, TOMBSTONE)
+    except Error as error:
+        if getattr(error.__cause__, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        if not _remove_arrays(store, save_id, entries):
+            return False
+        try:
+            is_ours = store.create(key, TOMBSTONE)
+        except Error:  # Others have taken the room. The documents wait for a later gc.
+            return True
+    if is_ours:
+        store.flush()
+        _remove(store, save_id, entries)  # The tombstone stays, against a writer that is slow.
+    return is_ours
+
+
+def _remove_arrays(store: Store, save_id: str, entries: list[StoredObject]) -> bool:  # GC-2
+    """With no room for a tombstone, shut out the commit by taking the arrays' metadata away.
+
+    A commit looks for those after it has created the manifest. So if there is still no manifest
+    once they are gone, no commit can succeed with these arrays.
+    """
+    in_arrays = [entry.key for entry in entries if entry.key.count("/") == 3]
+    taken = {
+        key: data
+        for key in in_arrays
+        if key.endswith(keys.METADATA) and (data := read_if_present(store, key)) is not None
+    }
+    store.delete(taken)
+    manifest = read_if_present(store, keys.manifest(save_id))
+    if manifest is not None and manifest != TOMBSTONE:
+        for key, data in taken.items():
+            store.create(key, data)
+        store.flush()
+        return False
+    store.delete([key for key in in_arrays if f"{key.rpartition('/')[0]}/{keys.METADATA}" in taken])
+    return True
 
 
 def _is_overtaken(store: Store, save_id: str, replaces: str | None) -> bool:  # GC-1

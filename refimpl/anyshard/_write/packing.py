@@ -17,12 +17,18 @@ from anyshard._layout.integers import ceil_div, round_up
 from anyshard._layout.region import Region, subrange
 from anyshard._options import MIB, WriteSettings
 
-_OBJECT_BYTES = (16 * MIB, 256 * MIB)
+LEAST_OBJECT_BYTES = 16 * MIB
+_OBJECT_BYTES = (LEAST_OBJECT_BYTES, 256 * MIB)
+_MOST_OBJECT_BYTES = 2**35  # S3 takes 10,000 parts, and ours may be of 5 MiB.
 _CACHE_LINE = 64
 
 
 class Feed(Protocol):
     """Where the bytes of pieces come from: the caller's arrays, or another checkpoint."""
+
+    @property
+    def may_change(self) -> bool:
+        """Whether it gives views of the caller's memory, which another thread could write to."""
 
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
         """Each batch's pieces end to end, valid until the next batch is asked for."""
@@ -81,6 +87,7 @@ def pack(pieces: Iterable[Piece], settings: WriteSettings) -> list[PackedArray]:
     # A file system lets one thread write to a file at a time, so each thread needs its own.
     least, most = _OBJECT_BYTES
     object_bytes = settings.object_bytes or min(max(total // (4 * settings.threads), least), most)
+    object_bytes = min(object_bytes, _MOST_OBJECT_BYTES)
     arrays = []
     for (role, dtype, _), group in groups.items():
         offsets = [0, *accumulate(piece.region.size for piece in group)]

@@ -18,6 +18,7 @@ from anyshard._documents.part import ArrayEntry, IndexEntry, Part
 from anyshard._errors import Code, Error
 from anyshard._options import Meter, WriteSettings
 from anyshard._read.documents import read_if_present
+from anyshard._storage.locations import is_url
 from anyshard._storage.objects import write_object
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
@@ -56,6 +57,7 @@ def write_part(
     )
     if read_if_present(store, key) is not None:
         raise already_saved
+    _declare(store, save_id, content.declaration)  # First: a store that cannot create says so now.
     arrays, index_name = pack(content.pieces, settings), keys.new_node_name("index")
     own_nodes = [*(array.name for array in arrays), index_name]
     try:
@@ -70,7 +72,6 @@ def write_part(
             content.replica_crcs,
             content.rank_values,
         ).encode()
-        store.create(keys.declaration(save_id, sha256(content.declaration)), content.declaration)
         store.flush()  # WRI-7
     except BaseException:
         _remove(store, group, own_nodes)
@@ -82,20 +83,30 @@ def write_part(
     return Receipt(save_id, content.rank, sha256(document))
 
 
+def _declare(store: Store, save_id: str, declaration: bytes) -> None:
+    key = keys.declaration(save_id, sha256(declaration))
+    if is_url(store.location):  # Thousands of ranks have the same one, and need not all send it.
+        with suppress(Error):
+            store.size(key)
+            return
+    store.create(key, declaration)
+
+
 def _write_arrays(
     store: Store, group: str, arrays: list[PackedArray], settings: WriteSettings, meter: Meter
 ) -> tuple[tuple[ArrayEntry, ...], list[list[int]]]:
     def write(job: tuple[PackedArray, int]) -> tuple[int, list[int]]:
         array, number = job
+        feed = array.pieces[0].feed
         batches = array.batches(array.metadata.chunks_in(number), settings.batch_bytes)
 
         def metered() -> Iterator[Sequence[memoryview]]:
-            for buffers in array.pieces[0].feed.stream(batches):
+            for buffers in feed.stream(batches):
                 yield buffers
                 meter.advance(sum(map(len, buffers)))
 
         key = keys.array_object(group, array.name, number)
-        return write_object(store, key, array.metadata, metered())
+        return write_object(store, key, array.metadata, metered(), may_change=feed.may_change)
 
     digests = [
         _put(store, keys.array_metadata(group, array.name), array.metadata.encode())

@@ -57,6 +57,10 @@ class ArrayFeed:
 
     device: Device
 
+    @property
+    def may_change(self) -> bool:
+        return self.device.is_host
+
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
         return self.device.gather([_copy_out(piece) for piece in batch] for batch in batches)
 

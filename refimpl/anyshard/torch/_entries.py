@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from anyshard import _limits
 from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL
 from anyshard._documents.values import check_name
 from anyshard._errors import Code, Error
@@ -117,12 +118,12 @@ def _is_stateful(item: Any) -> bool:
     return all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
-def _is_live(item: Any) -> bool:
+def _is_live(item: Any, depth: int = 0) -> bool:
     """Whether it is, or holds, something that a load must fill in place."""
-    if isinstance(item, Mapping):
-        return any(map(_is_live, item.values()))
-    if isinstance(item, list | tuple):
-        return any(map(_is_live, item))
+    if isinstance(item, Mapping | list | tuple):
+        _limits.check("the depth of a value", depth, 4 * _limits.VALUE_DEPTH)
+        members = item.values() if isinstance(item, Mapping) else item
+        return sum(_is_live(each, depth + 1) for each in members) > 0  # All, to find any cycle.
     return isinstance(item, torch.Tensor | torch.Generator | PerRank) or _is_stateful(item)
 
 

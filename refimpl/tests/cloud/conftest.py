@@ -19,10 +19,14 @@ KEY, SECRET, BUCKET = "dummy-key", "dummy-secret", "checkpoints"
 
 
 @pytest.fixture(autouse=True)
-def no_real_cloud(monkeypatch):
+def no_real_cloud(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith(("AWS_", "GOOGLE_", "AZURE_")) or name.lower().endswith("_proxy"):
+        if name.startswith(("AWS_", "GOOGLE_", "AZURE_", "CLOUDSDK_")) or name.lower().endswith(
+            "_proxy"
+        ):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("HOME", str(tmp_path))  # So no developer's profile is found.
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     pause = timedelta(milliseconds=5)
     backoff = {"init_backoff": pause, "max_backoff": 2 * pause, "base": 2}
     retries = {"max_retries": 4, "backoff": backoff, "retry_timeout": timedelta(seconds=60)}
@@ -46,11 +50,11 @@ def s3_port():
 
 
 @pytest.fixture(scope="session")
-def bucket(s3_port):
+def s3_client(s3_port):
     import boto3
     from botocore.config import Config
 
-    client = boto3.client(
+    return boto3.client(
         "s3",
         endpoint_url=f"http://127.0.0.1:{s3_port}",
         aws_access_key_id=KEY,
@@ -58,8 +62,12 @@ def bucket(s3_port):
         region_name="us-east-1",
         config=Config(proxies={}, defaults_mode="legacy"),
     )
+
+
+@pytest.fixture(scope="session")
+def bucket(s3_client):
     name = f"{BUCKET}-{secrets.token_hex(4)}"
-    client.create_bucket(Bucket=name)
+    s3_client.create_bucket(Bucket=name)
     return name
 
 

@@ -8,11 +8,22 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import obstore
 import pytest
 
 import anyshard
+from anyshard._storage.cloud import CloudStore
 from anyshard._storage.locations import follow_locator, open_store
-from support.helpers import arange, assert_same, random_bits, refused, save_rows
+from support.helpers import (
+    arange,
+    assert_same,
+    files_under,
+    random_bits,
+    refused,
+    save_ranks,
+    save_rows,
+)
+from support.proxy import Fault
 
 TENSORS = {"a": random_bits((37, 11), "bfloat16"), "b": arange(100)}
 
@@ -237,3 +248,60 @@ def test_tasks_and_workers_reshard_within_a_bucket(url):
     for number in (1, 0, 1):
         anyshard.reshard(url + "-tasks", url + "-workers", world_size=2, worker=(number, 2))
     assert_holds(url + "-workers", TENSORS)
+
+
+def test_copy_to_within_and_from_a_bucket(url, path, tmp_path, proxy, cli):
+    tensors = TENSORS | {"large": random_bits((9 * 2**20,), "uint8")}
+    save_rows(path, tensors, 1)
+    proxy.spoil(lambda each: each.method == "PUT" and "index" in each.path, Fault(403))
+    cli("copy", path, url, status=2)
+    with refused("not_a_checkpoint"):
+        anyshard.open(url)
+    cli("copy", path, url)
+    cli("copy", url, url + "-again")
+    cli("copy", url + "-again", tmp_path / "back")
+    assert files_under(tmp_path / "back") == files_under(path)
+
+
+@pytest.mark.parametrize(("budget", "parts_at_once"), [("8MiB", 0), ("24MiB", 1)])
+def test_uploads_keep_to_the_memory_budget(url, path, proxy, monkeypatch, budget, parts_at_once):
+    anyshard.save(path, {"w": arange(3 * 2**20)}, fsync=False)
+    held, open_writer = [], obstore.open_writer
+
+    def recording(*arguments, buffer_size, max_concurrency):
+        held.append((buffer_size, max_concurrency))
+        return open_writer(*arguments, buffer_size=buffer_size, max_concurrency=max_concurrency)
+
+    monkeypatch.setattr(obstore, "open_writer", recording)
+    anyshard.reshard(path, url, max_memory=budget, threads=8)
+    assert set(held) == {(5 * 2**20, 1)}
+    assert any("partNumber" in each.path for each in proxy.requests) == bool(parts_at_once)
+    assert anyshard.diff(path, url) == []
+
+
+def meet_at(monkeypatch, method, is_wanted):
+    """Four calls must be in progress at once. Returns a list of their keys."""
+    meeting, request, met = threading.Barrier(4, timeout=20), getattr(CloudStore, method), []
+
+    def together(store, key, *arguments):
+        if is_wanted(key):
+            met.append(key)
+            meeting.wait()
+        return request(store, key, *arguments)
+
+    monkeypatch.setattr(CloudStore, method, together)
+    return met
+
+
+def test_a_reshard_writes_small_parts_at_the_same_time(url, path, monkeypatch):
+    anyshard.save(path, {"w": arange(4)}, fsync=False)
+    met = meet_at(monkeypatch, "create", lambda key: "/rank-" in key)
+    anyshard.reshard(path, url, world_size=4, layout="fsdp2", threads=4)
+    assert (len(met), anyshard.diff(path, url)) == (4, [])
+
+
+def test_the_parts_of_explicit_regions_are_read_at_the_same_time(url, monkeypatch):
+    states = [{"w": anyshard.Shard(arange(1), (4,), region=np.s_[n : n + 1])} for n in range(4)]
+    save_ranks(url, states)
+    met = meet_at(monkeypatch, "read", lambda key: "/rank-" in key and key.count("/") == 2)
+    assert (anyshard.open(url).read("w", region=np.s_[:1]).tolist(), len(met)) == ([0], 4)

@@ -1,17 +1,20 @@
 """Failed requests, time-outs and lost replies."""
 
 import random
+import time
 from collections import Counter
 
 import pytest
 
 import anyshard
+from anyshard._storage import cloud, connection
 from anyshard._storage.locations import open_store
 from support.helpers import arange, assert_same, random_bits, refused, save_rows
 from support.proxy import Fault
 
 OLD, NEW = arange(50), arange(50) + 1
 FOR_EVER = 10**6
+DEFAULT_RETRIES = cloud.RETRIES
 
 
 def puts(ending):
@@ -138,3 +141,37 @@ def test_lost_replies_in_a_multipart_upload(url, proxy, matches, times, succeeds
             anyshard.save(url, {"w": large})
         assert open_store(url).children() is None
     assert proxy.spoiled
+
+
+@pytest.mark.parametrize("size", [1, 2**20], ids=["small", "large"])
+def test_the_default_retries_outlast_a_long_run_of_refusals(url, proxy, monkeypatch, size):
+    """With the pauses made short, only the count of retries could end them."""
+    monkeypatch.setattr(cloud, "RETRIES", DEFAULT_RETRIES | {"backoff": cloud.RETRIES["backoff"]})
+    proxy.spoil(puts("c.0"), Fault(503), 35)
+    anyshard.save(url, {"w": arange(size)})
+    assert len(proxy.spoiled) == 35
+    assert_only(url, arange(size))
+
+
+def test_a_reset_during_a_bulk_delete(url, proxy):
+    anyshard.save(url, {"w": OLD})
+    proxy.spoil(lambda each: each.method == "POST" and "delete" in each.path, Fault("drop"), 2)
+    anyshard.save(url, {"w": NEW}, overwrite=True)
+    assert len(proxy.spoiled) == 2
+    assert_only(url, NEW)
+
+
+def test_an_upload_may_take_longer_than_a_reply_may(url, proxy, monkeypatch):
+    monkeypatch.setattr(connection, "_TIME_OUTS", {"timeout": "10m", "read_timeout": "500ms"})
+    monkeypatch.setenv("AWS_USER_AGENT", "a client that no other test has")
+    proxy.choose = lambda each: time.sleep(
+        1.2 * (int(each.headers.get("content-length", 0)) > 2**20)
+    )
+    anyshard.save(url, {"w": arange(2**19)})
+    assert sum(puts("c.0")(each) and "int32" in each.path for each in proxy.requests) == 1
+    assert_only(url, arange(2**19))
+
+
+def test_ranks_do_not_all_send_the_one_declaration(url, proxy):
+    save_rows(url, {"w": NEW}, 4)
+    assert sum(each.method == "PUT" and "declaration" in each.path for each in proxy.requests) == 1

@@ -5,7 +5,6 @@ import itertools
 import os
 import random
 import resource
-import shutil
 import subprocess
 import sys
 import time
@@ -13,7 +12,8 @@ import time
 import pytest
 
 import anyshard
-from support.faults.disk import Disk, Killed, image_of, restore
+from support.faults.cuts import PLACE, failing_from, images_after_cuts, restored
+from support.faults.disk import Disk, Killed, image_of
 from support.faults.scenarios import (
     SCENARIOS,
     collect,
@@ -23,28 +23,6 @@ from support.faults.scenarios import (
 )
 from support.faults.suite import SEED, effort, save_step, step_at, tensors_of
 from support.helpers import files_under, random_bits, refused
-
-PLACE = "run/checkpoint"  # Two levels, so that a first save has a folder to make above its own.
-
-
-def images_after_cuts(top, run):
-    """What a cut could leave at each system call of `run`, and at its end."""
-    disk, chance, during = Disk(top), random.Random(SEED), {}
-
-    def images():
-        choices = [lambda: True, lambda: False, *[lambda: chance.random() < 0.5] * effort(1, 8)]
-        return dict.fromkeys(map(disk.after_cut, choices))
-
-    with disk.watching(lambda name, path: during.update(images())):
-        run(top / PLACE)
-    assert disk.after_cut(lambda: True) == image_of(top), "the model missed a change"
-    return during, images()
-
-
-def restored(image, top):
-    shutil.rmtree(top)
-    restore(image, top)
-    return top / PLACE
 
 
 def assert_recovers(path, scenario):
@@ -82,19 +60,6 @@ def test_the_model_catches_a_writer_that_does_not_sync(top):
     with pytest.raises(anyshard.Error):
         for image in during:
             step_at(restored(image, top))
-
-
-def failing_from(number, error, *, once=False):
-    calls = itertools.count()
-
-    def before(name, path):
-        call = next(calls)
-        if call == number or (call > number and not once):
-            before.fired = True
-            raise error
-
-    before.fired = False
-    return before
 
 
 @pytest.mark.parametrize("dying", ["rank", "commit"])
@@ -148,7 +113,7 @@ def test_an_error_from_every_system_call(top, name, once):
     assert refusals > 20
 
 
-@pytest.mark.parametrize("name", ["save", "overwrite", "reshard"])
+@pytest.mark.parametrize("name", ["save", "overwrite", "reshard", "import"])
 def test_a_full_disk_gets_its_space_back(top, name):
     scenario = SCENARIOS[name]
     scenario.prepare(top / PLACE)

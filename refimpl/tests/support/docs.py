@@ -103,6 +103,8 @@ def bucket_on_loopback(name, monkeypatch):
             if each.startswith(("AWS_", "GOOGLE_", "AZURE_")) or each.lower().endswith("_proxy"):
                 monkeypatch.delenv(each)
         endpoint, key, secret = f"http://127.0.0.1:{server.port}", "dummy-key", "dummy-secret"
+        for each in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"):
+            monkeypatch.setenv(each, os.devnull)
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", key)
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)

@@ -19,6 +19,7 @@ class Fault(NamedTuple):
 
     reply: int | str
     lands: bool = False  # whether the server gets the request all the same
+    headers: tuple = ()
 
 
 class Proxy(ThreadingHTTPServer):
@@ -65,7 +66,7 @@ class _Handler(BaseHTTPRequestHandler):
         if not fault:
             self.answer(status, reply_headers, reply)
         elif isinstance(fault.reply, int):
-            self.answer(fault.reply, {}, b"")
+            self.answer(fault.reply, dict(fault.headers), b"")
         else:
             self.close_connection = True
             if fault.reply == "cut":

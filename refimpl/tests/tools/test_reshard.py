@@ -167,3 +167,10 @@ def test_a_tensor_far_larger_than_the_budget(path, tmp_path, compression):
         tracemalloc.stop()
     assert peak < 4 * 2**20
     assert_same(anyshard.open(tmp_path / "new").read("w"), whole)
+
+
+def test_a_mesh_that_lists_all_the_ranks_follows_the_world_size(path, tmp_path):
+    layout = Mesh(dp=2, ranks=[0, 1]).split("dp")
+    save_ranks(path, [{"w": anyshard.cut(arange(8), layout, rank=rank)} for rank in range(2)])
+    anyshard.reshard(path, tmp_path / "out", world_size=4)
+    assert anyshard.open(tmp_path / "out").tensors["w"].layout == Mesh(dp=4).split("dp")

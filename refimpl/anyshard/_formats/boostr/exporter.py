@@ -30,7 +30,7 @@ from anyshard._storage.files import sync_directory
 _DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "uint32", "int8", "bool")
 _NOT_READ_BACK = {"float64": "narrows to float32", "uint8": "cannot load"}
 _STATE_KEYS = ("step", "epoch", "learning_rate", "metadata")
-_OURS = re.compile(rf"rank_[0-9]+|{META}|{MODEL}|{OPTIMIZER}|{STATE}")
+_RANK_FOLDER = re.compile(r"rank_[0-9]+")
 
 
 class _FileEntry(NamedTuple):
@@ -92,9 +92,7 @@ def _export(job: ExportJob, world_size: int) -> None:
     )
     meter = Meter(job.progress, total)
 
-    with staged_folder(
-        job.destination, overwrite=job.overwrite, is_stale=lambda name: bool(_OURS.fullmatch(name))
-    ) as root:
+    with staged_folder(job, _earlier_files) as root:
         owned = []
         for rank, state in enumerate(states):
             folder = root if world_size == 1 else os.path.join(root, documents.rank_folder(rank))
@@ -116,6 +114,11 @@ def _export(job: ExportJob, world_size: int) -> None:
             owned.append([each.key for each in held if each.file == MODEL])
         if world_size > 1:
             _write_json(os.path.join(root, META), sharding.encode(owned))
+
+
+def _earlier_files(folder: str) -> list[str]:
+    folders = ["", *filter(_RANK_FOLDER.fullmatch, os.listdir(folder))]
+    return [META, *(os.path.join(f, name) for f in folders for name in (MODEL, OPTIMIZER, STATE))]
 
 
 def _entries(tensors: Sequence[TensorInfo], world_size: int) -> list[_FileEntry]:

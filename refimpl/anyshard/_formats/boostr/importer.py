@@ -15,6 +15,7 @@ from anyshard._errors import blame, list_some
 from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
 from anyshard._formats.importing.checksums import same_bytes
+from anyshard._formats.importing.claims import RANKS
 from anyshard._formats.importing.file_source import FilePiece, FileSource
 from anyshard._formats.importing.markers import report_unread
 from anyshard._formats.importing.splits import split_into
@@ -70,6 +71,9 @@ def open_source(path: str) -> FileSource:
 def _ranks(path: str) -> tuple[Sharding, list[str]]:
     if os.path.exists(os.path.join(path, META)):
         sharding = documents.read_sharding(os.path.join(path, META))
+        if sharding.world_size > (found := len(os.listdir(path))) + RANKS.free:
+            cause = f"it claims {sharding.world_size:,} ranks, and its folder has {found} entries"
+            raise malformed(cause, file=os.path.join(path, META))
         folders = [os.path.join(path, documents.rank_folder(n)) for n in range(sharding.world_size)]
     elif os.path.exists(os.path.join(path, documents.rank_folder(0))):
         raise malformed(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.tags import TreePath
-from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA
+from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA, files_listed
 from anyshard._formats.dcp.state_dict import SmallTensor, flat_state
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
@@ -26,6 +26,7 @@ from anyshard._layout.integers import Shape, ceil_div
 from anyshard._layout.region import Region, whole
 from anyshard._options import Meter
 from anyshard._sources.problems import refused
+from anyshard._storage.files import sync
 from anyshard._threads import map_threads
 
 _PACKAGE = "torch.distributed.checkpoint"
@@ -61,9 +62,7 @@ def export(job: ExportJob) -> None:
     files = _dealt(list(_records(flat)), job)
     names = [f"__0_{number}{DATA_SUFFIX}" for number in range(len(files))]
     meter = job.meter(job.tensors)
-    with staged_folder(
-        job.destination, overwrite=job.overwrite, is_stale=lambda name: name.endswith(DATA_SUFFIX)
-    ) as folder:
+    with staged_folder(job, files_listed, names) as folder:
 
         def write(number: int) -> list[int]:
             return _write_file(os.path.join(folder, names[number]), files[number], job, meter)
@@ -128,7 +127,7 @@ def _write_file(path: str, records: Sequence[_Zip], job: ExportJob, meter: Meter
             archive.add("version", [b"3\n"])
             lengths.append(archive.finish())
             end += lengths[-1]
-        os.fsync(file.fileno())
+        sync(file.fileno())
     return lengths
 
 

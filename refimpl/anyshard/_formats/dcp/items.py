@@ -6,6 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from anyshard import _dtypes
 from anyshard._documents.tags import TreePath
 from anyshard._errors import Code, Error, blame
+from anyshard._formats.importing.claims import RANKS, check_claim
 from anyshard._formats.importing.file_source import FilePiece, StoredTensor
 from anyshard._formats.importing.markers import is_inside
 from anyshard._formats.pytorch.allow_list import BUILDERS, TensorView, dtype_of
@@ -100,7 +102,10 @@ def read_items(folder: str) -> Items:
         key: StoredTensor(*entry, tuple(pieces[key])) if entry else objects[key]
         for key, entry in ordered.items()
     }
-    return Items(items, paths, 1 + max(map(_writer, by_file), default=0))
+    last = max(by_file, key=_writer, default="")
+    with blame(file=os.path.join(folder, last)):
+        check_claim(RANKS, _writer(last) + 1)
+    return Items(items, paths, _writer(last) + 1)
 
 
 def _writer(file: str) -> int:
@@ -213,3 +218,14 @@ def _piece(saved: Saved, declared: _TensorHeader | None, region: Region, rank: i
     if not region.size:
         return FilePiece(saved.path, packed_placement(region, view.dtype.itemsize), rank)
     return saved.piece(view, region, rank)
+
+
+def files_listed(folder: str) -> list[str]:
+    """Those of the checkpoint in `folder`. If its metadata is damaged, their names must tell."""
+    names = [name for name in os.listdir(folder) if _WRITER.fullmatch(name)]
+    with suppress(Error):
+        metadata = unpickle(files.read_small(os.path.join(folder, METADATA), 2**32), BUILDERS)[0]
+        listed = {_place(info).file for info in get(metadata, "storage_data", dict).values()}
+        # A rank with nothing to write leaves an empty file, which is not listed.
+        names = [n for n in names if n in listed or not os.path.getsize(os.path.join(folder, n))]
+    return [METADATA, *names]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from anyshard._errors import Code, Error
 from anyshard._formats.dcp.items import is_finished
-from anyshard._formats.importing.markers import newest_step, read_marker, step_folder
+from anyshard._formats.importing.markers import names_in, newest_step, read_marker, step_folder
 from anyshard._formats.pytorch.saved import Saved, read_saved
 from anyshard._sources.problems import malformed, unsupported
 
@@ -64,7 +64,7 @@ class StepFolder:
 
 
 def is_checkpoint(path: str) -> bool:
-    names = os.listdir(path)
+    names = names_in(path)
     if any(map(_RANK_FILE.fullmatch, names)):
         return True
     is_marked = any(os.path.isfile(os.path.join(path, name)) for name in _MARKERS)
@@ -72,12 +72,12 @@ def is_checkpoint(path: str) -> bool:
 
 
 def find_step(path: str) -> StepFolder:
-    if not any(map(_RANK_FILE.fullmatch, os.listdir(path))):
+    if not any(map(_RANK_FILE.fullmatch, names_in(path))):
         markers = [os.path.join(path, name) for name in _MARKERS]
         if marker := next(filter(os.path.isfile, markers), None):
             path = step_folder(marker, read_marker(marker))
     found: dict[str, dict[int, str]] = {"model": {}, "optim": {}}
-    for name in sorted(os.listdir(path)):
+    for name in names_in(path):
         file = os.path.join(path, name)
         match = _RANK_FILE.fullmatch(name)
         feature = next((what for sign, what in _REFUSED.items() if sign.fullmatch(name)), None)

@@ -13,7 +13,7 @@ from anyshard._formats.deepspeed.model import Model, master_fits_weight
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
 from anyshard._formats.importing.file_source import StoredTensor
 from anyshard._formats.importing.inventory import Inventory, as_step
-from anyshard._formats.importing.markers import is_inside
+from anyshard._formats.importing.markers import is_inside, names_in
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import get
 from anyshard._formats.pytorch.plain import to_plain_tree
@@ -36,7 +36,7 @@ def add_optimizer(inventory: Inventory, folder: str, model: Model) -> Partitions
             if not is_inside(name):
                 raise malformed("its name leads outside the folder", tensor=name)
             own = os.path.join(folder, name)
-            present = os.listdir(own) if os.path.isdir(own) else []
+            present = names_in(own) if os.path.isdir(own) else []
             state[name] = dict(scalars)
             for file in dict.fromkeys([*_ALWAYS, *sorted(present)]):
                 with blame(tensor=name):
@@ -51,7 +51,7 @@ def add_optimizer(inventory: Inventory, folder: str, model: Model) -> Partitions
     if not model.is_partitioned:
         _check_masters(inventory, folder, model)
     # The other names in the module are here too, but as copies in float32.
-    if strangers := set(os.listdir(folder)) - {_COMMON, *model.module, *model.shapes}:
+    if strangers := set(names_in(folder)) - {_COMMON, *model.module, *model.shapes}:
         report(f"{folder} has {list_some(sorted(strangers))}, which the model lacks; not imported")
     names = [list(shapes) for shapes in model.flat_buffers]
     kept = {name: scalars for name, scalars in state.items() if scalars}

@@ -13,6 +13,7 @@ from anyshard._sources.source import Source
 @dataclass(frozen=True)
 class ExportJob:
     source: Source
+    source_files: Sequence[str]  # and folders, none of which it may replace
     tensors: Sequence[TensorInfo]
     destination: str
     overwrite: bool

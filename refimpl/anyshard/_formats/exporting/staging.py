@@ -1,57 +1,71 @@
-"""Exports appear whole or not at all."""
+"""Exports appear whole or not at all, and replace nothing but an earlier export."""
 
 from __future__ import annotations
 
+import filecmp
 import os
-import secrets
-import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 
 from anyshard._errors import Code, Error, option
-from anyshard._storage.files import storage_errors, sync_directory
+from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.exporting.workspace import (
+    INSIDE,
+    NEW,
+    clear_dead,
+    files_in,
+    swap,
+    workspace,
+)
+from anyshard._storage.files import storage_errors, sync, sync_directory
+
+Earlier = Callable[[str], Iterable[str]]  # from a folder to the files of the export in it
+
+_MOST_COMPARED_BYTES = 2**20
 
 
 @contextmanager
-def staged_file(path: str, *, overwrite: bool) -> Iterator[str]:
-    """Yields a path to write, which becomes `path` when the block ends well."""
+def staged_file(job: ExportJob) -> Iterator[str]:
+    """Yields a path to write, which becomes the destination when the block ends well."""
+    path = job.destination
     if os.path.isdir(path):
         raise Error(Code.EXISTS, "it is a folder, and this format is one file", file=path)
-    _check_free(path, overwrite)
-    with _workspace(path) as workspace:
-        yield os.path.join(workspace, "file")
-        _check_free(path, overwrite)
-        os.replace(os.path.join(workspace, "file"), path)
+    _check_unread(job, [path])
+    _check_free(job)
+    with storage_errors(path, "write"), _beside(path) as new:
+        yield os.path.join(new, "file")
+        _check_free(job)
+        os.replace(os.path.join(new, "file"), path)
 
 
 @contextmanager
-def staged_folder(path: str, *, overwrite: bool, is_stale: Callable[[str], bool]) -> Iterator[str]:
-    """Yields a folder to fill, which becomes `path` when the block ends well.
+def staged_folder(job: ExportJob, earlier: Earlier, planned: Iterable[str] = ()) -> Iterator[str]:
+    """Yields a folder to fill, whose files go to the destination when the block ends well.
 
-    When overwriting, the folder keeps its other files (a tokenizer, say), and loses those that
-    `is_stale` names as belonging to an earlier export.
+    They replace the `earlier` ones, and all others stay. If a `planned` file could not take its
+    place, that is said before any is written.
     """
+    path = os.path.realpath(job.destination)
     if os.path.isfile(path):
-        raise Error(Code.EXISTS, "it is a file, and this format is a folder", file=path)
-    with storage_errors(path, "write"):
-        if not os.path.isdir(path) or os.listdir(path):
-            _check_free(path, overwrite)
-    with _workspace(path) as workspace:
-        yield workspace
-        sync_directory(workspace)
-        if not os.path.exists(path):
-            os.rename(workspace, path)
+        raise Error(Code.EXISTS, "it is a file, and this format is a folder", file=job.destination)
+    with storage_errors(job.destination, "write"):
+        if not os.path.isdir(path):
+            _check_free(job)
+            with _beside(path) as new:
+                yield new
+                sync_directory(new)
+                os.replace(new, path)
             return
-        written = sorted(os.listdir(workspace))
-        stale = [name for name in os.listdir(path) if name in written or is_stale(name)]
-        # Everything old moves out before anything new moves in, so the two are never mixed.
-        retired = os.path.join(workspace, ".retired")
-        os.mkdir(retired)
-        for name in stale:
-            shutil.move(os.path.join(path, name), retired)
-        for name in written:
-            shutil.move(os.path.join(workspace, name), path)
-        sync_directory(path)
+        with suppress(OSError):  # The folder above need not be ours.
+            clear_dead(*os.path.split(path))
+        clear_dead(path, INSIDE)
+        if os.listdir(path):
+            _check_free(job)
+        _outgoing(job, path, earlier, planned)
+        with workspace(path, INSIDE) as place:  # Inside, to be on its disk if it is a mount point.
+            yield (new := os.path.join(place, NEW))
+            sync_directory(new)
+            _publish(place, _outgoing(job, path, earlier, files_in(new)))
 
 
 def write_whole(path: str, *buffers: bytes | memoryview) -> None:
@@ -59,26 +73,92 @@ def write_whole(path: str, *buffers: bytes | memoryview) -> None:
     with open(path, "xb") as file:
         file.writelines(buffers)
         file.flush()
-        os.fsync(file.fileno())
+        sync(file.fileno())
 
 
 @contextmanager
-def _workspace(path: str) -> Iterator[str]:
+def _beside(path: str) -> Iterator[str]:
     parent, name = os.path.split(path)
-    workspace = os.path.join(parent, f".{name[:100]}.{secrets.token_hex(6)}.tmp")
-    with storage_errors(path, "write"):
-        os.makedirs(workspace)
-        try:
-            yield workspace
-            sync_directory(parent)
-        finally:
-            shutil.rmtree(workspace, ignore_errors=True)
+    changed = [parent]
+    while not os.path.exists(changed[-1]):
+        changed.append(os.path.dirname(changed[-1]))
+    os.makedirs(parent, exist_ok=True)
+    clear_dead(parent, name)
+    with workspace(parent, name) as place:
+        yield os.path.join(place, NEW)
+        for folder in changed:
+            sync_directory(folder)
 
 
-def _check_free(path: str, overwrite: bool) -> None:
-    if os.path.lexists(path) and not overwrite:
-        raise Error(
-            Code.EXISTS,
-            "it exists; pass " + option("overwrite", True) + " to replace it",
-            file=path,
-        )
+def _publish(place: str, outgoing: set[str]) -> None:
+    """Often only the file of weights differs, and one rename is all that it takes."""
+    folder, new = os.path.dirname(place), os.path.join(place, NEW)
+    written = {*files_in(new)}
+    if written == outgoing and len(written) < 8:
+        pairs = [(os.path.join(new, name), os.path.join(folder, name)) for name in sorted(written)]
+        if len(differing := [pair for pair in pairs if not _is_same(*pair)]) == 1:
+            os.replace(*differing[0])
+            sync_directory(os.path.dirname(differing[0][1]))
+            return
+    swap(place, sorted(outgoing))
+
+
+def _is_same(new: str, old: str) -> bool:
+    is_small = os.path.getsize(new) <= _MOST_COMPARED_BYTES
+    return is_small and os.path.isfile(old) and filecmp.cmp(new, old, shallow=False)
+
+
+def _outgoing(job: ExportJob, folder: str, earlier: Earlier, incoming: Iterable[str]) -> set[str]:
+    """The files that go. It refuses if the source, or anything of the user's, is in the way."""
+
+    def obstacle(name: str) -> str | None:
+        """What lies at `name`, or on the way to it and is no plain folder."""
+        for count in range(1, len(steps := name.split("/")) + 1):
+            path = os.path.join(folder, so_far := "/".join(steps[:count]))
+            if not os.path.lexists(path):
+                return None
+            if os.path.islink(path) or not os.path.isdir(path):
+                return so_far
+        return name
+
+    outgoing = {
+        name
+        for name in (earlier(folder) if job.overwrite else ())
+        if obstacle(name) == name and not os.path.isdir(os.path.join(folder, name))
+    }
+    in_the_way = sorted({found for found in map(obstacle, incoming) if found} - outgoing)
+    _check_unread(job, [os.path.join(folder, name) for name in (*in_the_way, *sorted(outgoing))])
+    if in_the_way:
+        cause = "the export needs this name, and no earlier export wrote it; move it away first"
+        raise Error(Code.EXISTS, cause, file=os.path.join(job.destination, in_the_way[0]))
+    return outgoing
+
+
+def _check_unread(job: ExportJob, paths: Iterable[str]) -> None:
+    """An export that replaced its source would lose what the other format cannot hold."""
+    read = {identity for path in job.source_files for identity in _identities(path)}
+    cleared = {"/"}
+    for path in paths:
+        place, inside = path, os.path.realpath(os.path.dirname(path))
+        while place not in cleared:
+            if read & _identities(place):
+                cause = "it is the source, or a part of it, and the export would replace it"
+                raise Error(Code.INVALID_ARGUMENT, cause, file=path)
+            cleared.add(place)
+            place, inside = inside, os.path.dirname(inside)
+
+
+def _identities(path: str) -> set[tuple[int, int]]:
+    """Of the name itself and of what it leads to, however either is spelled."""
+    found = set()
+    for look in (os.lstat, os.stat):
+        with suppress(OSError):
+            status = look(path)
+            found.add((status.st_dev, status.st_ino))
+    return found
+
+
+def _check_free(job: ExportJob) -> None:
+    if os.path.lexists(job.destination) and not job.overwrite:
+        cause = "it exists; pass " + option("overwrite", True) + " to replace it"
+        raise Error(Code.EXISTS, cause, file=job.destination)

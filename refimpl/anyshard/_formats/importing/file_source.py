@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,14 +16,15 @@ from anyshard._dtypes import Array, DType
 from anyshard._errors import blame
 from anyshard._formats.importing.checksums import FileRun
 from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copies
-from anyshard._layout.integers import Shape, c_strides
-from anyshard._layout.region import Interval, Region, products, whole
+from anyshard._layout.finder import Finder
+from anyshard._layout.integers import Shape
+from anyshard._layout.region import Region, whole
 from anyshard._sources.source import Read
 from anyshard._storage import files
+from anyshard._storage.versions import FileVersions, current_versions
 
 _LEAST_WINDOW = 2**16
-_FEW_PIECES = 4
-_MOST_VALUE_BYTES = 2**24
+MOST_VALUE_BYTES = 2**24
 
 
 class FilePiece(NamedTuple):
@@ -47,7 +45,7 @@ class StoredTensor:
 
     def read(self) -> Array:
         """For the little that an importer must look at, such as a step count."""
-        _limits.check("the size of a tensor in a value", self.nbytes, _MOST_VALUE_BYTES)
+        _limits.check("the size of a tensor in a value", self.nbytes, MOST_VALUE_BYTES)
         return self._read(whole(self.shape), self.pieces).reshape(self.shape)
 
     def peek(self, region: Region) -> Array:
@@ -71,15 +69,16 @@ class FileSource:
     catalog: Catalog
     pieces: Mapping[str, Sequence[FilePiece]]
     values_by_rank: Sequence[Mapping[str, Any]] = ()
-    _finders: dict[str, _Finder] = field(default_factory=dict, init=False, repr=False)
+    versions: FileVersions = field(default_factory=current_versions, repr=False)
+    _finders: dict[str, Finder[FilePiece]] = field(default_factory=dict, init=False, repr=False)
 
     def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
         target, scratch, offset = np.asarray(buffer), Scratch(), 0
-        for info, region in reads:
-            itemsize = info.dtype.itemsize
-            with blame(tensor=info.name):
+        with self.versions.watching(), blame() as culprit:
+            for info, region in reads:
+                culprit.tensor, itemsize = info.name, info.dtype.itemsize
                 _fill(target, offset, region, itemsize, self._near(info, region), scratch)
-            offset += region.size * itemsize
+                offset += region.size * itemsize
 
     def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
         return [(piece.rank, piece.placement.region) for piece in self.pieces[info.name]]
@@ -89,38 +88,12 @@ class FileSource:
 
     def _near(self, info: TensorInfo, region: Region) -> Sequence[FilePiece]:
         pieces = self.pieces[info.name]
-        if len(pieces) <= _FEW_PIECES or not region.size:
+        if len(pieces) == 1:
             return pieces
         if info.name not in self._finders:
-            self._finders[info.name] = _Finder(info.shape, pieces)
+            regions = ((piece.placement.region, piece) for piece in pieces)
+            self._finders[info.name] = Finder(info.shape, regions)
         return self._finders[info.name].near(region)
-
-
-class _Finder:
-    """Finds the pieces around a region by bisection, so the cost does not grow with the ranks."""
-
-    def __init__(self, shape: Shape, pieces: Sequence[FilePiece]) -> None:
-        self._strides = c_strides(shape)
-        spans = sorted(
-            (self._span(piece.placement.region), number)
-            for number, piece in enumerate(pieces)
-            if piece.placement.region.size
-        )
-        self._pieces = [pieces[number] for _, number in spans]
-        self._firsts = [first for (first, _), _ in spans]
-        self._reaches = list(accumulate((last for (_, last), _ in spans), max))
-
-    def near(self, region: Region) -> Sequence[FilePiece]:
-        first, last = self._span(region)
-        return self._pieces[bisect_left(self._reaches, first) : bisect_right(self._firsts, last)]
-
-    def _span(self, region: Region) -> Interval:
-        """The C-order positions in the tensor of the region's first and last elements."""
-        boxes = products(region)
-        return (
-            min(sum(map(mul, [min(dim)[0] for dim in box], self._strides)) for box in boxes),
-            max(sum(map(mul, [max(dim)[1] - 1 for dim in box], self._strides)) for box in boxes),
-        )
 
 
 def _fill(

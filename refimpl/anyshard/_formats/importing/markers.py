@@ -6,15 +6,19 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
-from anyshard._documents.envelope import Object, expect_type
-from anyshard._errors import list_some
+from anyshard import _limits
+from anyshard._documents.envelope import IS_LFS_POINTER, LFS_POINTER, Object, expect_type
+from anyshard._errors import Error, list_some
 from anyshard._sources.problems import as_source, malformed, report
 from anyshard._storage import files
-from anyshard._tools.reshard.rules import read_typed_json
+from anyshard._tools.reshard.rules import parse_typed_json
 
 _MOST_BYTES = 2**24
 _STATE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors")
+_FROM_MACOS = re.compile(r"\._|\.DS_Store$|__MACOSX$")
+_APPLE_DOUBLE = b"\0\5\26\7"
 _STEP = re.compile(r"((?:global_step|step|iter|checkpoint|ckpt|epoch)[-_=]?|)([0-9]+)")
 
 
@@ -32,7 +36,24 @@ def read_text(path: str) -> str:
 
 def read_object(path: str) -> Object:
     with as_source(path):
-        return expect_type(read_typed_json(path), dict, "its content")
+        data = files.read_small(path, _limits.DOCUMENT_BYTES)
+        return expect_type(parse_typed_json(data), dict, "its content")
+
+
+def names_in(folder: str) -> list[str]:
+    """Without what macOS leaves beside each file in an archive or on another system's disk."""
+    return sorted(name for name in os.listdir(folder) if not _FROM_MACOS.match(name))
+
+
+def stand_in(path: str) -> str | None:
+    """What the file is, if another tool has left it in the place of data."""
+    with suppress(Error), files.opened(path) as (descriptor, _):
+        start = os.pread(descriptor, len(LFS_POINTER), 0)
+        if start == LFS_POINTER:
+            return IS_LFS_POINTER
+        if start.startswith(_APPLE_DOUBLE):
+            return "it holds the attributes that macOS keeps beside a file, and not the file"
+    return None
 
 
 def read_marker(path: str) -> str:
@@ -58,7 +79,7 @@ def report_unread(folder: str, read: Iterable[str] = ()) -> None:
     """Name the state that lies beside what is imported, such as a trainer's optimizer.pt."""
     unread = [
         name
-        for name in sorted({*os.listdir(folder)} - {*map(os.path.basename, read)})
+        for name in sorted({*names_in(folder)} - {*map(os.path.basename, read)})
         if name.endswith(_STATE_SUFFIXES) or os.path.isfile(os.path.join(folder, name, ".metadata"))
     ]
     if unread:

@@ -9,9 +9,10 @@ from __future__ import annotations
 import math
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import Any
 from weakref import WeakValueDictionary
@@ -22,13 +23,15 @@ from anyshard import _dtypes, _limits
 from anyshard._devices.host import run_copy
 from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._errors import Code, Error, blame
-from anyshard._formats.importing.file_source import StoredTensor
+from anyshard._formats.importing.claims import CHUNKS, check_claim
+from anyshard._formats.importing.file_source import MOST_VALUE_BYTES, StoredTensor
 from anyshard._formats.importing.markers import is_inside
 from anyshard._layout.copies import Placement, packed_placement, plan_copies
-from anyshard._layout.integers import Shape, as_shape
+from anyshard._layout.integers import Shape, as_shape, ceil_div
 from anyshard._layout.region import Box, Region, products
 from anyshard._sources.problems import malformed, unsupported
 from anyshard._sources.source import Read
+from anyshard._storage.versions import current_versions
 
 _LARGE_CHUNK_BYTES = 2**24
 
@@ -38,12 +41,14 @@ class ChunkedTensor(StoredTensor):
     folder: str
     store: Any  # a tensorstore.TensorStore
     chunk_shape: Shape
+    files_behind: Callable[[Box], list[str]]  # those that must not change under a chunk's read
 
     @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk_shape) * self.dtype.itemsize
 
     def read(self) -> _dtypes.Array:
+        _limits.check("the size of a tensor in a value", self.nbytes, MOST_VALUE_BYTES)
         everything = self.decode(tuple((0, extent) for extent in self.shape))
         return everything.view(self.dtype).reshape(self.shape)
 
@@ -53,6 +58,8 @@ class ChunkedTensor(StoredTensor):
                 # TensorStore aborts the process where it cannot allocate. NumPy raises.
                 np.empty(self.chunk_bytes, np.uint8)
             array = self.store[tuple(slice(*span) for span in box)].read(order="C").result()
+        for file in self.files_behind(box):  # A chunk that is deleted meanwhile reads as zeros.
+            current_versions().check(file)
         flat: _dtypes.Array = array.reshape(-1).view(np.uint8)
         return flat
 
@@ -80,6 +87,8 @@ class ArrayOpener:
             cause = "reading Orbax needs TensorStore: pip install 'anyshard[formats]'"
             raise unsupported(cause, file=folder) from None
         self._tensorstore, self._folder, self._ocdbt = tensorstore, folder, ocdbt
+        self._chunks = 0
+        current_versions().note_folder(folder)
         # This cache is for OCDBT's index, which would otherwise be read again for every chunk.
         self._context = tensorstore.Context({"cache_pool#index": {"total_bytes_limit": 2**23}})
         self._spec: dict[str, Any] = {
@@ -107,15 +116,32 @@ class ArrayOpener:
                 folder=self._folder,
                 store=store,
                 chunk_shape=as_shape(store.chunk_layout.read_chunk.shape or ()),
+                files_behind=partial(
+                    self._files_behind, name, store.chunk_layout.write_chunk.shape
+                ),
             )
             memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             _limits.check("a chunk's size, which must fit in memory,", tensor.chunk_bytes, memory)
+            self._chunks += math.prod(map(ceil_div, tensor.shape, tensor.chunk_shape))
+            check_claim(CHUNKS, self._chunks)
         return tensor
+
+    def _files_behind(self, name: str, file_shape: Any, box: Box) -> list[str]:
+        """OCDBT's other files never change, and one that is missing is an error."""
+        if self._ocdbt:
+            return [os.path.join(self._folder, "manifest.ocdbt")]
+        index = [str(at // step) for (at, _), step in zip(box, file_shape or (), strict=True)]
+        if self._spec["driver"] == "zarr3":
+            keys = ["zarr.json", "/".join(["c", *index])]
+        else:
+            keys = [".zarray", ".".join(index) or "0"]
+        return [os.path.join(self._folder, name, key) for key in keys]
 
 
 class OrbaxSource:
     def __init__(self, catalog: Catalog, tensors: Mapping[str, StoredTensor]) -> None:
         self.catalog = catalog
+        self.versions = current_versions()
         self._tensors = tensors
         self._decoded: WeakValueDictionary[tuple[str, Box], _dtypes.Array] = WeakValueDictionary()
         self._one_at_a_time = threading.Lock()
@@ -124,7 +150,7 @@ class OrbaxSource:
     def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
         target, offset = np.asarray(buffer), 0
         for info, region in reads:
-            with blame(tensor=info.name):
+            with self.versions.watching(), blame(tensor=info.name):
                 self._read(info.name, packed_placement(region, info.dtype.itemsize, offset), target)
             offset += region.size * info.dtype.itemsize
 

@@ -7,7 +7,7 @@ import os
 from typing import Any
 
 from anyshard._documents.values import encode
-from anyshard._formats.importing.markers import chosen_step, newest_step, read_text
+from anyshard._formats.importing.markers import chosen_step, names_in, newest_step, read_text
 from anyshard._formats.orbax.arrays import OrbaxSource
 from anyshard._formats.orbax.pytrees import METADATA, Leaves, lay_out, read_leaves
 from anyshard._formats.orbax.train_state import read_state
@@ -44,7 +44,7 @@ def _is_step(folder: str) -> bool:
 
 def _read_items(folder: str) -> Leaves:
     """Several pytrees go under their items' names. A lone one needs no name."""
-    items = {name: os.path.join(folder, name) for name in sorted(os.listdir(folder))}
+    items = {name: os.path.join(folder, name) for name in names_in(folder)}
     items = {name: path for name, path in items.items() if os.path.isdir(path)}
     pytrees = [name for name, path in items.items() if _is_pytree(path)]
     if not pytrees:

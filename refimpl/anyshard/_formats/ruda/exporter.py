@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 from urllib.parse import quote
@@ -34,7 +34,8 @@ from anyshard._storage.files import sync_directory
 Builder = Callable[[int], Any]  # from a rank to the item of one of its files
 
 _SCALARS = {STEP, VELOCITY, WRAPPERS, STATE_DTYPE}
-_OURS = re.compile(rf"rank-[0-9]+|{NAMES_FILE}")
+_RANK_FOLDER = re.compile(r"rank-[0-9]+")
+_RECORD = re.compile(rf"(model|gradients|{DEFAULT_OPTIMIZER}(=.*)?)\.mpk(\.gz)?")
 
 
 def export_plain(job: ExportJob) -> None:
@@ -48,9 +49,7 @@ def export_gzipped(job: ExportJob) -> None:
 def _export(job: ExportJob, suffix: str) -> None:
     plan, meter = _Plan(job.source), job.meter(job.tensors)
     builders = plan.builders()
-    with staged_folder(
-        job.destination, overwrite=job.overwrite, is_stale=lambda name: bool(_OURS.fullmatch(name))
-    ) as root:
+    with staged_folder(job, _earlier_files) as root:
         for rank in range(job.source.catalog.world_size):
             folder = os.path.join(root, f"rank-{rank}")
             os.mkdir(folder)
@@ -62,6 +61,13 @@ def _export(job: ExportJob, suffix: str) -> None:
             write_whole(os.path.join(root, NAMES_FILE), text.encode())
     if lost := plan.losses():
         report(f"ruda's records have no place for {list_some(lost)}")
+
+
+def _earlier_files(folder: str) -> Iterator[str]:
+    yield NAMES_FILE
+    for rank in filter(_RANK_FOLDER.fullmatch, os.listdir(folder)):
+        if os.path.isdir(own := os.path.join(folder, rank)):
+            yield from (f"{rank}/{name}" for name in os.listdir(own) if _RECORD.fullmatch(name))
 
 
 class _Plan:

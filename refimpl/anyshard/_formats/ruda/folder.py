@@ -17,7 +17,7 @@ from anyshard._formats.ruda import models, optimizers
 from anyshard._formats.ruda.record import Record
 from anyshard._formats.ruda.wire import read_tree
 from anyshard._sources.problems import as_source, report, unsupported
-from anyshard._storage.files import storage_errors
+from anyshard._storage.files import opened, storage_errors
 
 _SUFFIXES = (".mpk", ".mpk.gz")
 RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_.]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
@@ -67,10 +67,10 @@ def read_record(path: str, spool: Spool) -> Record:
             if path.endswith(suffix):
                 cause = f"it is from ruda's {recorder}; save it with NamedMpkFileRecorder"
                 raise unsupported(cause)
-        with open(path, "rb") as file:
-            plain = spool.decompressed(path) if file.read(2) == _GZIP else path
-        with open(plain, "rb") as file:
-            tree = read_tree(file, plain, os.fstat(file.fileno()).st_size)
+        with opened(path) as (descriptor, _):
+            plain = spool.decompressed(path) if os.pread(descriptor, 2, 0) == _GZIP else path
+        with opened(plain) as (descriptor, size), open(descriptor, "rb", closefd=False) as file:
+            tree = read_tree(file, plain, size)
         match tree:
             case {"metadata": {"float": precision}, "item": item}:
                 record = _parser_of(item)(item)

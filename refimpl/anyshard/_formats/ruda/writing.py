@@ -21,6 +21,7 @@ from anyshard._layout.integers import Shape
 from anyshard._layout.region import Region, subrange
 from anyshard._options import Meter
 from anyshard._sources.problems import refused
+from anyshard._storage.files import sync
 from anyshard._threads import share_out
 
 _RUDA_MODEL_VERSION = "0.21.27"  # ruda shows it when a file does not parse, and never checks it.
@@ -71,13 +72,13 @@ def write_record(path: str, item: Any, job: ExportJob, meter: Meter) -> None:
         file.flush()
         _fill(plain, outline.gaps, job, meter)
         if not is_gzip:
-            os.fsync(file.fileno())
+            sync(file.fileno())
             return
     with open(plain, "rb") as source, open(path, "xb") as target:
         with gzip.GzipFile("", "wb", compresslevel=1, fileobj=target, mtime=0) as compressed:
             shutil.copyfileobj(source, compressed)
         target.flush()
-        os.fsync(target.fileno())
+        sync(target.fileno())
     os.remove(plain)
 
 

@@ -5,30 +5,39 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 
 from anyshard import _dtypes
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.envelope import Object, dump_json
+from anyshard._errors import Error
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_file, staged_folder, write_whole
-from anyshard._formats.safetensors.huggingface import ADAPTER_CONFIG, CONFIG
+from anyshard._formats.safetensors.huggingface import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    read_weight_map,
+    report_broken,
+)
 from anyshard._formats.safetensors.importer import DTYPES, METADATA_VALUE
 from anyshard._options import Meter
 from anyshard._sources.problems import refused
 from anyshard._sources.source import Read, Source, in_batches, nbytes_of
+from anyshard._storage.files import sync
 from anyshard._threads import share_out
 
 Named = Sequence[tuple[str, TensorInfo]]  # the name to write, and the tensor to read
 
 _CODES = {name: code for code, name in DTYPES.items()}
-_WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_INDEX = "model.safetensors.index.json"
+_SHARD = re.compile(r"model-\d+-of-\d+\.safetensors")
 
 
 def export_file(job: ExportJob) -> None:
     tensors = _every_name(job)
-    with staged_file(job.destination, overwrite=job.overwrite) as path:
+    with staged_file(job) as path:
         write_file(
             path, job, tensors, _metadata(job.source), job.meter(info for _, info in tensors)
         )
@@ -37,17 +46,19 @@ def export_file(job: ExportJob) -> None:
 def export_folder(job: ExportJob) -> None:
     tensors = _every_name(job)
     meter = job.meter(info for _, info in tensors)
+    report_broken(job.configs)
     metadata = {"format": "pt"} | _metadata(job.source)  # transformers looks for a format.
     # PEFT reads one file, by a name of its own. A base model in the same folder stays.
     is_adapter = ADAPTER_CONFIG in job.configs and CONFIG not in job.configs
     lone = "adapter_model.safetensors" if is_adapter else "model.safetensors"
     groups = [tensors] if is_adapter else _grouped(tensors, job.max_file_bytes)
     names = [f"model-{n + 1:05d}-of-{len(groups):05d}.safetensors" for n in range(len(groups))]
-    with staged_folder(
-        job.destination,
-        overwrite=job.overwrite,
-        is_stale=lambda name: not is_adapter and bool(_WEIGHT_FILE.fullmatch(name)),
-    ) as folder:
+    planned = [*job.configs, *([lone] if len(groups) == 1 else [*names, _INDEX])]
+
+    def earlier(folder: str) -> list[str]:
+        return [*planned, *([] if is_adapter else _weight_files(folder))]
+
+    with staged_folder(job, earlier, planned) as folder:
         for name, text in job.configs.items():
             write_whole(os.path.join(folder, name), text.encode())
         if len(groups) == 1:
@@ -59,7 +70,7 @@ def export_folder(job: ExportJob) -> None:
             places |= {name: file for name, _ in group}
         total = sum(info.nbytes for _, info in tensors)
         index = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
-        write_whole(os.path.join(folder, "model.safetensors.index.json"), index.encode())
+        write_whole(os.path.join(folder, _INDEX), index.encode())
 
 
 def write_file(
@@ -87,7 +98,15 @@ def write_file(
         file.write(header)
         file.flush()
         share_out(batches, worker, job.threads)
-        os.fsync(file.fileno())
+        sync(file.fileno())
+
+
+def _weight_files(folder: str) -> list[str]:
+    """Of the model that `folder` holds now. A shard that its index does not list is not one."""
+    listed: Iterable[str] = ()
+    with suppress(Error):
+        listed = set(read_weight_map(os.path.join(folder, _INDEX)).values())
+    return ["model.safetensors", _INDEX, *filter(_SHARD.fullmatch, listed)]
 
 
 def _every_name(job: ExportJob) -> Named:

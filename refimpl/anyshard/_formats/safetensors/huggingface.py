@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Container, Mapping
@@ -9,8 +10,9 @@ from typing import Any
 
 from anyshard._documents.envelope import expect_type, member
 from anyshard._dtypes import DType
+from anyshard._errors import Code, Error
 from anyshard._formats.importing.markers import is_inside, read_object, read_text
-from anyshard._sources.problems import as_source, malformed
+from anyshard._sources.problems import as_source, malformed, report
 from anyshard._storage.locations import Location, local_path
 
 FILES_VALUE = "huggingface_files"  # the value that keeps the configuration, by file name
@@ -55,7 +57,23 @@ def configs_for(
     texts = {name: found[name] for name in CONFIG_FILES if isinstance(found.get(name), str)}
     if config is not None:
         path = local_path(config)
-        texts[CONFIG] = read_text(os.path.join(path, CONFIG) if os.path.isdir(path) else path)
+        path = os.path.join(path, CONFIG) if os.path.isdir(path) else path
+        texts[CONFIG] = read_text(path)
+        if fault := _fault_in(texts[CONFIG]):
+            raise Error(Code.INVALID_ARGUMENT, fault, file=path)
     if cast is not None and CONFIG in texts:  # transformers converts weights to what it says.
         texts[CONFIG] = _DTYPE.sub(rf"\g<1>{cast.name}", texts[CONFIG])
     return texts
+
+
+def report_broken(configs: Mapping[str, str]) -> None:
+    for name, text in configs.items():
+        if fault := _fault_in(text):
+            report(f"transformers cannot read the {name} that the checkpoint carries: {fault}")
+
+
+def _fault_in(config: str) -> str | None:
+    try:
+        return None if isinstance(json.loads(config), dict) else "it is not a JSON object"
+    except (ValueError, RecursionError) as error:
+        return f"not valid JSON: {error}"

@@ -15,7 +15,7 @@ from anyshard._documents.catalog import Catalog, TensorInfo, everywhere
 from anyshard._documents.envelope import Object, expect_type, invalid, list_of, member, parse_json
 from anyshard._errors import blame, list_some
 from anyshard._formats.importing.file_source import FilePiece, FileSource
-from anyshard._formats.importing.markers import report_unread
+from anyshard._formats.importing.markers import names_in, report_unread
 from anyshard._formats.safetensors.huggingface import check_listed, config_values, read_weight_map
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.integers import as_shape
@@ -52,7 +52,7 @@ Header = dict[str, tuple[TensorInfo, FilePiece]]
 
 def recognises(path: str) -> bool:
     if os.path.isdir(path):
-        return any(name.endswith((SUFFIX, INDEX_SUFFIX)) for name in os.listdir(path))
+        return any(name.endswith((SUFFIX, INDEX_SUFFIX)) for name in names_in(path))
     if path.endswith((SUFFIX, INDEX_SUFFIX)):
         return True
     with files.opened(path) as (descriptor, _):  # The Hugging Face cache names files by hash.
@@ -79,10 +79,7 @@ def read_header(path: str) -> tuple[Header, dict[str, str]]:
     with as_source(path), files.opened(path) as (descriptor, size):
         length = int.from_bytes(os.pread(descriptor, 8, 0), "little")
         if size < 8 or length > min(size - 8, _MOST_HEADER_BYTES):
-            pointer = os.pread(descriptor, 23, 0) == b"version https://git-lfs"
-            raise invalid(
-                "it is a Git LFS pointer" if pointer else "it is cut short, or not safetensors"
-            )
+            raise invalid("it is cut short, or not safetensors")
         header = expect_type(parse_json(os.pread(descriptor, length, 8)), dict, "the header")
         metadata: Object = expect_type(
             header.pop("__metadata__", None) or {}, dict, "'__metadata__'"
@@ -123,7 +120,7 @@ def _parse_entry(name: str, body: Object) -> tuple[int, TensorInfo]:
 
 
 def _entry_point(folder: str) -> str:
-    names = [name for name in sorted(os.listdir(folder)) if name.endswith((SUFFIX, INDEX_SUFFIX))]
+    names = [name for name in names_in(folder) if name.endswith((SUFFIX, INDEX_SUFFIX))]
     found = [name for name in names if not _SHARD.search(name)]
     usual = [name for name in found if name in _USUAL_NAMES]
     if len(usual) == 1:  # as beside an adapter, or a copy for another library

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
-from anyshard._errors import Code, Error
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
+from anyshard._formats.zarr_arrays.earlier import earlier_files
 from anyshard._formats.zarr_arrays.hierarchy import METADATA, Hierarchy, chunk_name, group_metadata
-from anyshard._read.documents import current_root
+from anyshard._sources.problems import refused
 from anyshard._storage.codecs import crc32c, crc_bytes
 from anyshard._storage.files import sync_directory
-from anyshard._storage.locations import open_store
 from anyshard._threads import share_out
+
+_MOST_DEPTH, _MOST_PATH_BYTES = 500, 3500
 
 
 def export(job: ExportJob) -> None:
@@ -21,12 +22,13 @@ def export(job: ExportJob) -> None:
     arrays = hierarchy.arrays
     meter = job.meter(array.info for array in arrays.values())
 
-    def is_stale(name: str) -> bool:
-        return _is_node(job.destination) and _is_plain_node(os.path.join(job.destination, name))
-
-    with staged_folder(job.destination, overwrite=job.overwrite, is_stale=is_stale) as folder:
-        documents = dict.fromkeys(hierarchy.groups, group_metadata())
-        documents |= {path: array.metadata(checksums=True) for path, array in arrays.items()}
+    for path, array in arrays.items():
+        if path.count("/") > _MOST_DEPTH or len(path.encode()) > _MOST_PATH_BYTES:
+            raise refused("its name is too long or too deep for a file's path", array.name)
+    documents = dict.fromkeys(hierarchy.groups, group_metadata())
+    documents |= {path: array.metadata(checksums=True) for path, array in arrays.items()}
+    planned = [os.path.join(path, METADATA) for path in documents]
+    with staged_folder(job, earlier_files, planned) as folder:
         for path, document in documents.items():
             os.makedirs(os.path.join(folder, path), exist_ok=True)
             write_whole(os.path.join(folder, path, METADATA), document)
@@ -42,18 +44,3 @@ def export(job: ExportJob) -> None:
         share_out(chunks, worker, job.threads)
         for path in documents:
             sync_directory(os.path.join(folder, path))
-
-
-def _is_node(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, METADATA))
-
-
-def _is_plain_node(folder: str) -> bool:
-    """A checkpoint is a Zarr group too, but no export wrote it."""
-    if not _is_node(folder):
-        return False
-    try:
-        current_root(open_store(folder))
-    except Error as error:
-        return error.code == Code.NOT_A_CHECKPOINT
-    return False

@@ -23,7 +23,7 @@ METADATA = "zarr.json"
 
 _MOST_SEGMENT_BYTES = 240  # A file's name has 255.
 _UNSAFE = re.compile(r"[%\\\x00-\x1f\x7f]|^\.(?=\.*$)|^_(?=_)|^z(?=arr\.json$)")
-_CHUNK = re.compile(r"c(\.(0|[1-9][0-9]{0,15}))*")
+CHUNK = re.compile(r"c(\.(0|[1-9][0-9]{0,15}))*")
 _DETAILS = ("role", "parameter", "optimizer", "slot", "reduction", "trainable")
 
 
@@ -61,7 +61,7 @@ class TensorArray:
         return box_at(self.info.shape, self.chunk_shape, index)
 
     def index_of(self, name: str) -> tuple[int, ...] | None:
-        if not _CHUNK.fullmatch(name):
+        if not CHUNK.fullmatch(name):
             return None
         index = tuple(map(int, name.split(".")[1:]))
         counts = list(map(ceil_div, self.info.shape, self.chunk_shape))
@@ -83,8 +83,8 @@ class Hierarchy:
 
     def __init__(self, tensors: Sequence[TensorInfo], *, raw: bool, chunk_bytes: int) -> None:
         named = {name: info for info in tensors for name in (info.name, *info.aliases)}
-        paths = {name: "/".join(map(_segment, name.split("/"))) for name in named}
-        taken = {group for path in paths.values() for group in _groups_above(path)}
+        paths = {name: path_of(name) for name in named}
+        taken = {group for path in paths.values() for group in groups_above(path)}
         self.arrays: dict[str, TensorArray] = {}
         for name, info in named.items():
             dtype = _dtypes.named(_dtypes.carrier_of(info.dtype))
@@ -99,7 +99,7 @@ class Hierarchy:
         """Each group's path, and the names of its children."""
         children: dict[str, dict[str, None]] = {"": {}}
         for path in self.arrays:
-            for group, child in zip(_groups_above(path), path.split("/"), strict=True):
+            for group, child in zip(groups_above(path), path.split("/"), strict=True):
                 children.setdefault(group, {})[child] = None
         return {group: list(names) for group, names in children.items()}
 
@@ -112,7 +112,11 @@ def group_metadata() -> bytes:
     return dump_json({"zarr_format": 3, "node_type": "group", "attributes": {}})
 
 
-def _groups_above(path: str) -> list[str]:
+def path_of(name: str) -> str:
+    return "/".join(map(_segment, name.split("/")))
+
+
+def groups_above(path: str) -> list[str]:
     segments = path.split("/")
     return ["/".join(segments[:count]) for count in range(len(segments))]
 

@@ -14,7 +14,6 @@ from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._layout.copies import Copy, packed_placement
 from anyshard._layout.region import Region
 from anyshard._options import WriteSettings, within_budget
-from anyshard._read.fetch import Fetch
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import Read, Source
 from anyshard._state.matching import Target
@@ -54,7 +53,7 @@ class _DeviceSource:
                 Target(info.name, packed_placement(region, info.dtype.itemsize, offset), memory)
             )
             offset += region.size * info.dtype.itemsize
-        Fetch(window_bytes=self._step).run(self._reader.plan(targets))
+        self._reader.fetch_within(self._step, targets)
 
         parts = [Copy(at, 0, min(self._step, offset - at)) for at in range(0, offset, self._step)]
         done = 0

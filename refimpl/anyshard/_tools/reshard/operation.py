@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from concurrent.futures import Executor
+from dataclasses import replace
 from typing import Unpack
 
 from anyshard._documents.catalog import Catalog
@@ -19,7 +20,8 @@ from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, Rule, rules_for
 from anyshard._tools.reshard.workers import SharedReshard
 from anyshard._tools.rewrite import Conversion
 from anyshard._tools.tasks import check_executor
-from anyshard._write.delta import Inheritance, pin
+from anyshard._write.delta import Inheritance
+from anyshard._write.dependents import has_notes
 
 
 @listing_options(WriteOptions)
@@ -77,7 +79,9 @@ def reshard(
     inheritance = None
     if (base_reader := reader.base()) is not None:
         inherited = tuple(info for info in catalog.tensors.values() if info.layout is None)
-        inheritance = Inheritance(pin(base_reader, store), inherited)
+        inheritance = Inheritance.of(base_reader, store, inherited)
+        # A base that no delta has written to, as in an archive, is only read by a reshard.
+        inheritance = replace(inheritance, leaves_note=has_notes(base_reader))
     # With an executor, it is the tasks that need the device.
     feed = on_device(reader, device, settings, max_memory) if executor is None else reader
     conversion = Conversion(feed, catalog, settings, max_memory)

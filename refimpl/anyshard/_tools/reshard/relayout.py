@@ -91,7 +91,10 @@ class _Planner:
         resize = self._resize
         if self._same_world and (resize.mesh is None or old.mesh.ranks is not None):
             return old.mesh
-        if old.mesh.ranks is not None and not resize.rebalance:  # RES-3
+        is_everyone = old.mesh.ranks is None or [*old.mesh.ranks] == [
+            *range(self._catalog.world_size)
+        ]
+        if not is_everyone and not resize.rebalance:  # RES-3
             raise _refused(
                 f"it lies on {old.mesh}, a chosen part of the job; give it a mesh with "
                 + _LAYOUT

@@ -30,6 +30,7 @@ from anyshard._storage.locations import Location, local_path
 LayoutChoice = Location | Mapping[str, Layout | Mesh]
 PRESETS = ("fsdp2", "flat", "replicated")
 
+_MOST_BYTES = 2**26
 _SHARDED_ROLES = ("parameter", "optimizer", "gradient")
 
 
@@ -67,19 +68,25 @@ def rules_for(choice: LayoutChoice | None, mesh: Mesh | None) -> list[Rule]:
     if not os.path.exists(path):
         cause = (
             option("layout")
-            + f" {os.fspath(choice)!r} is not one of {', '.join(PRESETS)}, nor a rules file"
+            + f" {str(choice)!r} is not one of {', '.join(PRESETS)}, nor a rules file"
         )
         raise Error(Code.INVALID_ARGUMENT, cause)
     try:
-        return _parse_rules(read_typed_json(path))
+        return _parse_rules(parse_typed_json(_read(path)))
     except Error as error:
         raise Error(Code.INVALID_ARGUMENT, error.cause, file=path) from None
 
 
-def read_typed_json(path: str) -> Any:
-    """JSON from a file that a person may have edited: in any Unicode encoding, BOM or not."""
-    with storage_errors(path, "read"), open(path, "rb") as file:
-        data = file.read()
+def _read(path: str) -> bytes:
+    with storage_errors(path, "read"), open(path, "rb") as file:  # It may be a pipe.
+        data = file.read(_MOST_BYTES + 1)
+    if len(data) > _MOST_BYTES:
+        raise invalid("it is far too large for a rules file")
+    return data
+
+
+def parse_typed_json(data: bytes) -> Any:
+    """JSON that a person may have edited: in any Unicode encoding, BOM or not."""
     try:
         return parse_json(data.decode(json.detect_encoding(data)).encode())
     except UnicodeError as error:

@@ -6,7 +6,6 @@ task creates the part is as good as any other, and a task can always run again (
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from anyshard._read.documents import current_root, read_declaration, read_if_pre
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import open_store, relative_locator
 from anyshard._storage.store import Store
+from anyshard._threads import map_threads
 from anyshard._tools.reshard.device_source import on_device
 from anyshard._tools.rewrite import Conversion
 from anyshard._tools.tasks import PinnedSave, rank_share, rank_shares, run_tasks
@@ -111,17 +111,22 @@ def _run(task: _ReshardTask) -> list[Receipt]:
 
 
 def _write_ranks(
-    conversion: Conversion, store: Store, save_id: str, ranks: Iterable[int], meter: Meter
+    conversion: Conversion, store: Store, save_id: str, ranks: range, meter: Meter
 ) -> list[Receipt]:
-    receipts = []
-    for rank in ranks:
+    at_once = conversion.ranks_at_once(store, len(ranks))
+
+    def write(rank: int) -> Receipt:
         try:
-            receipts.append(conversion.write_rank(store, save_id, rank, meter))
+            return conversion.write_rank(store, save_id, rank, meter, at_once)
         except Error:
             # Another try got there first. Its commit may even have swept this one's arrays away.
             key = keys.part(save_id, rank)
             if (part := read_if_present(store, key)) is None:
                 raise
-            store.flush([key])  # WRI-7
-            receipts.append(Receipt(save_id, rank, sha256(part)))
+            found.append(key)
+            return Receipt(save_id, rank, sha256(part))
+
+    found: list[str] = []
+    receipts = map_threads(write, ranks, at_once)
+    store.flush(found)  # WRI-7
     return receipts

@@ -1,7 +1,8 @@
 """Watch the system calls that change a folder, and work out what a power cut could leave of it.
 
 The model promises what POSIX does and no more. A file's content is safe after its own fsync, and a
-name after the fsync of its folder. Any subset of the other changes may survive.
+name after the fsync of its folder. Any subset of the other changes may survive. A rename is one
+change, even between two folders.
 """
 
 import os
@@ -24,31 +25,38 @@ class _File:
     def sync(self):
         self.safe = len(self.data)
 
-    def after_cut(self, survives):
+    def after_cut(self, survives, fates):
         if self.safe == len(self.data) or survives():
             return self.data
         return self.data[: self.safe].ljust(len(self.data) if survives() else 0, b"\0")
+
+
+class _Change:
+    is_durable = False
 
 
 class _Folder:
     def __init__(self, names=None):
         self.names, self.safe, self.changes = dict(names or {}), dict(names or {}), []
 
-    def change(self, names):
+    def change(self, names, part_of=None):
         """Set names at one stroke. None removes one."""
         self.names |= names
-        self.changes.append(names)
+        self.changes.append((names, part_of or _Change()))
 
     def sync(self):
+        for _, change in self.changes:
+            change.is_durable = True
         self.safe, self.changes = dict(self.names), []
 
-    def after_cut(self, survives):
+    def after_cut(self, survives, fates):
         names = dict(self.safe)
-        for change in self.changes:
-            names |= change if survives() else {}
-        return tuple(
-            (name, node.after_cut(survives)) for name, node in sorted(names.items()) if node
-        )
+        for changed, change in self.changes:
+            if change not in fates:
+                fates[change] = change.is_durable or survives()
+            names |= changed if fates[change] else {}
+        kept = [(name, node) for name, node in sorted(names.items()) if node]
+        return tuple((name, node.after_cut(survives, fates)) for name, node in kept)
 
 
 def _model_of(path):
@@ -57,8 +65,18 @@ def _model_of(path):
     return _Folder({child.name: _model_of(child) for child in path.iterdir()})
 
 
+def _catch_up(folder, path):
+    for child in path.iterdir():
+        if not folder.names.get(child.name):
+            folder.change({child.name: _File()})
+        if isinstance(node := folder.names[child.name], _Folder):
+            _catch_up(node, child)
+        elif (data := child.read_bytes()) != node.data:
+            node.data, node.safe = data, 0
+
+
 def image_of(path):
-    return _model_of(path).after_cut(None)
+    return _model_of(path).after_cut(None, {})
 
 
 def restore(image, path):
@@ -71,14 +89,18 @@ def restore(image, path):
 
 
 class Disk:
-    """The folder `top`, all of which is durable at the start. For one thread."""
+    """The folder `top`, all of which is durable at the start. For one thread.
 
-    def __init__(self, top):
+    With `scans`, it also finds what was written through Python's file objects, as exports are.
+    """
+
+    def __init__(self, top, *, scans=False):
+        self._scans = scans
         self._top, self._model, self._open = top, _model_of(top), {}
 
     def after_cut(self, survives):
         """An image of the folder, where `survives()` decides each change that is not durable."""
-        return self._model.after_cut(survives)
+        return self._model.after_cut(survives, {})
 
     @contextmanager
     def watching(self, before):
@@ -91,11 +113,16 @@ class Disk:
     def _watched(self, name, call, before):
         def watched(first, *others, **options):
             path = self._open.get(first, (None,))[0] if isinstance(first, int) else Path(first)
+            path = None if name == "fsync" and self._scans else path
+            if path is None and name == "fsync" and self._scans:
+                path = Path(os.readlink(f"/proc/self/fd/{first}"))
             if path is None or not path.is_relative_to(self._top):
                 result = call(first, *others, **options)
                 if name == "open":
                     self._open.pop(result, None)
                 return result
+            if self._scans:
+                _catch_up(self._model, self._top)
             if name != "open" or others[0] & os.O_CREAT:
                 before(name, path)
             result = call(first, *others, **options)
@@ -108,16 +135,16 @@ class Disk:
         if name == "writev":
             self._open[first][1].data += b"".join(others[0])[:result]
         elif name == "fsync":
-            self._open[first][1].sync()
+            (self._node(path) if self._scans else self._open[first][1]).sync()
         elif name == "open":
-            if others[0] & os.O_CREAT:
+            if others[0] & os.O_CREAT and not self._node(path.parent).names.get(path.name):
                 self._node(path.parent).change({path.name: _File()})
             self._open[result] = path, self._node(path)
         elif name in ("link", "replace"):
-            target = Path(others[0])
-            assert target.parent == path.parent
-            moved = {path.name: None} if name == "replace" else {}
-            self._node(path.parent).change({target.name: self._node(path), **moved})
+            target, node, both = Path(others[0]), self._node(path), _Change()
+            self._node(target.parent).change({target.name: node}, both)
+            if name == "replace":
+                self._node(path.parent).change({path.name: None}, both)
         else:
             self._node(path.parent).change({path.name: _Folder() if name == "mkdir" else None})
 

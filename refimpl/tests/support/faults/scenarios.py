@@ -71,6 +71,19 @@ def _reshard(path, **options):
     anyshard.reshard(path.parents[1] / "source", path, world_size=2, threads=1, **options)
 
 
+def _old_and_foreign(path):
+    _old_and_source(path)
+    anyshard.export(path.parents[1] / "source", path.parents[1] / "foreign", to="safetensors")
+
+
+def _import(path):
+    anyshard.import_checkpoint(path.parents[1] / "foreign", path, overwrite=True, threads=1)
+
+
+def _copy(path):
+    anyshard.copy(path.parents[1] / "source", path, overwrite=True, threads=1)
+
+
 def _workers(path):
     for number in range(2):
         _reshard(path, worker=(number, 2), overwrite=True)
@@ -87,5 +100,7 @@ SCENARIOS = {
     "parts and commit": Scenario(old_checkpoint, _parts_and_commit, 1),
     "reshard": Scenario(_source, _reshard, None),
     "reshard by workers": Scenario(_old_and_source, _workers, 1),
+    "import": Scenario(_old_and_foreign, _import, 1),
+    "copy": Scenario(_old_and_source, _copy, 1),
     "gc": Scenario(_litter, collect, 2),
 }

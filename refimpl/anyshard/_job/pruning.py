@@ -1,0 +1,140 @@
+"""Which of a run's steps and dead saves go, and their removal."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from anyshard._documents import keys
+from anyshard._errors import log
+from anyshard._job.survey import Commit, StepsFound, Survey
+from anyshard._read.documents import is_save, read_if_present
+from anyshard._storage.store import Store
+from anyshard._write.dependents import deltas_on
+from anyshard._write.garbage import DEFAULT_MIN_AGE, gc, remove_save, written_in
+
+_MOST_CHECKED = 8  # Once so many of the newest steps are whole, older ones count on trust.
+
+
+class Pruner:
+    def __init__(self, survey: Survey, keep_last: int | None, keep_every: int | None) -> None:
+        self._survey = survey
+        self._keep_last = keep_last
+        self._keep_every = keep_every
+        self._last_saved: int | None = None
+        self._unfinished: set[int] = set()
+
+    def after_commit(self, step: int, numbers: list[int]) -> None:
+        """In a bucket, it looks only at the steps that this commit can have changed things for."""
+        survey, self._last_saved = self._survey, step
+        survey.forget(step)
+        earlier = [number for number in numbers if number <= step]
+        recent = set(numbers)
+        if survey.remembers:
+            before = next(survey.with_roots(earlier[1:]), 0)
+            recent = {n for n in numbers if before <= n <= step or n in self._unfinished}
+            recent |= set(survey.look_at(n for n in numbers if n > step).rootless)
+        may_expire = self._keep_last and not all(map(self._is_periodic, earlier[self._keep_last :]))
+        found = survey.look_at(n for n in numbers if may_expire or n in recent)
+        self._prune(step, found, recent, is_fresh=True)
+
+    def on_request(self) -> list[int]:
+        """Counts back from the step committed last, which after a rollback is not the highest."""
+        survey, numbers = self._survey, self._survey.numbers()
+        for number in numbers:
+            survey.forget(number)
+        found = survey.look_at(numbers)
+        times = {n: survey.commit_order(n, commit.root) for n, commit in found.committed.items()}
+        if not all(began for began, _ in times.values()):
+            times = {number: ("", written) for number, (_, written) in times.items()}
+        current = max(times, key=lambda n: (times[n], n == self._last_saved, n), default=-1)
+        if times:  # Whoever committed it may not have synced yet.
+            survey.step(current).flush([keys.ROOT])
+        if current < max(times, default=-1):
+            log.warning("step %d was saved last, so the steps above it are all kept", current)
+        return self._prune(current, found, set(numbers), is_fresh=False)
+
+    def _prune(
+        self, current: int, found: StepsFound, to_sweep: set[int], *, is_fresh: bool
+    ) -> list[int]:
+        """Steps past `current` are another timeline's, or still being written: none is removed."""
+        survey, linked = self._survey, self._survey.linked()
+        oldest_kept = self._oldest_kept(current, found, is_fresh)
+
+        def has_expired(number: int) -> bool:
+            is_spared = self._is_periodic(number) or number in linked
+            return number < oldest_kept and not is_spared and survey.owns(number)
+
+        # One that lacks files may be on its way in.
+        expired = {
+            number: commit
+            for number, commit in found.committed.items()
+            if has_expired(number) and survey.is_whole(number, commit.root)
+        }
+        removed = list(self._remove_unneeded(expired, found))
+        self._unfinished = set(found.rootless)
+        for number in found.rootless:
+            store = survey.step(number)
+            if not survey.owns(number) or read_if_present(store, keys.ROOT) is not None:
+                continue
+            if has_expired(number):
+                _remove(store)
+                survey.forget(number, is_gone=True)
+            elif store.children():  # It may be on its way in, so it goes only once it is idle.
+                gc(store.location, min_age=DEFAULT_MIN_AGE)
+                store.remove_if_empty()
+            elif number < current:
+                survey.forget(number, is_gone=True)
+        for number in sorted(to_sweep & found.committed.keys() - {*removed}):
+            store = survey.step(number)
+            if survey.owns(number) and len(store.names()) > 2:  # Beside the root and its save.
+                gc(store.location, min_age=0 if is_fresh and number == current else DEFAULT_MIN_AGE)
+        return sorted(removed)
+
+    def _oldest_kept(self, current: int, found: StepsFound, is_fresh: bool) -> int:
+        """The last of the `keep_last` steps, or 0 if no step can have expired."""
+        earlier = [number for number in found.committed if number <= current]
+        if not self._keep_last or len(earlier) < self._keep_last:
+            return 0
+        older = [*earlier[self._keep_last :], *(n for n in found.rootless if n < current)]
+        if all(map(self._is_periodic, older)):
+            return 0
+        kept = 0
+        for number in earlier:
+            is_trusted = kept >= _MOST_CHECKED or (is_fresh and number == current)
+            kept += is_trusted or self._survey.is_whole(number, found.committed[number].root)
+            if kept == self._keep_last:
+                return number
+        return 0
+
+    def _remove_unneeded(self, expired: dict[int, Commit], found: StepsFound) -> Iterator[int]:
+        needed = {commit.base for n, commit in found.committed.items() if n not in expired}
+        # Deltas go before their bases, so that a crash here leaves none without its base.
+        for number in sorted(expired, key=lambda number: expired[number].base is None):
+            root, store = expired[number].root, self._survey.step(number)
+            if root.manifest_sha256 in needed:
+                continue
+            saves = _saves_in(store)
+            if any(deltas_on(store, save, written_in(store, save)) for save in saves):
+                continue
+            _remove(store)
+            self._survey.forget(number, is_gone=True)
+            yield number
+
+    def _is_periodic(self, number: int) -> bool:
+        return bool(self._keep_every and number % self._keep_every == 0)
+
+
+def _saves_in(store: Store) -> list[str]:
+    names = store.children() or []
+    return [name for name in names if keys.NEW_SAVE_ID.fullmatch(name) or is_save(store, name)]
+
+
+def _remove(store: Store) -> None:
+    """The root goes first, so a step is never seen as committed with its data half gone."""
+    store.delete([keys.ROOT, keys.ROOT_LOCK])
+    store.flush()
+    if saves := _saves_in(store):
+        gc(store.location, min_age=0)  # Its tombstones stop a writer that is only slow.
+    for save_id in saves:
+        remove_save(store, save_id)
+    store.remove_if_empty()
