@@ -14,6 +14,14 @@ Result = TypeVar("Result")
 _MOST_BY_DEFAULT = 8  # The ranks of one machine all save at once.
 
 
+_own = threading.local()
+
+
+def is_called_off() -> bool:
+    """Whether the work that this thread shares has failed elsewhere, so that waiting is in vain."""
+    return any(getattr(_own, "failures", ()))
+
+
 def thread_count(requested: int | None) -> int:
     if requested is None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -41,7 +49,10 @@ def share_out(jobs: Sequence[Job], worker: Callable[[Iterator[Job]], None], thre
                 return
             yield job
 
+    inherited = getattr(_own, "failures", ())
+
     def work(done: threading.Event) -> None:
+        _own.failures = (*inherited, failures)
         try:
             worker(take())
         except BaseException as error:
@@ -58,9 +69,11 @@ def share_out(jobs: Sequence[Job], worker: Callable[[Iterator[Job]], None], thre
                 helper.start()
             except RuntimeError:  # No more threads to be had; those running take all the jobs.
                 break
+        _own.failures = (*inherited, failures)
         worker(take())
     except BaseException as error:
         failures.insert(len(failures) if isinstance(error, Exception) else 0, error)
+    _own.failures = inherited
     while helpers:
         try:
             # One that has not begun will find no job. Thread.join cannot be called again after

@@ -21,7 +21,9 @@ def start() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     ended: list[int] = []
-    if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+    # An upload can keep a handler waiting for minutes, so with a bucket SIGTERM ends it at once.
+    is_local = not any("://" in argument for argument in sys.argv)
+    if is_local and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
         signal.signal(signal.SIGTERM, partial(_clear_up_first, ended))
     try:
         main()

@@ -133,6 +133,10 @@ def sized_unlike(root: bytes, replaced: bytes | None) -> bytes:
     return bare.ljust(size if size <= len(bare) + _MOST_SPACES else len(bare))
 
 
+def is_locator(path: str) -> bool:
+    return bool(_LOCATOR.fullmatch(path)) and path.encode(errors="replace").decode() == path
+
+
 def is_tombstone(data: bytes) -> bool:
     return _kind_of(envelope.parse_json(data)) == "tombstone"
 

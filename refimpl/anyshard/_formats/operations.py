@@ -55,10 +55,12 @@ def import_checkpoint(
         cast: a float dtype for the parameters and buffers that are floats.
     """
     settings, selection = WriteSettings.of(options), Selection.of(select, exclude, rename, cast)
-    foreign = selection.apply(open_foreign(source, format))
+    foreign = selection.apply(open_foreign(source, format, versions := FileVersions()))
     store = open_store(destination, fsync=settings.fsync)
     conversion = Conversion(foreign, foreign.catalog, settings, max_memory)
-    return conversion.write(store, overwrite=overwrite, progress=options.get("progress"))
+    return conversion.write(
+        store, overwrite=overwrite, progress=options.get("progress"), confirm=versions.check_all
+    )
 
 
 def export(
@@ -108,7 +110,9 @@ def export(
             cause += f", not {to}"
             raise Error(Code.INVALID_ARGUMENT, cause)
     selection = Selection.of(select, exclude, rename, cast)
-    exporter, target, versions = EXPORTERS[to], local_path(destination), FileVersions()
+    exporter, versions = EXPORTERS[to], FileVersions()
+    parent, name = os.path.split(local_path(destination))
+    target = os.path.normpath(os.path.join(os.path.realpath(parent), name))
     unselected = open_any(source, base, versions)
     opened, origin = selection.apply(unselected), open_store(source).location
     if os.path.exists(origin) and os.path.exists(target) and os.path.samefile(origin, target):
@@ -125,6 +129,7 @@ def export(
         ExportJob(
             opened,
             files_of(unselected, versions),
+            versions.check_all,
             tensors,
             target,
             overwrite,

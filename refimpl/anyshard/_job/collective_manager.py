@@ -61,6 +61,6 @@ def _new_save(
     state: Any,
     options: Options,
 ) -> CollectiveSave:
-    before = partial(folders._before_save, step, options.get("overwrite", False))
+    around = partial(folders._saving, step, options.get("overwrite", False))
     after = partial(folders._prune_after, step)
-    return CollectiveSave(framework, team, folders.path(step), state, options, before, after)
+    return CollectiveSave(framework, team, folders.path(step), state, options, around, after)

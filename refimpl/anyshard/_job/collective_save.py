@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -45,7 +45,7 @@ class CollectiveSave:
     """One rank's side of a save.
 
     Args:
-        before, after: what the first rank does before any writing, and after the commit.
+        around, after: the first rank's context for the writing, and what it does after the commit.
     """
 
     def __init__(
@@ -55,12 +55,12 @@ class CollectiveSave:
         path: Location,
         state: Any,
         options: Options,
-        before: Callable[[], None] | None = None,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
         after: Callable[[], None] | None = None,
     ) -> None:
         saver.wait()
         self._team, self._advice = team, framework.advice
-        self._before, self._after = before, after
+        self._around, self._after = around, after
         self._overwrite = options.get("overwrite", False)
         base, inherit = options.get("base"), options.get("inherit")
         if base is None and inherit is not None:
@@ -111,8 +111,7 @@ class CollectiveSave:
         return save_id
 
     def _begin(self, clearing_up: ExitStack) -> str:
-        if self._before:
-            self._before()
+        clearing_up.enter_context(self._around())
         return clearing_up.enter_context(new_save(self._store, overwrite=self._overwrite))
 
     def _write(self, save_id: str, described: Described) -> list[str]:

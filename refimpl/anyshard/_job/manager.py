@@ -56,17 +56,16 @@ class Manager(StepFolders):
     ) -> None:
         """Commit the parts that the ranks saved to `path(step)`, and then prune."""
         self.wait()
-        if overwrite:
-            self._check_replaceable(step)
-        commit(
-            self.path(step),
-            save_id=save_id,
-            receipts=receipts,
-            base=base,
-            inherit=inherit,
-            overwrite=overwrite,
-            fsync=fsync,
-        )
+        with self._replacing(step, overwrite):
+            commit(
+                self.path(step),
+                save_id=save_id,
+                receipts=receipts,
+                base=base,
+                inherit=inherit,
+                overwrite=overwrite,
+                fsync=fsync,
+            )
         self._prune_after(step)
 
     def resume(self, state: State, **options: Any) -> int | None:
@@ -87,7 +86,7 @@ class Manager(StepFolders):
         return step
 
     def _save(self, step: int, state: State, **options: Unpack[SaveOptions]) -> str:
-        self._before_save(step, options.get("overwrite", False))
-        save_id = save(self.path(step), state, **options)
+        with self._saving(step, options.get("overwrite", False)):
+            save_id = save(self.path(step), state, **options)
         self._prune_after(step)
         return save_id

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 from anyshard._documents import keys
-from anyshard._errors import log
-from anyshard._job.survey import Commit, StepsFound, Survey
-from anyshard._read.documents import is_save, read_if_present
+from anyshard._documents.manifest import Root
+from anyshard._errors import Error, log
+from anyshard._job.survey import STEP_FOLDER, Commit, StepsFound, Survey
+from anyshard._read.documents import current_root, is_save, read_if_present
 from anyshard._storage.store import Store
-from anyshard._write.dependents import deltas_on
+from anyshard._write.dependents import deltas_on, may_be_delta_on
 from anyshard._write.garbage import DEFAULT_MIN_AGE, gc, remove_save, written_in
 
 _MOST_CHECKED = 8  # Once so many of the newest steps are whole, older ones count on trust.
@@ -22,6 +24,20 @@ class Pruner:
         self._keep_every = keep_every
         self._last_saved: int | None = None
         self._unfinished: set[int] = set()
+        self._needed_by: dict[str, str] = {}  # from a base's digest to a delta in another folder
+
+    def before_save(self, step: int, *, overwrite: bool) -> None:
+        """A save that was cut off may have filled the disk that this one needs."""
+        survey, store = self._survey, self._survey.step(step)
+        with suppress(Error):  # The save itself says what is in its way.
+            if survey.owns(step) and store.names() and (overwrite or not current_root(store)):
+                gc(store.location, min_age=0)
+        with suppress(Error):
+            for number in [] if survey.remembers else survey.numbers():
+                if list(survey.with_roots([number])):
+                    break
+                if survey.owns(number):
+                    gc(survey.step(number).location, min_age=DEFAULT_MIN_AGE)
 
     def after_commit(self, step: int, numbers: list[int]) -> None:
         """In a bucket, it looks only at the steps that this commit can have changed things for."""
@@ -72,11 +88,14 @@ class Pruner:
         }
         removed = list(self._remove_unneeded(expired, found))
         self._unfinished = set(found.rootless)
+        kept = [commit.base for n, commit in found.committed.items() if n not in removed]
+        names = [(base.locator or "").removeprefix("../") for base in kept if base]
+        bases = {int(match[1]) for match in map(STEP_FOLDER.fullmatch, names) if match}
         for number in found.rootless:
             store = survey.step(number)
             if not survey.owns(number) or read_if_present(store, keys.ROOT) is not None:
                 continue
-            if has_expired(number):
+            if has_expired(number) and number not in bases and not self._has_deltas(store):
                 _remove(store)
                 survey.forget(number, is_gone=True)
             elif store.children():  # It may be on its way in, so it goes only once it is idle.
@@ -107,18 +126,27 @@ class Pruner:
         return 0
 
     def _remove_unneeded(self, expired: dict[int, Commit], found: StepsFound) -> Iterator[int]:
-        needed = {commit.base for n, commit in found.committed.items() if n not in expired}
+        kept = [commit for number, commit in found.committed.items() if number not in expired]
         # Deltas go before their bases, so that a crash here leaves none without its base.
         for number in sorted(expired, key=lambda number: expired[number].base is None):
             root, store = expired[number].root, self._survey.step(number)
-            if root.manifest_sha256 in needed:
-                continue
-            saves = _saves_in(store)
-            if any(deltas_on(store, save, written_in(store, save)) for save in saves):
+            if any(each.is_delta_on(root) for each in kept) or self._has_deltas(store, root):
                 continue
             _remove(store)
             self._survey.forget(number, is_gone=True)
             yield number
+
+    def _has_deltas(self, store: Store, root: Root | None = None) -> bool:
+        """One is enough, so the one that was found last time is tried first."""
+        digest = root.manifest_sha256 if root else ""
+        if (known := self._needed_by.pop(digest, None)) and may_be_delta_on(digest, known):
+            self._needed_by[digest] = known
+            return True
+        for save in _saves_in(store):
+            for place in deltas_on(store, save, written_in(store, save))[-1:]:
+                self._needed_by[digest] = place
+                return True
+        return False
 
     def _is_periodic(self, number: int) -> bool:
         return bool(self._keep_every and number % self._keep_every == 0)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from anyshard._documents import keys
@@ -13,10 +14,9 @@ from anyshard._job.pruning import Pruner
 from anyshard._job.survey import Survey
 from anyshard._job.wrong_folder import check_reachable, doubts
 from anyshard._layout.integers import integer
-from anyshard._read.documents import current_root, is_save, read_if_present
+from anyshard._read.documents import current_root, is_save, unreadable_root
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import Store
-from anyshard._write.garbage import gc
 
 
 class StepFolders:
@@ -75,15 +75,32 @@ class StepFolders:
             log.warning("%s %s; %s", self.directory, doubt, outcome)
         return latest
 
-    def _before_save(self, step: int, overwrite: bool) -> None:
-        """An earlier try at this step may have filled the disk that this one needs."""
-        if overwrite:
-            self._check_replaceable(step)
+    @contextmanager
+    def _saving(self, step: int, overwrite: bool) -> Iterator[None]:
+        with self._replacing(step, overwrite):
+            self._pruner.before_save(step, overwrite=overwrite)
+            yield
+
+    @contextmanager
+    def _replacing(self, step: int, overwrite: bool) -> Iterator[None]:
+        """No commit replaces a root that it cannot read (COM-8), so that one is taken away.
+
+        It comes back after a failure, or a resume would pass over the step.
+        """
         store = open_store(self.path(step))
-        if self._survey.owns(step) and store.names():
-            with suppress(Error):  # The save itself says what is in its way.
-                if overwrite or current_root(store) is None:
-                    gc(store.location, min_age=0)
+        if (damaged := _damaged_root(store) if overwrite else None) is not None:
+            log.warning("step %d has a damaged root, and is being replaced", step)
+            store.delete([keys.ROOT])
+            store.flush()
+        elif overwrite and (current := current_root(store)):
+            self._check_is_no_base(step, current[0])
+        try:
+            yield
+        except BaseException:
+            if damaged is not None:
+                with suppress(Error):
+                    store.create(keys.ROOT, damaged)
+            raise
 
     def _prune_after(self, step: int) -> None:
         try:
@@ -94,11 +111,9 @@ class StepFolders:
         except Error as error:  # The commit stands, and the next one prunes again.
             log.warning("step %d is saved, but pruning failed: %s", step, error)
 
-    def _check_replaceable(self, step: int) -> None:
-        if (current := _root_to_replace(open_store(self.path(step)))) is None:
-            return
+    def _check_is_no_base(self, step: int, root: Root) -> None:
         for other, commit in self._survey.look_at(self._survey.numbers()).committed.items():
-            if commit.base == current.manifest_sha256:
+            if commit.is_delta_on(root):
                 cause = f"it is the base of step {other}, which overwriting it would break"
                 raise Error(Code.CONFLICT, cause, file=self.path(step))
 
@@ -112,23 +127,11 @@ class StepFolders:
         return f"<{type(self).__name__} {self.directory!r}>"
 
 
-def _root_to_replace(store: Store) -> Root | None:
-    """Removes a root that is damaged, since no commit replaces one that it cannot read (COM-8)."""
-    try:
-        current = current_root(store)
-    except Error as error:
-        if error.code not in (Code.INVALID_DOCUMENT, Code.NOT_A_CHECKPOINT):
-            raise
-        data = read_if_present(store, keys.ROOT) or b""
-        is_zarr = error.code == Code.NOT_A_CHECKPOINT and b'"node_type"' in data
-        is_anothers = is_zarr and b'"manifest_sha256"' not in data
-        if is_anothers or not any(is_save(store, name) for name in store.children() or []):
-            raise
-        log.warning("replacing a damaged root: %s", error)
-        store.delete([keys.ROOT])
-        store.flush()
-        return None
-    return current[0] if current else None
+def _damaged_root(store: Store) -> bytes | None:
+    """Only beside a save of ours, and never another tool's Zarr document."""
+    data = unreadable_root(store)
+    is_ours = data is not None and any(is_save(store, name) for name in store.children() or [])
+    return data if is_ours else None
 
 
 def _count(value: int, what: str, least: int) -> int:

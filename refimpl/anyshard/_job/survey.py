@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from anyshard._documents import keys
-from anyshard._documents.manifest import Root
+from anyshard._documents.manifest import Base, Root
 from anyshard._errors import Code, Error, log
 from anyshard._read.documents import current_root, read_if_present
 from anyshard._read.save_reader import SaveReader
@@ -16,7 +16,7 @@ from anyshard._storage.locations import is_url, open_store
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
 from anyshard._write.commit_checks import objects_of
-from anyshard._write.dependents import base_digest
+from anyshard._write.dependents import base_of
 
 STEP_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
 _DAMAGE = (Code.NOT_A_CHECKPOINT, Code.INVALID_DOCUMENT, Code.CORRUPT, Code.MISSING_OBJECT)
@@ -24,7 +24,10 @@ _DAMAGE = (Code.NOT_A_CHECKPOINT, Code.INVALID_DOCUMENT, Code.CORRUPT, Code.MISS
 
 class Commit(NamedTuple):
     root: Root
-    base: str | None  # the digest of its manifest
+    base: Base | None
+
+    def is_delta_on(self, root: Root) -> bool:
+        return self.base is not None and self.base.manifest_sha256 == root.manifest_sha256
 
 
 class StepsFound(NamedTuple):
@@ -117,7 +120,7 @@ class Survey:
             if (current := current_root(store)) is None:
                 return None
             if known is None or known.root != current[0]:
-                known = self._commits[number] = Commit(current[0], base_digest(store, current[0]))
+                known = self._commits[number] = Commit(current[0], base_of(store, current[0]))
         except Error as error:
             self._report(number, error)
             return error

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -14,11 +15,15 @@ from anyshard._storage.locations import follow_locator, is_url, open_store
 from anyshard._storage.store import Store
 
 _NUMBERED = re.compile(
-    r"(?:global.?step|step|iter|checkpoint|ckpt|epoch)?[-_=. ]?([0-9]+)(?:\.[a-z]+)?", re.IGNORECASE
+    r"(?:global.?step|step|iter|checkpoint|ckpt|epoch)[-_=. ]?([0-9]+)(?:\.(?:pt|pth|ckpt|bin))?",
+    re.IGNORECASE,
 )
-_FILE = re.compile(r"zarr\.json|\.metadata|.*\.(pt|pth|ckpt|safetensors|distcp)|pytorch_model.*")
+_FILE = re.compile(
+    r"zarr\.json|\.metadata|_(CHECKPOINT_)?METADATA|pytorch_model.*"
+    r"|.*\.(pt|pth|ckpt|safetensors|distcp)"
+)
 _UNEXPANDED = re.compile(r"\$\w|\$\{|\{\w*\}|(^|/)None(/|$)|/~/|\s$")
-_MOST_OPENED = 16
+_MOST_OPENED = 64
 
 
 def check_reachable(store: Store) -> None:
@@ -46,23 +51,26 @@ def doubts(store: Store, latest: int | None) -> Iterator[str]:
     if keys.ROOT in names:
         yield "is a checkpoint itself, and not a folder of steps"
         return
-    others = [name for name in names if name not in numbers and not name.startswith(".")]
-    inside = list(filter(_FILE.fullmatch, names))
-    inside += [name for name in others[:_MOST_OPENED] if _has_checkpoints(store.locate(name))]
-    if inside:
-        yield f"has no steps, but what look like checkpoints in {list_some(inside, 3)}"
-    if not names and _has_steps(above := follow_locator(store, "..")):
-        yield f"is empty, but {above} has steps"
-    if not names and (found := _UNEXPANDED.search(store.location)):
-        yield f"is empty, and {found[0]!r} in its path looks like a mistake"
+    if found := _checkpoint_in(store, [name for name in names if name not in numbers]):
+        yield f"has no steps, but what looks like a checkpoint at {found}"
+    if _has_steps(above := follow_locator(store, "..")):
+        yield f"has no steps, but {above} has"
+    if mistake := _UNEXPANDED.search(store.location):
+        yield f"has no steps, and {mistake[0]!r} in its path looks like a mistake"
 
 
-def _has_checkpoints(place: str) -> bool:
-    names = _names(place)
-    return any(
-        _FILE.fullmatch(name) or (_NUMBERED.fullmatch(name) and not name[0].isdigit())
-        for name in names
-    )
+def _checkpoint_in(store: Store, names: list[str]) -> str | None:
+    """Looks in the nearest few folders."""
+    waiting, opened = deque(names), 0
+    while waiting:
+        name = (key := waiting.popleft()).rpartition("/")[2]
+        if _FILE.fullmatch(name) or _NUMBERED.fullmatch(name):
+            return key
+        place = store.locate(key)
+        is_folder = "." not in name if is_url(place) else os.path.isdir(place) and name[0] != "."
+        if is_folder and (opened := opened + 1) <= _MOST_OPENED:
+            waiting += [f"{key}/{inner}" for inner in _names(place)]
+    return None
 
 
 def _has_steps(place: str) -> bool:

@@ -41,6 +41,21 @@ def current_root(store: Store) -> tuple[Root, bytes] | None:
         return Root.parse(data), data
 
 
+def unreadable_root(store: Store) -> bytes | None:
+    """The bytes in the root's place, if they are no root, nor another tool's Zarr document."""
+    data = read_if_present(store, keys.ROOT, _limits.SMALL_DOCUMENT_BYTES)
+    try:
+        if data is not None:
+            Root.parse(data)
+    except Error as error:
+        is_zarr = data and b'"node_type"' in data and b'"manifest_sha256"' not in data
+        if error.code == Code.INVALID_DOCUMENT or (
+            error.code == Code.NOT_A_CHECKPOINT and not is_zarr
+        ):
+            return data
+    return None
+
+
 def require_root(store: Store) -> tuple[Root, bytes]:
     if current := current_root(store):
         return current

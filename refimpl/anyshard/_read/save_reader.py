@@ -73,6 +73,11 @@ class SaveReader:
         if root is None and not is_url(store.location):
             warn_of_newer_save(store, self.root, self.root_bytes)
 
+    def look_for_newer_save(self) -> None:
+        """Opening does this in a folder. In a bucket it would cost every rank a listing."""
+        if is_url(self.store.location):
+            warn_of_newer_save(self.store, self.root, self.root_bytes)
+
     def as_if_in(self, store: Store) -> SaveReader:
         """This save in a copy that has no root or manifest yet."""
         moved = shallow_copy(self)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import cache, partial
-from itertools import compress, count
+from itertools import chain, compress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -19,6 +19,7 @@ from obstore import exceptions
 from anyshard import _limits
 from anyshard._errors import Code, Error, blame
 from anyshard._storage.connection import connect
+from anyshard._storage.patience import Patience, is_passing, message_of
 from anyshard._storage.store import Append, StoredObject, bound
 from anyshard._threads import map_threads
 
@@ -43,10 +44,7 @@ _SMALL_BYTES = 2**18  # sent in less than a time-out over any link
 _LEAST_PART_BYTES = 5 * 2**20
 _PARTS_AT_ONCE = 4  # for each object, and each thread writes one
 _FAILURES = (exceptions.BaseError, OSError, ValueError)
-# obstore has no exceptions of their own for these.
-_BAD_RANGE = re.compile(r"\b(416|range)\b")
-_OTHER_REGION = re.compile(r"redirect without LOCATION|AuthorizationHeaderMalformed")
-_NOT_RETRIED = re.compile(r"(?!.* after \d+ retries).*HTTP error: (?!builder)", re.DOTALL)
+_BAD_RANGE = re.compile(r"\b(416|range)\b")  # obstore has no exception of its own for this
 _MARKUP = re.compile(r"<\?xml.*?\?>|</?\w+>")
 
 
@@ -156,13 +154,19 @@ class CloudStore:
         return sorted({*in_use, *objects}) or None
 
     def entries(self, prefix: str) -> Iterator[StoredObject]:
+        patience, seen = Patience(self._connection), set()
         with self._reporting(prefix, "list"):
-            for page in obstore.list(
-                self._connection.client, self._prefix + prefix, chunk_size=1000
-            ):
-                for each in page:
-                    key = each["path"][len(self._prefix) :]
-                    yield StoredObject(key, each["size"], each["last_modified"].timestamp())
+            while True:
+                try:
+                    client, path = self._connection.client, self._prefix + prefix
+                    for each in chain.from_iterable(obstore.list(client, path, chunk_size=1000)):
+                        if (key := each["path"][len(self._prefix) :]) not in seen:
+                            seen.add(key)
+                            yield StoredObject(key, each["size"], each["last_modified"].timestamp())
+                    return
+                except exceptions.GenericError as error:
+                    if not patience.waits_after(error):
+                        raise
 
     def delete(self, keys: Iterable[str]) -> None:
         paths = [self._prefix + key for key in keys]
@@ -207,26 +211,26 @@ class CloudStore:
         A failed request may have landed, and a refused one may have met its own earlier try, or a
         rival that then failed too. So what is stored decides, and not the reply.
         """
-        failure = None
+        patience, refusals = Patience(self._connection), 0
         mode: PutMode = "create"
-        connection, deadline = self._connection, self._deadline()
-        for attempt in range(_CONDITIONAL_ATTEMPTS + 1):
-            if attempt or expected is not None:
+        failure: Error | None = None
+        while True:
+            if failure or expected is not None:
                 found, mode = self._current(key, max(len(data), len(expected or b"")))
                 if found != expected:
                     return found == data
-            if attempt == _CONDITIONAL_ATTEMPTS or (failure and time.monotonic() > deadline):
-                break
-            time.sleep(0.02 * (2**attempt - 1))
-            client = connection.uploader if len(data) > _SMALL_BYTES else connection.client
+            if failure and not patience.waits_after(failure):
+                if (refusals := refusals + 1) == _CONDITIONAL_ATTEMPTS or is_passing(failure):
+                    raise failure
+                time.sleep(0.02 * (2**refusals - 1))
+            is_small = len(data) <= _SMALL_BYTES
+            client = self._connection.client if is_small else self._connection.uploader
             try:
                 with self._reporting(key, "write"):
                     obstore.put(client, self._prefix + key, data, mode=mode)
                 return True
             except Error as error:
                 failure = error
-        assert failure is not None
-        raise failure
 
     def _current(self, key: str, most: int) -> tuple[bytes | None, PutMode]:
         """The object (no bytes if it has over `most`), and the mode that replaces only that."""
@@ -245,24 +249,15 @@ class CloudStore:
         return self._request(key, "read", get)
 
     def _request(self, key: str, action: str, send: Callable[[ObjectStore, str], Reply]) -> Reply:
-        """A request that may safely be repeated, as obstore does not know of a bulk delete."""
-        connection, deadline = self._connection, self._deadline()
+        """For a request that may safely be repeated."""
+        patience = Patience(self._connection)
         with self._reporting(key, action):
-            for attempt in count():
+            while True:
                 try:
-                    return send(connection.client, self._prefix + key)
+                    return send(self._connection.client, self._prefix + key)
                 except exceptions.GenericError as error:
-                    said = _message(error)
-                    if not attempt and _OTHER_REGION.search(said) and connection.follow_region():
-                        continue
-                    is_over = attempt >= connection.retries["max_retries"]
-                    if is_over or time.monotonic() > deadline or not _NOT_RETRIED.match(said):
+                    if not patience.waits_after(error):
                         raise
-                time.sleep(min(0.02 * 2 ** min(attempt, 9), 10))
-        raise AssertionError
-
-    def _deadline(self) -> float:
-        return time.monotonic() + self._connection.retries["retry_timeout"].total_seconds()
 
     @contextmanager
     def _reporting(self, key: str, action: str) -> Iterator[None]:
@@ -275,7 +270,7 @@ class CloudStore:
             if action == "read" and isinstance(error, FileNotFoundError):  # CORE-3
                 file = self.locate(key)
                 raise Error(Code.MISSING_OBJECT, "the file is missing", file=file) from None
-            words = _MARKUP.sub(" ", _message(error)).split()
+            words = _MARKUP.sub(" ", message_of(error)).split()
             cause = f"cannot {action} it: {' '.join(words):.600}"
             raise Error(Code.STORAGE, cause, file=self.locate(key)) from error
 
@@ -287,7 +282,3 @@ class CloudStore:
 @cache
 def _first_process() -> int:
     return os.getpid()
-
-
-def _message(error: Exception) -> str:
-    return str(error).partition("\n\nDebug source")[0]

@@ -27,6 +27,8 @@ _CLIENT_OPTIONS = """allow_http allow_invalid_certificates connect_timeout defau
 _TIME_OUTS = {"timeout": "10m", "read_timeout": "30s"}
 # obstore counts the sending of a body as silence, and the parts of all threads share one link.
 _UPLOAD_TIME_OUTS = {"timeout": "10m"}
+# No signal is handled inside obstore, so CloudStore does the waiting where it can.
+_NO_RETRIES: RetryConfig = {"max_retries": 0}
 _UPLOAD_RETRIES = 40  # Five minutes of refusals. The time limit has to outlast one time-out.
 
 
@@ -90,7 +92,7 @@ class Connection:
             "max_retries": min(self.retries["max_retries"], _UPLOAD_RETRIES),
             "retry_timeout": timedelta(minutes=12),
         }
-        self.client = connect(client_options=_TIME_OUTS | options, retry_config=self.retries)
+        self.client = connect(client_options=_TIME_OUTS | options, retry_config=_NO_RETRIES)
         self.uploader = connect(client_options=_UPLOAD_TIME_OUTS | options, retry_config=patient)
 
 

@@ -43,17 +43,19 @@ def _aws() -> Arguments:
         from botocore.session import Session
         from obstore.auth.boto3 import Boto3CredentialProvider
 
-        session = Session()
         try:
+            session = Session()
             profile = session.get_scoped_config()
+            services = session.full_config.get("services", {}).get(profile.get("services"), {})
+            endpoint = services.get("s3", {}).get("endpoint_url") or profile.get("endpoint_url")
             if needs_keys:
                 arguments["credential_provider"] = Boto3CredentialProvider(session, ttl=_AWS_LIFE)
         except Exception as error:  # botocore's errors have no base but this.
-            raise ValueError(f"no AWS credentials: {error}") from error
+            if needs_keys:
+                raise ValueError(f"no AWS credentials: {error}") from error
+            return {}
         if "region" in profile and not _any_set("AWS_REGION", "AWS_DEFAULT_REGION"):
             arguments["config"]["region"] = profile["region"]
-        services = session.full_config.get("services", {}).get(profile.get("services"), {})
-        endpoint = services.get("s3", {}).get("endpoint_url") or profile.get("endpoint_url")
         if endpoint and not _any_set("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"):
             arguments["config"]["endpoint"] = endpoint
             arguments["client_options"]["allow_http"] = endpoint.startswith("http://")

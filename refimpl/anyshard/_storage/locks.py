@@ -32,11 +32,13 @@ def locked(path: str, *, wait: bool = True) -> Iterator[None]:
     try:
         yield
     finally:
-        with suppress(OSError):
-            os.unlink(path)
-        with suppress(OSError):  # Closing would not unlock it if the process has forked since.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
+        try:
+            with suppress(OSError):
+                os.unlink(path)
+        finally:
+            with suppress(OSError):  # Closing would not unlock it if the process has forked since.
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
 
 
 def _acquire(path: str, wait: bool) -> int | None:

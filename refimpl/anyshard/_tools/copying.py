@@ -6,10 +6,16 @@ from contextlib import suppress
 
 from anyshard import _limits
 from anyshard._documents import keys
-from anyshard._documents.manifest import TOMBSTONE, sized_unlike
+from anyshard._documents.manifest import TOMBSTONE, Root, sized_unlike
 from anyshard._errors import Code, Error, list_some, log
 from anyshard._options import BATCH_BYTES, Meter, Progress
-from anyshard._read.documents import current_root, is_save, read_if_present, read_pinned
+from anyshard._read.documents import (
+    current_root,
+    is_save,
+    read_if_present,
+    read_pinned,
+    unreadable_root,
+)
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store, relative_locator
 from anyshard._storage.store import UPLOAD_BYTES, Store
@@ -17,7 +23,7 @@ from anyshard._threads import map_threads, thread_count
 from anyshard._tools.verify import faults_of
 from anyshard._write.commit import check_destination, publish
 from anyshard._write.commit_checks import objects_of
-from anyshard._write.dependents import leave_note
+from anyshard._write.dependents import leave_note, notes_in
 from anyshard._write.garbage import remove_replaced, written_in
 
 _UPLOADS_PER_OBJECT = 1000  # An upload's memory is five parts, and S3 takes 10,000.
@@ -42,6 +48,7 @@ def copy(
         threads, fsync, progress: as for `save`. The progress counts copying and checking.
     """
     reader = SaveReader(open_store(source))
+    reader.look_for_newer_save()
     root, save_id = reader.root, reader.root.save_id
     manifest = read_pinned(reader.store, keys.manifest(save_id), root.manifest_sha256)
     sizes = objects_of(reader)
@@ -49,11 +56,8 @@ def copy(
     store = open_store(destination, fsync=fsync, upload_bytes=upload_bytes)
     if relative_locator(store, reader.store) == ".":
         raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=store.location)
-    check_destination(store, overwrite=overwrite, own=save_id)
-    old, old_bytes = current_root(store) or (None, None)
-    is_there = old is not None and old.manifest_sha256 == root.manifest_sha256
-    if old is not None and old.save_id == save_id and not is_there:
-        raise _namesake(store, save_id)
+    old, old_bytes = _root_in_the_way(reader, store, manifest, overwrite)
+    is_there = old == root
     _clear_way(store, save_id, manifest, is_committed=is_there)
 
     first = keys.declaration(save_id, reader.part(0).part.declaration)
@@ -67,7 +71,7 @@ def copy(
     if not sizes.keys() <= {entry.key for entry in written_in(store, save_id)}:  # COM-7
         raise Error(Code.CONFLICT, "gc has removed some of the copy", file=store.location)
     store.flush()
-    _look_for_base(reader, store)
+    _keep_deltas_safe(reader, store)
     if not is_there:
         publish(store, sized_unlike(reader.root_bytes, old_bytes), old_bytes, overwrite)
     store.flush([keys.ROOT])
@@ -76,6 +80,29 @@ def copy(
             remove_replaced(store, old)
         _report_others(reader.store)
     return save_id
+
+
+def _root_in_the_way(
+    reader: SaveReader, store: Store, manifest: bytes, overwrite: bool
+) -> tuple[Root | None, bytes | None]:
+    """A damaged one, beside an earlier copy of this save, comes as its bytes alone."""
+    root, base = reader.root, reader.manifest.base
+    has_ours = read_if_present(store, keys.manifest(root.save_id)) == manifest
+    if has_ours and (damaged := unreadable_root(store)) is not None:
+        return None, damaged
+    old, old_bytes = current_root(store) or (None, None)
+    if old is not None and old != root:
+        if old.manifest_sha256 == root.manifest_sha256 or (
+            has_ours and old.save_id == root.save_id
+        ):
+            return None, old_bytes
+        if old.save_id == root.save_id:
+            raise _namesake(store, root.save_id)
+        if base is not None and base.manifest_sha256 == old.manifest_sha256:
+            cause = "a delta cannot replace its own base"
+            raise Error(Code.INVALID_ARGUMENT, cause, file=store.location)
+    check_destination(store, overwrite=overwrite, own=root.save_id)
+    return old, old_bytes
 
 
 def _clear_way(store: Store, save_id: str, manifest: bytes, *, is_committed: bool) -> None:
@@ -133,7 +160,11 @@ def _transfer(
         progress(total, total)
 
 
-def _look_for_base(reader: SaveReader, store: Store) -> None:
+def _keep_deltas_safe(reader: SaveReader, store: Store) -> None:
+    """A base's notes go with it, for deltas that are copied alike. A delta tells its new base."""
+    for key in notes_in(reader):
+        store.create(key, reader.store.read(key, _limits.SMALL_DOCUMENT_BYTES))
+    store.flush()
     try:
         if base := reader.as_if_in(store).base():
             leave_note(base, store)

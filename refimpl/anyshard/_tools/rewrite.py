@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -109,14 +109,16 @@ class Conversion:
         overwrite: bool,
         inheritance: Inheritance | None = None,
         progress: Progress | None = None,
+        confirm: Callable[[], None] = lambda: None,
     ) -> str:
-        """Write every rank and commit. A failure leaves nothing behind."""
+        """Write every rank and commit. A failure, as of `confirm`, leaves nothing behind."""
         meter = Meter(progress, self.nbytes)
         with new_save(store, overwrite=overwrite) as save_id:
             ranks = range(self.catalog.world_size)
             at_once = self.ranks_at_once(store, len(ranks))
             write = partial(self.write_rank, store, save_id, meter=meter, at_once=at_once)
             receipts = map_threads(write, ranks, at_once)
+            confirm()
             commit_save(store, save_id, receipts, inheritance, overwrite=overwrite)
         return save_id
 

@@ -105,6 +105,7 @@ def _run(task: _VerifyTask) -> list[Error]:
 def _audits(path: Location, base: Location | None, findings: _Findings) -> list[_Audit]:
     """The checkpoint and its base, with what spans their parts already checked."""
     reader = SaveReader(open_store(path), base=base)
+    reader.look_for_newer_save()
     audits = [_Audit(reader, findings)]
     try:
         if (base_reader := reader.base()) is not None:

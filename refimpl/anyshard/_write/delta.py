@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from anyshard._documents import keys
 from anyshard._documents.catalog import Catalog, TensorInfo, as_names
 from anyshard._documents.envelope import sha256
-from anyshard._documents.manifest import Base
+from anyshard._documents.manifest import Base, is_locator
 from anyshard._errors import Code, Error
 from anyshard._read.documents import read_if_present
 from anyshard._read.save_reader import SaveReader
@@ -32,6 +32,8 @@ class Inheritance:
         if locator == ".":
             cause = "a delta cannot replace its own base"
             raise Error(Code.INVALID_ARGUMENT, cause, file=store.location)
+        if locator is not None and not is_locator(locator):  # Its readers must say where it is.
+            locator = None
         return cls(Base(base.root.manifest_sha256, locator), tensors, base)
 
     def secure(self, store: Store) -> None:

@@ -6,13 +6,16 @@ a run leaves one note however many steps it saves, and what that folder holds no
 
 from __future__ import annotations
 
+import errno
 import posixpath
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
+from itertools import compress
 
 from anyshard._documents import keys
 from anyshard._documents.envelope import dump_json, parse_json, sha256
-from anyshard._documents.manifest import BASE, Root
+from anyshard._documents.manifest import BASE, Base, Root
 from anyshard._errors import Code, Error
 from anyshard._read.documents import current_root, read_if_present
 from anyshard._read.save_reader import SaveReader
@@ -33,43 +36,52 @@ def leave_note(base: SaveReader, delta: Store) -> None:
             base.store.flush()
 
 
-def has_notes(base: SaveReader) -> bool:
-    save = open_store(base.store.locate(base.root.save_id))
-    return any(
-        keys.NOTE_OF_DELTAS.fullmatch(f"save/{name}/{keys.METADATA}") for name in save.names()
-    )
+def notes_in(base: SaveReader) -> list[str]:
+    save_id = base.root.save_id
+    names = open_store(base.store.locate(save_id)).names()
+    places = (f"{save_id}/{name}/{keys.METADATA}" for name in names)
+    notes = filter(keys.NOTE_OF_DELTAS.fullmatch, places)
+    return [key for key in notes if read_if_present(base.store, key) is not None]
 
 
 def deltas_on(store: Store, save_id: str, entries: Iterable[StoredObject]) -> list[str]:
-    """Where the deltas are that need the save whose objects are `entries`."""
+    """Where the deltas are that need the save whose objects are `entries`.
+
+    A place that cannot be read may hold one, and so is listed too.
+    """
     notes = [entry.key for entry in entries if keys.NOTE_OF_DELTAS.fullmatch(entry.key)]
     if not notes or (manifest := read_if_present(store, keys.manifest(save_id))) is None:
         return []
-    digest = sha256(manifest)
-
-    def is_dependent(place: str) -> bool:
-        try:
-            current = current_root(delta := open_store(place))
-            return current is not None and base_digest(delta, current[0]) == digest
-        except Error as error:
-            # Another user's folder is no reason to give up, but a server that fails is.
-            if error.code == Code.STORAGE and not isinstance(error.__cause__, PermissionError):
-                raise
-            return False
-
-    found = []
+    found, may_need = [], partial(may_be_delta_on, sha256(manifest))
     for note in notes:
-        if (locator := _locator_in(read_if_present(store, note))) is not None:
-            folder = open_store(follow_locator(store, locator))
-            places = [folder.locate(name) for name in folder.names()]
-            verdicts = map_threads(is_dependent, places, folder.lookups)
-            found += [place for place, verdict in zip(places, verdicts, strict=True) if verdict]
+        if (locator := _locator_in(read_if_present(store, note))) is None:
+            continue
+        place = follow_locator(store, locator)
+        try:
+            folder = open_store(place)
+            places = [folder.locate(name) for name in folder.names() if name != "lost+found"]
+        except Error as error:
+            found += [place] if _is_hidden(error) else []
+        else:
+            found += compress(places, map_threads(may_need, places, folder.lookups))
     return found
 
 
-def base_digest(store: Store, root: Root) -> str | None:
-    base = SaveReader(store, root=root).manifest.base if BASE in root.features else None
-    return base.manifest_sha256 if base else None
+def may_be_delta_on(digest: str, place: str) -> bool:
+    try:
+        current = current_root(delta := open_store(place))
+        base = base_of(delta, current[0]) if current else None
+    except Error as error:
+        return _is_hidden(error)
+    return base is not None and base.manifest_sha256 == digest
+
+
+def base_of(store: Store, root: Root) -> Base | None:
+    return SaveReader(store, root=root).manifest.base if BASE in root.features else None
+
+
+def _is_hidden(error: Error) -> bool:
+    return error.code == Code.STORAGE and getattr(error.__cause__, "errno", None) != errno.ELOOP
 
 
 def _locator_in(note: bytes | None) -> str | None:

@@ -80,7 +80,7 @@ def remove_replaced(store: Store, root: Root) -> None:
     entries = written_in(store, root.save_id)
     if deltas := deltas_on(store, root.save_id, entries):
         log.warning(
-            "%s was the base of %s, so the replaced save stays. Move each delta onto the new one"
+            "%s may be the base of %s, so the replaced save stays. Move each delta onto the new one"
             " with `rebase`, or name this path as its base to go on reading the old",
             *(store.location, list_some(deltas, 3)),
         )

@@ -57,7 +57,6 @@ def write_part(
     )
     if read_if_present(store, key) is not None:
         raise already_saved
-    _declare(store, save_id, content.declaration)  # First: a store that cannot create says so now.
     arrays, index_name = pack(content.pieces, settings), keys.new_node_name("index")
     own_nodes = [*(array.name for array in arrays), index_name]
     try:
@@ -72,6 +71,7 @@ def write_part(
             content.replica_crcs,
             content.rank_values,
         ).encode()
+        _declare(store, save_id, content.declaration)
         store.flush()  # WRI-7
     except BaseException:
         _remove(store, group, own_nodes)
@@ -108,10 +108,14 @@ def _write_arrays(
         key = keys.array_object(group, array.name, number)
         return write_object(store, key, array.metadata, metered(), may_change=feed.may_change)
 
-    digests = [
-        _put(store, keys.array_metadata(group, array.name), array.metadata.encode())
-        for array in arrays
-    ]
+    documents = {keys.array_metadata(group, each.name): each.metadata.encode() for each in arrays}
+    # One is created, so that a store which cannot commit says so before the data.
+    for number, (key, document) in enumerate(documents.items()):
+        if number:
+            _put(store, key, document)
+        else:
+            store.create(key, document)
+    digests = list(map(sha256, documents.values()))
     jobs = [(array, number) for array in arrays for number in range(array.metadata.objects)]
     written = iter(map_threads(write, jobs, settings.threads))
     entries = []

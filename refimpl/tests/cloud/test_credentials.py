@@ -125,6 +125,15 @@ def test_a_misspelt_profile_is_an_error(profile):
         open_store("s3://bucket/x")
 
 
+@pytest.mark.parametrize(("text", "name"), [("", ""), ("", "gone"), ("[broken", "work")])
+def test_keys_in_the_environment_need_no_profile(server, profile, monkeypatch, text, name):
+    profile(text, name)
+    settings = {"ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET, "ALLOW_HTTP": "true"}
+    for variable, value in (settings | {"ENDPOINT_URL": server.url}).items():
+        monkeypatch.setenv(f"AWS_{variable}", value)
+    assert f"Credential={KEY}/" in signature_for(server, "s3://bucket/x")
+
+
 def test_a_profile_is_not_passed_over_in_silence(profile, monkeypatch, caplog):
     profile("")
     monkeypatch.setitem(sys.modules, "botocore.session", None)

@@ -63,3 +63,13 @@ def test_a_stray_key_does_not_stop_it(url, s3_client):
     for step in (1, 2):
         manager.save(step, state)
     assert (manager.resume(state), manager.steps()) == (2, [2])
+
+
+def test_deltas_elsewhere_are_looked_for_once(url, proxy):
+    manager, state = anyshard.Manager(f"{url}/run", keep_last=1), {"w": np.array(1)}
+    manager.save(1, state)
+    costs = []
+    for step in range(2, 7):
+        anyshard.save(f"{url}/tuning/step-{step}", {}, base=manager.path(1))
+        costs.append(requests_of(proxy, partial(manager.save, step, state)))
+    assert (manager.steps(), costs[-1]) == ([1, 6], costs[-3])

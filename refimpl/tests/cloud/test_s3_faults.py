@@ -1,6 +1,8 @@
 """Failed requests, time-outs and lost replies."""
 
 import random
+import signal
+import threading
 import time
 from collections import Counter
 
@@ -175,3 +177,24 @@ def test_an_upload_may_take_longer_than_a_reply_may(url, proxy, monkeypatch):
 def test_ranks_do_not_all_send_the_one_declaration(url, proxy):
     save_rows(url, {"w": NEW}, 4)
     assert sum(each.method == "PUT" and "declaration" in each.path for each in proxy.requests) == 1
+
+
+def test_ctrl_c_ends_the_retries_of_every_thread(url, proxy, monkeypatch):
+    monkeypatch.setitem(cloud.RETRIES, "max_retries", FOR_EVER)
+    anyshard.save(url, {"w": arange(2**20)}, object_bytes="1MiB")
+    checkpoint = anyshard.open(url)
+    checkpoint.read("w")
+
+    def refuse(request):
+        if len(proxy.spoiled) == 20:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return Fault(503)
+
+    proxy.choose = refuse
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            checkpoint.read("w")
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert len(proxy.spoiled) < 200  # They would go on for a minute, 100 a second each.

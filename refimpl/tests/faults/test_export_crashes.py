@@ -148,6 +148,7 @@ def test_ctrl_c_at_every_system_call(top, tmp_path, name):
                 exports.run(path)
                 break
             seen.add(exports.step())
+            exports.begin_another()  # It would be refused if the lock were still held.
     finally:
         signal.signal(signal.SIGINT, handler)
     assert seen == {1, 2}

@@ -33,6 +33,8 @@ def put(folder, *names):
         ("shards", "shards/model-00002-of-00002.safetensors", "safetensors"),
         ("cache/model.safetensors", "hf", "huggingface"),
         ("cache/model.safetensors", "cache", "huggingface"),
+        ("hf", "absent/../hf/model.safetensors", "safetensors"),
+        ("base", "absent/../base/zarr.json", "safetensors"),
         ("run", "run/step-100", "dcp"),
         ("run", "run/step-100/.metadata", "safetensors"),
         ("delta", "base", "zarr"),
@@ -55,6 +57,22 @@ def test_it_never_replaces_a_file_that_it_reads(tmp_path, monkeypatch, source, d
     with refused("invalid_argument", "is the source"):
         anyshard.export(source, destination, to=to, cast="bfloat16", overwrite=True)
     assert files_under(tmp_path) == before
+
+
+def test_a_copy_made_of_hard_links_is_not_the_source(path, tmp_path):
+    anyshard.save(path, {"w": W}, fsync=False)
+    anyshard.export(path, hub := tmp_path / "hf", to="huggingface")
+    copy = shutil.copytree(hub, tmp_path / "copy", copy_function=os.link)
+    anyshard.export(hub, copy, to="huggingface", cast="bf16", overwrite=True)
+    assert anyshard.diff(path, hub, tensors_only=True) == [] != anyshard.diff(hub, copy)
+
+
+@pytest.mark.parametrize("length", [60, 240])
+def test_exports_whose_long_names_differ_only_at_the_end(path, tmp_path, length):
+    anyshard.save(path, {"w": W}, fsync=False)
+    one, other = (tmp_path / f"{'x' * length}{number}" for number in (1, 2))
+    anyshard.export(path, one, to="dcp", progress=lambda *_: anyshard.export(path, other, to="dcp"))
+    assert files_under(one) == files_under(other)
 
 
 @pytest.mark.parametrize("name", ["deepspeed-zero1-fp32", "orbax-folders", "dcp-fsdp2"])

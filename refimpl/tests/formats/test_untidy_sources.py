@@ -75,12 +75,13 @@ def test_a_read_gives_what_was_opened_or_fails(source, change):
 
 
 @pytest.mark.parametrize("operation", ["import", "export"])
-def test_a_trainer_saves_again_during_a_conversion(tmp_path, path, operation):
+@pytest.mark.parametrize("share", [0, 1], ids=["at once", "after the last read"])
+def test_a_trainer_saves_again_during_a_conversion(tmp_path, path, operation, share):
     for name, step in (("model.safetensors", 1), ("next", 2)):
         save_file({"w": np.full(2**20, step, np.float32)}, tmp_path / name)
 
     def trainer(done, total):
-        if (tmp_path / "next").exists():
+        if done >= share * total and (tmp_path / "next").exists():
             (tmp_path / "next").replace(tmp_path / "model.safetensors")
 
     options = {"progress": trainer, "max_memory": "1MiB"}

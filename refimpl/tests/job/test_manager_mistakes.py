@@ -63,6 +63,9 @@ def test_a_step_with_a_damaged_root_can_be_saved_again(path, root):
     (path / "step-30/zarr.json").write_bytes(root)
     with pytest.raises(anyshard.Error):
         manager.save(30, state_at(31))
+    with pytest.raises(ZeroDivisionError):
+        manager.save(30, state_at(31), overwrite=True, progress=lambda *_: 1 / 0)
+    assert manager.latest() == 30  # So a resume still fails, and does not go back.
     save_id = manager.save(30, state_at(31), overwrite=True)
     assert anyshard.open(manager.path(30)).read("w")[0] == 31
     assert sorted(os.listdir(manager.path(30))) == [save_id, "zarr.json"]
@@ -92,6 +95,27 @@ def test_a_base_stays_for_a_delta_in_another_run(tmp_path):
     shutil.rmtree(tmp_path / "tuning")
     saved(tmp_path / "run", [3], keep_last=1)
     assert os.listdir(tmp_path / "run") == ["step-3"]
+
+
+@pytest.mark.parametrize("has_arrived", [True, False], ids=["its manifest", "no manifest"])
+def test_a_base_with_no_root_stays(path, has_arrived):
+    manager = saved(path, [0], keep_last=2)
+    for step in (10, 20):
+        manager.save(step, {"lora": np.ones(2)}, base=manager.path(0))
+    for file in [path / "step-0/zarr.json", *path.glob("step-0/*/zarr.json")][: 2 - has_arrived]:
+        file.unlink()
+    before = files_under(path)
+    assert (manager.prune(), files_under(path)) == ([], before)
+
+
+def test_an_idle_dead_save_of_another_step_goes_before_the_writing(path):
+    manager = saved(path, [100])
+    save_ranks(manager.path(200), [state_at(0)], commit=False)
+    for file in path.rglob("*"):
+        os.utime(file, (0, 0))
+    left = []
+    manager.save(150, state_at(1), progress=lambda *_: left.append([*path.glob("step-200/*/r*")]))
+    assert left == [[]]
 
 
 def test_a_retry_first_frees_what_the_last_try_wrote(path):
@@ -130,17 +154,21 @@ def test_an_array_that_changes_during_a_save_is_readable(path, monkeypatch, comp
         ("run/step-000100", "run", "step-000100"),
         ("run/step_100", "run", "step_100"),
         ("run/checkpoint-100", "run", "checkpoint-100"),
-        ("run/100", "run", "holds 100"),
-        ("run/last", "run", "checkpoints in last"),
-        ("run/checkpoints/step-100", "run", "checkpoints in checkpoints"),
+        ("run/100", "run", "at 100/zarr.json"),
+        ("run/last", "run", "at last/zarr.json"),
+        ("run/checkpoints/step-100", "run", "at checkpoints/step-100"),
+        ("run/a/b/step-100", "run", "at a/b/step-100"),
         ("run/step-100", "run/step-100", "is a checkpoint itself"),
-        ("run/step-100", "run/checkpoints", "run has steps"),
+        ("run/step-100", "run/checkpoints", "run has;"),
         ("run/step-100", "$SCRATCH/run", "'$S'"),
         ("run/step-100", "None/run", "None"),
     ],
 )
 def test_starting_afresh_in_the_wrong_place_is_logged(tmp_path, caplog, checkpoint, given, words):
     anyshard.save(tmp_path / checkpoint, state_at(1), fsync=False)
+    (tmp_path / given).mkdir(parents=True, exist_ok=True)
+    for number in range(70):
+        (tmp_path / given / f"events.{number}").touch()
     assert anyshard.Manager(tmp_path / given).resume(state_at(0)) is None
     assert words in caplog.text and "starting afresh" in caplog.text
 
@@ -157,6 +185,9 @@ def test_a_new_run_starts_quietly(tmp_path, caplog):
     (tmp_path / "runs/new/config.yaml").touch()
     for name in ("runs/new", "runs/newer", "more/new"):
         assert anyshard.Manager(tmp_path / name).resume(state_at(0)) is None
+    (tmp_path / "runs/other/4812733.out").touch()
+    (tmp_path / "runs/other/20261229").mkdir()
+    assert anyshard.Manager(tmp_path / "runs/other").resume(state_at(0)) == 1
     assert not caplog.text
 
 

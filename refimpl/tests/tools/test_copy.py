@@ -7,7 +7,15 @@ import pytest
 
 import anyshard
 from anyshard._storage.local import LocalStore
-from support.helpers import arange, assert_same, data_files, files_under, refused, save_rows
+from support.helpers import (
+    arange,
+    assert_same,
+    data_files,
+    files_under,
+    refused,
+    rewrite,
+    save_rows,
+)
 
 W = arange(64, 8)
 
@@ -69,6 +77,17 @@ def test_it_mends_a_finished_copy(source, path):
     flip(path / save_id / "zarr.json")
     anyshard.copy(source, path)
     assert files_under(path) == files_under(source)
+
+
+@pytest.mark.parametrize("member", ["save", "manifest_sha256", None])
+def test_it_mends_a_root(source, path, member):
+    anyshard.copy(source, path)
+    if member:
+        rewrite(path / "zarr.json", lambda root: root.update({member: "0" * 64}))
+    else:
+        os.truncate(path / "zarr.json", 20)
+    anyshard.copy(source, path)
+    assert anyshard.diff(source, path) == []
 
 
 def test_it_goes_on_after_gc_has_cleared_an_earlier_try(source, path):

@@ -32,7 +32,7 @@ def assert_intact(delta, **options):
 
 def test_an_overwrite_keeps_the_save_while_a_delta_needs_it(base, delta, caplog):
     save_id = anyshard.save(base, {"frozen": FROZEN + 1}, overwrite=True)
-    assert f"was the base of {delta}" in caplog.text
+    assert f"may be the base of {delta}" in caplog.text
     assert anyshard.gc(base, min_age=0) == []
     with refused("base_mismatch", "has been replaced", "base=", "rebase"):
         anyshard.open(delta)
@@ -122,3 +122,37 @@ def test_diff_takes_the_base_of_a_moved_delta(cli, tmp_path, base, delta):
     moved = delta.rename(tmp_path / "moved")
     assert "--base" in cli("diff", moved, tmp_path / "whole", status=2).stderr
     cli("diff", moved, tmp_path / "whole", "--base", base)
+
+
+@pytest.mark.parametrize("hidden", ["run", "run/step-1"])
+def test_a_place_that_cannot_be_read_may_hold_a_delta(tmp_path, base, delta, monkeypatch, hidden):
+    def guarded(call):
+        def refusing(path, *rest):
+            if str(path).startswith(str(tmp_path / hidden)):
+                raise PermissionError(13, "Permission denied")
+            return call(path, *rest)
+
+        return refusing
+
+    with monkeypatch.context() as patch:
+        for name in ("open", "listdir"):
+            patch.setattr(os, name, guarded(getattr(os, name)))
+        anyshard.save(base, {}, overwrite=True)
+        assert anyshard.gc(base, min_age=0) == []
+    assert_intact(delta, base=base)
+
+
+def test_a_copied_base_knows_its_copied_deltas(tmp_path, base, delta):
+    for each in (delta, base):
+        anyshard.copy(each, tmp_path / "backup" / each.relative_to(tmp_path))
+    anyshard.save(copied := tmp_path / "backup/models/base", {}, overwrite=True)
+    assert_intact(tmp_path / "backup/run/step-1", base=copied)
+    with refused("invalid_argument", "its own base"):
+        anyshard.copy(delta, base, overwrite=True)
+
+
+@pytest.mark.parametrize("name", ["\udcff", "back\\slash"])
+def test_a_base_whose_path_no_manifest_can_hold(path, tmp_path, name):
+    anyshard.save(base := tmp_path / name, {"frozen": FROZEN})
+    anyshard.save(path, {"lora": LORA}, base=base, values={"step": 1})
+    assert_intact(path, base=base)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from anyshard._documents.catalog import TensorInfo
@@ -14,6 +14,7 @@ from anyshard._sources.source import Source
 class ExportJob:
     source: Source
     source_files: Sequence[str]  # and folders, none of which it may replace
+    confirm: Callable[[], None]  # fails if any of them has changed
     tensors: Sequence[TensorInfo]
     destination: str
     overwrite: bool

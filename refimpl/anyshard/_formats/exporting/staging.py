@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import filecmp
 import os
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -34,6 +35,7 @@ def staged_file(job: ExportJob) -> Iterator[str]:
     _check_free(job)
     with storage_errors(path, "write"), _beside(path) as new:
         yield os.path.join(new, "file")
+        job.confirm()
         _check_free(job)
         os.replace(os.path.join(new, "file"), path)
 
@@ -53,6 +55,7 @@ def staged_folder(job: ExportJob, earlier: Earlier, planned: Iterable[str] = ())
             _check_free(job)
             with _beside(path) as new:
                 yield new
+                job.confirm()
                 sync_directory(new)
                 os.replace(new, path)
             return
@@ -64,6 +67,7 @@ def staged_folder(job: ExportJob, earlier: Earlier, planned: Iterable[str] = ())
         _outgoing(job, path, earlier, planned)
         with workspace(path, INSIDE) as place:  # Inside, to be on its disk if it is a mount point.
             yield (new := os.path.join(place, NEW))
+            job.confirm()
             sync_directory(new)
             _publish(place, _outgoing(job, path, earlier, files_in(new)))
 
@@ -148,13 +152,18 @@ def _check_unread(job: ExportJob, paths: Iterable[str]) -> None:
             place, inside = inside, os.path.dirname(inside)
 
 
-def _identities(path: str) -> set[tuple[int, int]]:
-    """Of the name itself and of what it leads to, however either is spelled."""
-    found = set()
-    for look in (os.lstat, os.stat):
+def _identities(path: str) -> set[tuple[int, ...]]:
+    """Of the name itself and of what it leads to, however either is spelled.
+
+    A hard link in another folder is another name, whose replacement leaves this one alone.
+    """
+    found: set[tuple[int, ...]] = set()
+    for place in {path, os.path.realpath(path)}:
         with suppress(OSError):
-            status = look(path)
-            found.add((status.st_dev, status.st_ino))
+            status = os.lstat(place)
+            is_shared = status.st_nlink > 1 and not stat.S_ISDIR(status.st_mode)
+            folder = os.stat(os.path.dirname(place)).st_ino if is_shared else 0
+            found.add((status.st_dev, status.st_ino, folder))
     return found
 
 

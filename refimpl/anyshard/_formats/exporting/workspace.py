@@ -18,6 +18,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from anyshard._documents.envelope import sha256
 from anyshard._errors import Code, Error
 from anyshard._storage.files import sync_directory
 from anyshard._storage.locks import locked
@@ -36,7 +37,7 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 @contextmanager
 def workspace(parent: str, label: str) -> Iterator[str]:
     """Locked while it is in use, which is how the next export tells a dead one from a live one."""
-    path = os.path.join(parent, f".{label[:50]}.{secrets.token_hex(6)}.tmp")
+    path = os.path.join(parent, f".{_shortened(label)}.{secrets.token_hex(6)}.tmp")
     os.mkdir(path)
     with _emptied(path):
         os.mkdir(os.path.join(path, NEW))
@@ -95,8 +96,13 @@ def files_in(folder: str) -> list[str]:
     )
 
 
+def _shortened(label: str) -> str:
+    whole = os.fsencode(label)
+    return label if len(whole) <= 200 else label[:30] + sha256(whole)
+
+
 def _workspaces(parent: str, label: str) -> list[str]:
-    ours = re.compile(rf"\.{re.escape(label[:50])}\.[0-9a-f]{{12}}\.tmp")
+    ours = re.compile(rf"\.{re.escape(_shortened(label))}\.[0-9a-f]{{12}}\.tmp")
     found = []
     with suppress(OSError):
         for path in [

@@ -21,7 +21,7 @@ from anyshard._tools.reshard.workers import SharedReshard
 from anyshard._tools.rewrite import Conversion
 from anyshard._tools.tasks import check_executor
 from anyshard._write.delta import Inheritance
-from anyshard._write.dependents import has_notes
+from anyshard._write.dependents import notes_in
 
 
 @listing_options(WriteOptions)
@@ -81,7 +81,7 @@ def reshard(
         inherited = tuple(info for info in catalog.tensors.values() if info.layout is None)
         inheritance = Inheritance.of(base_reader, store, inherited)
         # A base that no delta has written to, as in an archive, is only read by a reshard.
-        inheritance = replace(inheritance, leaves_note=has_notes(base_reader))
+        inheritance = replace(inheritance, leaves_note=bool(notes_in(base_reader)))
     # With an executor, it is the tasks that need the device.
     feed = on_device(reader, device, settings, max_memory) if executor is None else reader
     conversion = Conversion(feed, catalog, settings, max_memory)
