@@ -49,7 +49,9 @@ def _aws() -> Arguments:
             services = session.full_config.get("services", {}).get(profile.get("services"), {})
             endpoint = services.get("s3", {}).get("endpoint_url") or profile.get("endpoint_url")
             if needs_keys:
-                arguments["credential_provider"] = Boto3CredentialProvider(session, ttl=_AWS_LIFE)
+                provider = Boto3CredentialProvider(session, ttl=_AWS_LIFE)
+                is_in_file = provider.credentials.method.endswith("-file")
+                arguments["credential_provider"] = _read_aws_keys if is_in_file else provider
         except Exception as error:  # botocore's errors have no base but this.
             if needs_keys:
                 raise ValueError(f"no AWS credentials: {error}") from error
@@ -60,6 +62,14 @@ def _aws() -> Arguments:
             arguments["config"]["endpoint"] = endpoint
             arguments["client_options"]["allow_http"] = endpoint.startswith("http://")
     return arguments
+
+
+def _read_aws_keys() -> Any:
+    """botocore would keep the first that it read, and a run outlasts keys that a tool renews."""
+    from botocore.session import Session
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    return Boto3CredentialProvider(Session(), ttl=_AWS_LIFE)()
 
 
 def _google() -> Arguments:

@@ -23,6 +23,7 @@ from anyshard._options import (
     parse_size,
     within_budget,
 )
+from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import Source
 from anyshard._storage.locations import is_url, open_store
 from anyshard._storage.store import LEAST_UPLOAD_BYTES, UPLOAD_BYTES, Store
@@ -74,7 +75,10 @@ class Conversion:
         return sum(info.nbytes for info in self.catalog.tensors.values())
 
     def ranks_at_once(self, store: Store, count: int) -> int:
-        """Small parts have too few files to keep the threads busy, so they go side by side."""
+        """Small parts have too few files to hide a store's latency, so they go side by side."""
+        origin = self._source.store if isinstance(self._source, SaveReader) else store
+        if store.lookups == origin.lookups == 1:  # Threads would only queue for the GIL.
+            return 1
         threads = self._fitted(store)[0].threads
         files = ceil_div(self.nbytes // self.catalog.world_size + 1, LEAST_OBJECT_BYTES)
         return max(min(count, threads // files), 1)

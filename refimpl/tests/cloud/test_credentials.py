@@ -6,6 +6,7 @@ import os
 import pickle
 import sys
 import threading
+from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from obstore.store import MemoryStore, S3Store
 
 import anyshard
+from anyshard._storage import credentials
 from anyshard._storage.locations import open_store
 from support.helpers import arange, assert_same, refused
 from support.proxy import Fault
@@ -84,6 +86,22 @@ def test_keys_region_and_endpoint_of_a_profile(server, tmp_path, profile):
     write(tmp_path / ".aws/credentials", keys.format("default") + keys.format("work"))
     signature = signature_for(server, "s3://bucket/x")
     assert "Credential=work-dummy/" in signature and "/eu-north-1/s3/" in signature
+
+
+def test_keys_that_are_renewed_in_their_file(server, profile, monkeypatch):
+    monkeypatch.setattr(credentials, "_AWS_LIFE", timedelta(0))
+    for key in ("first-dummy", "second-dummy"):
+        profile(f"aws_access_key_id = {key}\naws_secret_access_key = dummy\n")
+        assert f"Credential={key}/" in signature_for(server, "s3://bucket/x")
+
+
+def test_the_endpoint_for_s3_alone_comes_first(server, monkeypatch):
+    settings = {"ACCESS_KEY_ID": KEY, "SECRET_ACCESS_KEY": SECRET, "ALLOW_HTTP": "true"}
+    endpoints = {"ENDPOINT_URL_S3": server.url, "ENDPOINT_URL": f"{server.url}/token"}
+    server.reply = {}
+    for variable, value in (settings | endpoints).items():
+        monkeypatch.setenv(f"AWS_{variable}", value)
+    assert f"Credential={KEY}/" in signature_for(server, "s3://bucket/x")
 
 
 def test_the_environment_comes_before_the_profile(server, profile, monkeypatch):
