@@ -93,7 +93,7 @@ class StepFolders:
             store.delete([keys.ROOT])
             store.flush()
         elif overwrite and (current := current_root(store)):
-            self._check_is_no_base(step, current[0])
+            self._check_replaceable(step, current[0])
         try:
             yield
         except BaseException:
@@ -111,7 +111,7 @@ class StepFolders:
         except Error as error:  # The commit stands, and the next one prunes again.
             log.warning("step %d is saved, but pruning failed: %s", step, error)
 
-    def _check_is_no_base(self, step: int, root: Root) -> None:
+    def _check_replaceable(self, step: int, root: Root) -> None:
         for other, commit in self._survey.look_at(self._survey.numbers()).committed.items():
             if commit.is_delta_on(root):
                 cause = f"it is the base of step {other}, which overwriting it would break"

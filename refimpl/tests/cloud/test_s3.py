@@ -295,7 +295,7 @@ def meet_at(monkeypatch, method, is_wanted):
 
 def test_a_reshard_writes_small_parts_at_the_same_time(url, path, monkeypatch):
     anyshard.save(path, {"w": arange(4)}, fsync=False)
-    met = meet_at(monkeypatch, "create", lambda key: "/rank-" in key)
+    met = meet_at(monkeypatch, "create", lambda key: "/rank-" in key and key.count("/") == 2)
     anyshard.reshard(path, url, world_size=4, layout="fsdp2", threads=4)
     assert (len(met), anyshard.diff(path, url)) == (4, [])
 
