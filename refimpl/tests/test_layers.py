@@ -81,7 +81,7 @@ def test_the_adapter_uses_no_private_attribute_of_another_package():
             names |= {n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
         return {name for name in names if re.match("_[^_]", name)}
 
-    adapter = set(PACKAGE.glob("torch/*.py"))
+    adapter = set(PACKAGE.glob("torch/**/*.py"))
     theirs = private_names(set(PACKAGE.rglob("*.py")) - adapter, [ast.Store])
     used = private_names(adapter, [ast.Load]) - private_names(adapter, [ast.Store])
     assert "_check_replaceable" in theirs and "_get_fsdp_state" in used

@@ -2,7 +2,7 @@
 
 from anyshard.torch._checkpoints import Manager, load, save, save_async
 from anyshard.torch._collectives import average_gradients, broadcast_parameters
-from anyshard.torch._entries import PerRank
+from anyshard.torch._live.entries import PerRank
 from anyshard.torch._rng import RNG
 
 __all__ = [

@@ -11,8 +11,8 @@ from anyshard._job.background import PendingSave
 from anyshard._options import WriteOptions, listing_options
 from anyshard._state.matching import LoadReport
 from anyshard._storage.locations import Location
-from anyshard.torch._entries import JobState
 from anyshard.torch._framework import pytorch
+from anyshard.torch._live.entries import JobState
 from anyshard.torch._options import JobSaveOptions, LoadOptions, TeamOptions
 
 _with_save_options = listing_options(JobSaveOptions, WriteOptions, TeamOptions)

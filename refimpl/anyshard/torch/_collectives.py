@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
 from anyshard._errors import Code, Error
-from anyshard.torch._placements import local_tensor
+from anyshard.torch._live.placements import local_tensor
 from anyshard.torch._team import group_or_world
 
 BUCKET_BYTES = 32 * 2**20

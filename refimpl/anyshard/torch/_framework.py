@@ -13,13 +13,13 @@ from anyshard._job.framework import Framework, Options
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.ownership import Layouts
 from anyshard._state.shards import Shard
-from anyshard.torch._broadcast_load import ReadingOnce
-from anyshard.torch._description import JobDescription
-from anyshard.torch._entries import Entries, JobState, join_name
+from anyshard.torch._live.entries import Entries, JobState, join_name
+from anyshard.torch._live.placements import Placements, local_tensor
+from anyshard.torch._loading.broadcast import ReadingOnce
+from anyshard.torch._loading.state import add_state
 from anyshard.torch._options import LoadOptions, TeamOptions
-from anyshard.torch._overlap import stop_watching
-from anyshard.torch._placements import Placements, local_tensor
-from anyshard.torch._restore import add_state
+from anyshard.torch._saving.description import JobDescription
+from anyshard.torch._saving.overlap import stop_watching
 from anyshard.torch._team import TorchTeam
 
 _ADVICE = {

@@ -12,7 +12,7 @@ from torch import nn
 import anyshard
 import anyshard.torch
 from anyshard._devices.pinned import PinnedSlabs
-from anyshard.torch import _overlap
+from anyshard.torch._saving import overlap as _overlap
 from support.helpers import refused
 from support.torch_ranks import assert_equal
 

@@ -16,7 +16,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from anyshard._devices import torch_device, torch_intake
-from anyshard.torch import _overlap
+from anyshard.torch._saving import overlap as _overlap
 
 aten = torch.ops.aten
 JUNK = 0xCD

@@ -14,7 +14,7 @@ from anyshard import _limits
 from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL
 from anyshard._documents.values import check_name
 from anyshard._errors import Code, Error
-from anyshard.torch import _custom_classes
+from anyshard.torch._live import custom_classes
 from anyshard.torch._rng import RNG, GeneratorState
 
 JobState = Mapping[str, Any] | nn.Module
@@ -62,7 +62,7 @@ class Entries:
     def _check_nothing_is_hidden(self) -> None:
         given = [(entry.name, each) for entry in self.optimizers for each in entry.item]
         for name, optimizer in given:
-            for attribute, inner in _custom_classes.inner_optimizers(optimizer):
+            for attribute, inner in custom_classes.inner_optimizers(optimizer):
                 if not any(inner is each for _, each in given):
                     raise Error(
                         Code.INVALID_ARGUMENT,
@@ -79,14 +79,14 @@ class Entries:
         if isinstance(item, RNG | torch.Generator):
             generator = item if isinstance(item, RNG) else GeneratorState(item)
             self.objects.append(entry._replace(item=generator, per_rank=True))
-        elif not entry.per_rank and all(map(_custom_classes.is_usual_module, several)):
+        elif not entry.per_rank and all(map(custom_classes.is_usual_module, several)):
             self.modules.append(entry._replace(item=several))
-        elif not entry.per_rank and all(map(_custom_classes.is_usual_optimizer, several)):
+        elif not entry.per_rank and all(map(custom_classes.is_usual_optimizer, several)):
             self.optimizers.append(entry._replace(item=several))
             for number, each in enumerate(several):
-                if _custom_classes.has_own_dict(each):
+                if custom_classes.has_own_dict(each):
                     name = join_name(entry.name, "_extra_state", *([number] if number else []))
-                    self.objects.append(Entry(entry.key, name, _custom_classes.ExtraState(each)))
+                    self.objects.append(Entry(entry.key, name, custom_classes.ExtraState(each)))
         elif _is_stateful(item):
             self.objects.append(entry)
         elif isinstance(item, torch.Tensor) and not entry.per_rank:

@@ -17,9 +17,14 @@ from anyshard._documents.tags import (
 )
 from anyshard._documents.values import same
 from anyshard._job.load_plan import LoadPlan
-from anyshard.torch._optimizers import NOT_HYPERPARAMETERS, GroupMember, LiveGroup, LiveOptimizer
-from anyshard.torch._placements import new_like
-from anyshard.torch._values import dtype_named, from_value, torch_dtype
+from anyshard.torch._live.optimizers import (
+    NOT_HYPERPARAMETERS,
+    GroupMember,
+    LiveGroup,
+    LiveOptimizer,
+)
+from anyshard.torch._live.placements import new_like
+from anyshard.torch._live.values import dtype_named, from_value, torch_dtype
 
 # These say how a step is computed on the machine at hand, so they stay as the job set them.
 _KEPT = (*NOT_HYPERPARAMETERS, "foreach", "fused", "capturable", "differentiable")

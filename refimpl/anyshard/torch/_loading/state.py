@@ -19,13 +19,13 @@ from anyshard._errors import Code, Error
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.saved_values import ABSENT, refill_in_place, retag_imported, value_named
 from anyshard._state.names import require_tensor
-from anyshard.torch._custom_classes import ExtraState
-from anyshard.torch._entries import Entries, Entry, join_name, members_of
-from anyshard.torch._modules import Models, ModelTensor, ModuleState
-from anyshard.torch._optimizers import LiveOptimizer
-from anyshard.torch._placements import new_like
-from anyshard.torch._restore_optimizer import OptimizerTargets
-from anyshard.torch._values import from_value, torch_dtype
+from anyshard.torch._live.custom_classes import ExtraState
+from anyshard.torch._live.entries import Entries, Entry, join_name, members_of
+from anyshard.torch._live.modules import Models, ModelTensor, ModuleState
+from anyshard.torch._live.optimizers import LiveOptimizer
+from anyshard.torch._live.placements import new_like
+from anyshard.torch._live.values import from_value, torch_dtype
+from anyshard.torch._loading.optimizers import OptimizerTargets
 
 
 def add_state(plan: LoadPlan, entries: Entries) -> None:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from anyshard._documents.catalog import TensorInfo
 from anyshard.torch._collectives import BUCKET_BYTES, broadcast_tensors
-from anyshard.torch._placements import local_tensor
+from anyshard.torch._live.placements import local_tensor
 from anyshard.torch._team import TorchTeam
 
 

@@ -17,13 +17,13 @@ from anyshard._errors import Code, Error, blame
 from anyshard._job.framework import Described
 from anyshard._job.ownership import Layouts, RankShare, ReplicaSets, find_replica_sets, name_groups
 from anyshard._state.snapshot import SnapshotBuffer
-from anyshard.torch._entries import Entries, Entry, JobState, attributes_for, join_name
-from anyshard.torch._modules import Models, ModelTensor
-from anyshard.torch._optimizers import LiveOptimizer, OptimizerRecord
-from anyshard.torch._overlap import Overlap
-from anyshard.torch._placements import Placements, local_tensor
+from anyshard.torch._live.entries import Entries, Entry, JobState, attributes_for, join_name
+from anyshard.torch._live.modules import Models, ModelTensor
+from anyshard.torch._live.optimizers import LiveOptimizer, OptimizerRecord
+from anyshard.torch._live.placements import Placements, local_tensor
+from anyshard.torch._live.values import Keep, to_value
+from anyshard.torch._saving.overlap import Overlap
 from anyshard.torch._team import TorchTeam
-from anyshard.torch._values import Keep, to_value
 
 BUFFER_RULES = ("same", "first", "per_rank")
 _QUICK_DTYPES = (torch.float32, torch.float16)

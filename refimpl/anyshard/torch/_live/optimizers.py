@@ -13,11 +13,11 @@ from anyshard._documents.catalog import Optimizer, ParameterGroup
 from anyshard._documents.tags import FROM_TORCH, OTHER_STATE, STEP_DTYPE
 from anyshard._documents.values import encode_named
 from anyshard._errors import Code, Error
-from anyshard.torch._custom_classes import is_zero
-from anyshard.torch._entries import Entry
-from anyshard.torch._modules import Models
-from anyshard.torch._placements import local_tensor
-from anyshard.torch._values import dtype_name, to_value
+from anyshard.torch._live.custom_classes import is_zero
+from anyshard.torch._live.entries import Entry
+from anyshard.torch._live.modules import Models
+from anyshard.torch._live.placements import local_tensor
+from anyshard.torch._live.values import dtype_name, to_value
 
 NOT_HYPERPARAMETERS = ("params", "param_names")
 

@@ -22,7 +22,7 @@ from anyshard._devices.torch_device import WORDS, widest_word
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
 from anyshard._threads import map_threads
-from anyshard.torch._placements import local_tensor
+from anyshard.torch._live.placements import local_tensor
 
 # By tensor: whether it has stayed as it was from each save until the step.
 _is_steady = WeakIdKeyDictionary()

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from anyshard._errors import Code, Error
-from anyshard.torch._entries import Entries, Entry, join_name
+from anyshard.torch._live.entries import Entries, Entry, join_name
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by compile and activation checkpointing
 

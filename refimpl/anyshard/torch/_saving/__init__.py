@@ -1,0 +1,1 @@
+"""From the live objects to one rank's part of a checkpoint."""
