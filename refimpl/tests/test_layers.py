@@ -72,7 +72,7 @@ def types_in(file):
             yield from re.findall(r"^_?([A-Z][a-z]\w*)$", ast.unparse(node.targets[0]))
 
 
-def test_the_adapter_uses_no_private_attribute_of_another_package():
+def test_the_adapter_uses_private_attributes_in_one_module_only():
     def private_names(files, contexts):
         nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
         names = {n.attr for n in nodes if isinstance(n, ast.Attribute) and type(n.ctx) in contexts}
@@ -82,7 +82,5 @@ def test_the_adapter_uses_no_private_attribute_of_another_package():
         return {name for name in names if re.match("_[^_]", name)}
 
     adapter = set(PACKAGE.glob("torch/**/*.py"))
-    theirs = private_names(set(PACKAGE.rglob("*.py")) - adapter, [ast.Store])
     used = private_names(adapter, [ast.Load]) - private_names(adapter, [ast.Store])
-    assert "_check_replaceable" in theirs and "_get_fsdp_state" in used
-    assert used & theirs == set()
+    assert used == {"_replace"}, "PyTorch's private names belong in torch/_internals.py"

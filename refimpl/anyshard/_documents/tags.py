@@ -1,4 +1,4 @@
-"""How a framework's state is written in the format's values and attributes.
+"""The names under which a framework's state is written in the format's values and attributes.
 
 What values have no form for, such as a set or a tensor, becomes a map of its kind and its content.
 The names say "torch" because checkpoints have them so. Any framework's adapter can use them.
@@ -6,33 +6,44 @@ The names say "torch" because checkpoints have them so. Any framework's adapter 
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
 from typing import Any
 
-from anyshard import _limits
+from anyshard._documents.catalog import Catalog
 
 TAG = "anyshard.torch"
 
-# Kinds that only a framework can restore. A stored tensor's content is its name in the checkpoint.
+# Kinds that only a framework can restore. A stored tensor's content is its name in the checkpoint,
+# or in an optimizer's state its slot.
 TENSOR, STORED_TENSOR, DTYPE, DEVICE = "tensor", "stored tensor", "dtype", "device"
+LAZY = "lazy"  # a parameter that has no shape yet
+
+# Kinds that take their class from the job. A saved class name is only compared, never looked up.
+ENUM, OBJECT, STATEFUL, CODE = "enum", "object", "stateful", "code"
+PATH, BYTES_IO = "path", "BytesIO"
 
 MODEL = "model"  # The one key of a state that does not prefix the names below it.
 MASTER_SLOT = "fp32_master"
+EXTRA_STATE = "_extra_state"  # ends the name of what a module or an optimizer keeps besides
+CLASS_KEY = "__class__"  # in the dict that an import makes of a pickled object
 
 # Attributes of a tensor.
 KEY_ATTRIBUTE = f"{TAG}.key"  # the key of the state that it came from
 PER_RANK_ATTRIBUTE = f"{TAG}.per_rank"  # on a buffer: each rank's is among its values
+ROUTE = f"{TAG}.route"  # the containers that it was taken out of: see `routes`
+ROOT = f"{TAG}.root"  # on an imported model's: the keys that its name has lost
+PART = f"{TAG}.part"  # the end of its name, if it is only a part of the job's tensor
+FORM = f"{TAG}.form"  # its strides, device and sharding, where a load could not guess them
+UNSAVED = f"{TAG}.unsaved"  # on a model's first: a few elements of each non-persistent buffer
 
-# Attributes of an optimizer. Those that were imported from elsewhere have none of them.
-FROM_TORCH = TAG
+# Attributes of an optimizer.
+FROM_TORCH = TAG  # absent if it was imported
+ORIGIN = f"{TAG}.origin"  # if it was: where its state dict lay, and how that named parameters
+CONVERTED = f"{TAG}.converted"  # its `state_dict` does not give its state as it keeps it
 STEP_DTYPE = f"{TAG}.step_dtype"  # present if step counts were tensors
+SETTING_DTYPE = f"{TAG}.dtype."  # and the name of a hyperparameter that was a tensor
 OTHER_STATE = f"{TAG}.state"  # entries of `state` that belong to no parameter
 
 TreePath = tuple[Any, ...]  # the keys and indexes that lead to something in a tree
-
-_MAPPINGS = {"Counter": Counter, "OrderedDict": OrderedDict, "dict": dict}
-_SETS = {"set": set, "frozenset": frozenset}
 
 
 def tagged(kind: str, content: Any) -> dict[str, Any]:
@@ -44,48 +55,9 @@ def tag_of(value: Any) -> tuple[Any, Any] | None:
     return (value[TAG], value.get("value")) if isinstance(value, dict) and TAG in value else None
 
 
-def encode_tree(
-    tree: Any, encode_leaf: Callable[[TreePath | None, Any], Any], path: TreePath | None = ()
-) -> Any:
-    """A copy in the format's values. `encode_leaf` gets all else, with no path inside a set."""
-
-    def inner(each: Any, key: Any) -> Any:
-        _limits.check("the depth of a value", len(path or ()), 4 * _limits.VALUE_DEPTH)
-        return encode_tree(each, encode_leaf, None if path is None else (*path, key))
-
-    match tree:
-        case None | bool() | int() | float() | str():
-            return tree
-        case Mapping():
-            items = {key: inner(each, key) for key, each in tree.items()}
-            kind = type(tree).__name__ if type(tree) in _MAPPINGS.values() else "dict"
-            return items if kind == "dict" and TAG not in items else tagged(kind, items)
-        case list() | tuple() | deque():
-            members = [inner(each, at) for at, each in enumerate(tree)]
-            if isinstance(tree, deque):
-                return tagged("deque", [members, tree.maxlen])
-            return members if isinstance(tree, list) else tuple(members)
-        case set() | frozenset():  # In one order, since ranks must agree on it.
-            members = sorted((encode_tree(each, encode_leaf, None) for each in tree), key=repr)
-            return tagged("set" if isinstance(tree, set) else "frozenset", members)
-    return encode_leaf(path, tree)
-
-
-def decode_tree(
-    value: Any, decode_leaf: Callable[[TreePath, Any], Any], path: TreePath = ()
-) -> Any:
-    """New containers. `decode_leaf` gets all else, which includes a tag of any other kind."""
-
-    def inner(each: Any, key: Any) -> Any:
-        return decode_tree(each, decode_leaf, (*path, key))
-
-    if isinstance(value, list | tuple):
-        return type(value)(inner(each, at) for at, each in enumerate(value))
-    match tag_of(value) or ("dict", value):
-        case str(kind), dict(items) if kind in _MAPPINGS:
-            return _MAPPINGS[kind]({key: inner(each, key) for key, each in items.items()})
-        case str(kind), list(members) if kind in _SETS:
-            return _SETS[kind](decode_tree(members, decode_leaf, path))
-        case "deque", [list(members), None | int() as most]:
-            return deque(decode_tree(members, decode_leaf, path), most)
-    return decode_leaf(path, value)
+def model_extra_state(catalog: Catalog) -> list[str]:
+    """The values that came from the model's `get_extra_state`, and from no other entry's."""
+    names = [name for name in catalog.values if name.rpartition(".")[2] == EXTRA_STATE]
+    keys = {str(i.attributes.get(KEY_ATTRIBUTE)) for i in catalog.tensors.values() if names}
+    others = tuple(f"{key}." for key in {*keys, *catalog.optimizers} - {MODEL})
+    return [name for name in names if not name.startswith(others)]

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
 from typing import Any
 
-from anyshard._documents.catalog import TensorInfo
-from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL
+from anyshard._documents.tags import MODEL, model_extra_state
 from anyshard._errors import Code, Error
 from anyshard._job.collective_save import saver
 from anyshard._job.framework import AnyTeam, Framework, Options
+from anyshard._job.job_names import JobNames, keys_of
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
 from anyshard._read.fill import fill
 from anyshard._read.loader import Loader, check_policy
 from anyshard._state.matching import LoadReport, Matching, require_match
-from anyshard._state.names import SavedNames
-from anyshard._state.shards import Shard
+from anyshard._state.names import report_idle_renames
+from anyshard._state.shards import State
 from anyshard._storage.locations import Location
 
 
@@ -46,22 +46,19 @@ def load_from(
     framework: Framework[AnyTeam], team: AnyTeam, loader: Loader, state: Any, options: Options
 ) -> LoadReport:
     team.meet("open the checkpoint", [loader.id, loader.path], _check_one_save)
+    strict, is_partial = options.get("strict", True), options.get("partial", False)
+    require = partial(require_match, strict=strict, partial=is_partial, file=loader.path)
     plan = LoadPlan(
-        SavedNames(loader.source.catalog, options.get("rename")),
+        JobNames(loader.source.catalog, options.get("rename")),
         partial(loader.rank_values, team.rank, team.size, options.get("policy")),
         options.get("cast") or False,
+        strict,
     )
     matching = _match(team, plan, framework.plan_load(team, state, plan))
     loader.check_twins(matching)
     unused, unwanted = _unused(team, plan)
-    report = LoadReport(matching.report(()).loaded, tuple(plan.missing), unused)
-    require_match(
-        replace(report, unused=unwanted),
-        [*plan.problems, *matching.problems],
-        strict=options.get("strict", True),
-        partial=options.get("partial", False),
-        file=loader.path,
-    )
+    loaded = matching.report(()).loaded
+    require(LoadReport(loaded, (*plan.missing,), unwanted), [*plan.problems, *matching.problems])
 
     sharing = framework.share_reading(team, plan, options)
     wanted = [each for each in matching.wanted if each.name not in sharing.received]
@@ -70,9 +67,21 @@ def load_from(
     sharing.send()
     for step in plan.afterwards:
         step()
+    report = LoadReport(loaded, (*plan.missing,), (*plan.declined,))
+    try:
+        require(report, plan.problems)
+    except Error as error:
+        error.touched = loaded
+        raise
     team.barrier("finish loading")
     team.leave()
-    return report
+    return replace(report, unused=(*unused, *report.unused))
+
+
+def unclaimed(team: Team, plan: LoadPlan) -> set[str]:
+    """The saved tensors that no rank has a place for so far. All ranks must call this."""
+    names, used = list(plan.saved.tensors), plan.used()
+    return set(names) - _on_any_rank(team, [(names, used)])[0][0]
 
 
 def _check_one_save(opened: list[Any]) -> None:
@@ -85,7 +94,7 @@ def _check_one_save(opened: list[Any]) -> None:
             )
 
 
-def _match(team: Team, plan: LoadPlan, shards: Mapping[str, Shard]) -> Matching:
+def _match(team: Team, plan: LoadPlan, shards: State) -> Matching:
     matching = Matching(team.rank, cast=plan.cast, reduce=True)
     for name, shard, memory in matching.targets_in(shards):
         matching.add(name, shard, memory, plan.sources[name])
@@ -94,38 +103,45 @@ def _match(team: Team, plan: LoadPlan, shards: Mapping[str, Shard]) -> Matching:
 
 def _unused(team: Team, plan: LoadPlan) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """What no rank has a place for; and of that, what belongs to the entries that were given."""
-    tensors, values = plan.saved.tensors, list(plan.saved.values)
-    used = {info.name for info in plan.sources.values()} | plan.passed_over
+    tensors, values, keys = plan.saved.tensors, list(plan.saved.values), set(plan.keys)
     asked = {
         name
         for name, info in tensors.items()
-        if (info.optimizer in plan.optimizers if info.optimizer else _key_of(info) in plan.keys)
+        if (info.optimizer in plan.optimizers if info.optimizer else keys_of(info) & keys)
     }
-    used, asked = _on_any_rank(team, list(tensors), used, asked)
-    unused = [name for name in tensors if name not in used]
-
-    prefixes = tuple(f"{key}." for key in plan.keys)
+    prefixes = tuple(f"{key}." for key in keys)
     members = {name for name in values if name.startswith(prefixes)}
-    read, members = _on_any_rank(team, values, plan.values_read, members)
+    members.update(model_extra_state(plan.saved) if MODEL in keys else ())
+    subsets = [(tensors, plan.used()), (tensors, asked), (values, plan.values_read)]
+    (used, asked, read, members), idle = _on_any_rank(
+        team, [*subsets, (values, members)], plan.names.rename_keys()
+    )
+    report_idle_renames(() if team.rank else idle)
+    unused = [name for name in tensors if name not in used]
     unread = [name for name in values if name in members and name not in read]
     return (*unused, *unread), (*(name for name in unused if name in asked), *unread)
 
 
-def _key_of(info: TensorInfo) -> object:
-    return info.attributes.get(
-        KEY_ATTRIBUTE, info.name.split(".")[0] if info.role == "other" else MODEL
-    )
+def _on_any_rank(
+    team: Team,
+    subsets: Sequence[tuple[Collection[str], set[str]]],
+    matched: Mapping[str, bool] | None = None,
+) -> tuple[list[set[str]], list[str]]:
+    """The union of each subset over the ranks, since a pipeline stage sees only its share.
 
+    With them come the keys of `matched` that are true on no rank.
+    """
 
-def _on_any_rank(team: Team, names: list[str], *subsets: set[str]) -> list[set[str]]:
-    """The union of each subset over the ranks, since a pipeline stage sees only its share."""
+    def unions(ballots: list[Any]) -> list[Any]:
+        masks, flags = zip(*ballots, strict=True)
+        merged = [reduce(or_, (int(mask, 2) for mask in same)) for same in zip(*masks, strict=True)]
+        idle = {key for each in flags for key in each}
+        idle -= {key for each in flags for key, flag in each.items() if flag}
+        return [[format(mask, "b") for mask in merged], sorted(idle)]
 
-    def unions(masks: list[list[str]]) -> list[str]:
-        merged = (reduce(or_, (int(mask, 2) for mask in same)) for same in zip(*masks, strict=True))
-        return [format(mask, f"0{len(names)}b") for mask in merged]
-
-    ours = ["0" + "".join("01"[name in subset] for name in names) for subset in subsets]
+    ours = ["1" + "".join("01"[name in subset] for name in names) for names, subset in subsets]
+    masks, idle = team.meet("check its state", [ours, matched or {}], unions)
     return [
-        {name for name, bit in zip(names, mask, strict=False) if bit == "1"}
-        for mask in team.meet("check its state", ours, unions)
-    ]
+        {name for name, bit in zip(names, mask[1:], strict=True) if bit == "1"}
+        for (names, _), mask in zip(subsets, masks, strict=True)
+    ], idle

@@ -13,7 +13,7 @@ from anyshard._documents.catalog import Optimizer
 from anyshard._errors import Advice
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
-from anyshard._state.shards import Shard
+from anyshard._state.shards import Shard, State
 from anyshard._state.snapshot import SnapshotBuffer
 
 AnyTeam = TypeVar("AnyTeam", bound=Team)
@@ -23,7 +23,7 @@ Options = Mapping[str, Any]  # the keyword arguments of the adapter's public fun
 class Described(NamedTuple):
     """The arguments of one rank's `save_part`."""
 
-    shards: dict[str, Shard]
+    shards: dict[str, Shard | list[Shard]]
     optimizers: dict[str, Optimizer]
     values: dict[str, Any]
     rank_values: dict[str, Any]
@@ -61,7 +61,7 @@ class Framework(Protocol[AnyTeam]):
 
     def describe(self, team: AnyTeam, state: Any, options: Options) -> Description: ...
 
-    def plan_load(self, team: AnyTeam, state: Any, plan: LoadPlan) -> Mapping[str, Shard]:
+    def plan_load(self, team: AnyTeam, state: Any, plan: LoadPlan) -> State:
         """Add the state's targets to `plan`, and give each as a Shard. Nothing changes yet."""
 
     def share_reading(self, team: AnyTeam, plan: LoadPlan, options: Options) -> Sharing:

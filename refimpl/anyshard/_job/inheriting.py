@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from anyshard._devices import intake
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, log
 from anyshard._job.team import Team
 from anyshard._layout.view import View
 from anyshard._read import checkpoint
-from anyshard._state.shards import Shard
+from anyshard._state.shards import Shard, State
 from anyshard._state.whole_arrays import stream_to_host
 from anyshard._storage.locations import Location
 from anyshard._write.delta import replaced_meanwhile
 
 
 def inherited_names(
-    team: Team, shards: Mapping[str, Shard], base: Location, names: Iterable[str] | None
+    team: Team, state: State, base: Location, names: Iterable[str] | None
 ) -> tuple[tuple[str, ...], str]:
     """`names` on the caller's word, or else the frozen parameters that equal the base's.
 
     With them comes the id of the save that they were compared with.
     """
     saved = checkpoint.open(base)
+    shards = {name: shard for name, shard in state.items() if isinstance(shard, Shard)}
     if names is not None:
         own = dict.fromkeys(names, True)
         for name in own.keys() & shards.keys():
@@ -41,7 +42,19 @@ def inherited_names(
     inherited, ids = team.meet("compare with the base", [own, saved.id], _unanimous)
     if len(ids) > 1:
         raise replaced_meanwhile(saved.path)
+    if not inherited and names is None and team.rank == 0:
+        log.warning(
+            "the base %s supplies nothing, so all is saved: %s", saved.path, _why(saved, own)
+        )
     return tuple(inherited), saved.id
+
+
+def _why(saved: checkpoint.Checkpoint, frozen: Iterable[str]) -> str:
+    if (first := next(iter(frozen), None)) is None:
+        return "the job has no frozen parameter"
+    if any(name in saved.tensors for name in frozen):
+        return "its tensors are not equal to the job's frozen parameters"
+    return f"it has none of the job's frozen parameters, such as {first!r}; rename its tensors"
 
 
 def _is_alike(saved: checkpoint.Checkpoint, name: str, shard: Shard) -> bool:
@@ -53,7 +66,9 @@ def _is_alike(saved: checkpoint.Checkpoint, name: str, shard: Shard) -> bool:
 
 def _is_equal(saved: checkpoint.Checkpoint, name: str, shard: Shard, rank: int) -> bool:
     memory = intake.readable(shard.array)
-    theirs = np.ravel(saved.read(name, layout=shard.layout, rank=rank)).view(np.uint8)
+    theirs = np.ravel(saved.read(name, layout=shard.layout, region=shard.region, rank=rank)).view(
+        np.uint8
+    )
     for batch in stream_to_host(memory, everything := View.whole(memory.shape), everything):
         if not np.array_equal(batch.view(np.uint8), theirs[: batch.nbytes]):
             return False

@@ -8,9 +8,10 @@ from typing import Any
 
 from anyshard._documents.catalog import TensorInfo
 from anyshard._errors import Code, Error
-from anyshard._job.saved_values import value_named
+from anyshard._job.job_names import JobNames
 from anyshard._state.matching import mismatch
-from anyshard._state.names import SavedNames
+
+ABSENT: Any = object()
 
 
 class LoadPlan:
@@ -18,7 +19,7 @@ class LoadPlan:
 
     Attributes:
         saved: what the checkpoint holds, and `names`: the same, by the job's names.
-        cast: whether tensors may be converted.
+        cast, strict: the load's options.
         rank_values: gives this rank's, or None if the job starts them afresh.
         keys, optimizers: the state's keys, and the saved optimizers that it asks for. Whatever
             was saved under these must not go unused.
@@ -26,16 +27,22 @@ class LoadPlan:
         sources: the saved tensor behind each of those.
         missing: what the job has and the checkpoint lacks.
         passed_over: saved tensors that are knowingly left out.
-        afterwards: what to do once the tensors are filled.
+        afterwards: what to do once the tensors are filled. Only the job's own code can tell some
+            faults, so these steps may add to `missing`, `problems` and `declined`.
+        declined: what was offered to the job's own code, and not taken.
         values_read: the saved values that were asked for.
         refilled: the ids of the containers that have taken a saved value.
     """
 
     def __init__(
-        self, names: SavedNames, rank_values: Callable[[], Mapping[str, Any] | None], cast: Any
+        self,
+        names: JobNames,
+        rank_values: Callable[[], Mapping[str, Any] | None],
+        cast: Any,
+        strict: bool,
     ) -> None:
         self.saved, self.names = names.catalog, names
-        self.cast = cast
+        self.cast, self.strict = cast, strict
         self.rank_values = cache(rank_values)
         self.keys: list[str] = []
         self.optimizers: set[str | None] = set()
@@ -45,6 +52,7 @@ class LoadPlan:
         self.problems: list[Error] = []
         self.passed_over: set[str] = set()
         self.afterwards: list[Callable[[], object]] = []
+        self.declined: list[str] = []
         self.values_read: set[str] = set()
         self.refilled: set[int] = set()
 
@@ -59,5 +67,17 @@ class LoadPlan:
             raise Error(Code.INVALID_ARGUMENT, cause, tensor=name)
         self.sources[name] = source
 
+    def used(self) -> set[str]:
+        """The saved tensors that this rank has a use for."""
+        return {info.name for info in self.sources.values()} | self.passed_over
+
     def refuse(self, cause: str, tensor: str | None = None) -> None:
         self.problems.append(mismatch(cause, tensor))
+
+
+def value_named(values: Mapping[str, Any], name: str) -> Any:
+    """The value `name`, which an import may have left inside that of a shorter name."""
+    if name in values:
+        return values[name]
+    outer, _, rest = name.partition(".")
+    return value_named(values[outer], rest) if isinstance(values.get(outer), dict) else ABSENT

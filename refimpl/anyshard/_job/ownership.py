@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from anyshard._documents.catalog import as_names
 from anyshard._errors import Code, Error
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.steps import Split
@@ -23,18 +26,27 @@ class Spread(NamedTuple):
 
 
 class RankShare(NamedTuple):
-    """A rank's share of a tensor, with no reference to anything else that is live."""
+    """A rank's share of a tensor, with no reference to anything else that is live.
+
+    `placed` is what the caller has said of it, in a Shard with no array.
+    """
 
     array: Any
     shape: tuple[int, ...]
     spread: Spread | None
+    placed: Shard | None = None
+
+    @property
+    def is_placed(self) -> bool:
+        given = self.placed
+        return given is not None and not (given.layout is None and given.region is None)
 
 
 class Layouts:
     """Describes tensors in a team's ranks. A model has few distinct layouts, so all are kept."""
 
-    def __init__(self, size: int) -> None:
-        self._size = size
+    def __init__(self, size: int, rank: int) -> None:
+        self._size, self._rank = size, rank
         self._layouts: dict[object, Layout] = {}
 
     def shard(self, held: RankShare, copies: ReplicaSets = (), **details: Any) -> Shard:
@@ -42,16 +54,30 @@ class Layouts:
         key = held.spread, copies
         if any(key) and key not in self._layouts:
             self._layouts[key] = self._derive(*key)
-        return Shard(held.array, held.shape, self._layouts.get(key), **details)
+        shard = Shard(held.array, held.shape, self._layouts.get(key), **details)
+        if (given := held.placed) is None:
+            return shard
+        said = {key: each for key, each in vars(given).items() if each is not None}
+        said["aliases"] = list(
+            dict.fromkeys([*shard.aliases, *as_names(given.aliases, "an alias")])
+        )
+        said["attributes"] = {**shard.attributes, **given.attributes}
+        return replace(shard, **said)
 
     def claims(self, tensors: Mapping[str, RankShare]) -> list[Any]:
-        """This rank's side of `find_copies`: its names, by the ranks that share its copy."""
+        """This rank's side of `find_replica_sets`: its names, by the ranks that share its copy.
+
+        Only a mesh's first rank lists the others, or the claims would grow with the job's square.
+        """
         names: defaultdict[tuple[int, ...], list[str]] = defaultdict(list)
         for name, held in tensors.items():
             ranks = held.spread.ranks if held.spread else ()
-            if len(ranks) < self._size:
+            if len(ranks) < self._size and not held.is_placed:
                 names[ranks].append(name)
-        return list(names.items())
+        return [
+            (digest_of(ranks), ranks if ranks[:1] in ((), (self._rank,)) else None, own)
+            for ranks, own in names.items()
+        ]
 
     def _derive(self, spread: Spread | None, copies: ReplicaSets) -> Layout:
         if spread is None:
@@ -70,11 +96,14 @@ class Layouts:
 
 def find_replica_sets(claims: Sequence[list[Any]]) -> list[tuple[ReplicaSets, list[str]]]:
     """Join all ranks' claims. A plain tensor that every rank has is left out."""
-    ranks_by_claim: defaultdict[tuple[tuple[int, ...], tuple[str, ...]], list[int]]
-    ranks_by_claim = defaultdict(list)
+    meshes = {key: tuple(mesh) for claim in claims for key, mesh, _ in claim if mesh is not None}
+    ranks_by_claim: defaultdict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
     for rank, claim in enumerate(claims):
-        for mesh, names in claim:
-            ranks_by_claim[tuple(mesh), tuple(names)].append(rank)
+        for key, _, names in claim:
+            if key not in meshes:
+                cause = f"rank {rank} has a shard of it, but the first rank of its mesh has none"
+                raise Error(Code.GAP, cause, tensor=names[0])
+            ranks_by_claim[key, tuple(names)].append(rank)
     claimants: defaultdict[str, list[int]] = defaultdict(list)
     for number, (_, names) in enumerate(ranks_by_claim):
         for name in names:
@@ -83,17 +112,22 @@ def find_replica_sets(claims: Sequence[list[Any]]) -> list[tuple[ReplicaSets, li
     for name, claimed_in in claimants.items():
         alike[tuple(claimed_in)].append(name)
 
-    distinct, found = [(mesh, ranks) for (mesh, _), ranks in ranks_by_claim.items()], []
+    distinct, found = [(meshes[key], ranks) for (key, _), ranks in ranks_by_claim.items()], []
     for numbers, same in alike.items():
         own = [distinct[number] for number in numbers]
         if len({len(mesh) for mesh, _ in own}) > 1:
             first, second = min(own, key=lambda c: len(c[0])), max(own, key=lambda c: len(c[0]))
             cause = f"ranks {first[1][0]} and {second[1][0]} spread it over meshes of unlike sizes"
             raise Error(Code.DISAGREEMENT, cause, tensor=same[0])
-        copies = sorted({mesh or (rank,) for mesh, ranks in own for rank in ranks})
+        alone = {(rank,) for mesh, ranks in own if not mesh for rank in ranks}
+        copies = sorted({mesh for mesh, _ in own if mesh} | alone)
         if own[0][0] or len(copies) < len(claims):
             found.append((tuple(copies), same))
     return found
+
+
+def digest_of(ranks: Sequence[int]) -> str:
+    return hashlib.blake2b(repr(list(ranks)).encode(), digest_size=8).hexdigest()
 
 
 def name_groups(claims: Iterator[Sequence[tuple[str, str | None]]]) -> dict[str, str]:

@@ -175,7 +175,7 @@ class Team:
         if not self._poll(has_begun, self._timeout) and not joined.get(name):
             raise _error_of(self._timed_out("start", [0]))
         key = f"anyshard/{name}"
-        verdict = self._decide(key, self._timed_out("start", self._absent(key) or [0]))
+        verdict = self._give_up(key, "start", lambda: self._absent(key) or [0])
         if "result" not in verdict:
             time.sleep(0 if self.rank else min(1.0, self._timeout))  # Let the others read it.
             raise _error_of(verdict)
@@ -194,8 +194,6 @@ class Team:
         return list(payloads)
 
     def _absent(self, key: str) -> list[int]:
-        if self._store.has([key]):
-            return []
         return [rank for rank in range(self.size) if not self._store.has([f"{key}/{rank}"])]
 
     def _announce(self, key: str, work: Callable[[], Any]) -> None:
@@ -209,12 +207,19 @@ class Team:
         if self._poll(lambda: self._store.has([key]), self._timeout):
             verdict = _unpack(self._store.get([key])[0])
         else:
-            verdict = self._decide(key, self._timed_out(stage, absent()))
+            verdict = self._give_up(key, stage, absent)
         if "result" not in verdict:
             self._failure = _error_of(verdict)
             raise self._failure
         self._meeting += 1
         return verdict["result"]
+
+    def _give_up(self, key: str, stage: str, absent: Callable[[], list[int]]) -> dict[str, Any]:
+        """Unless there is a verdict. One rank asks who is absent, since that takes a call each."""
+        is_first = not self._store.has([key]) and self._store.add(f"{key}/late", 1) == 1
+        patience = _LINGER + self.size / 100
+        is_decided = not is_first and self._poll(lambda: self._store.has([key]), patience)
+        return self._decide(key, self._timed_out(stage, [] if is_decided else absent()))
 
     def _report(self, error: BaseException) -> CalledOff | None:
         """Fail the first meeting that has no result. Returns a failure that was there before."""

@@ -17,7 +17,7 @@ from anyshard._read.gradients import saved_norm
 from anyshard._read.loader import Loader
 from anyshard._state.deliver import deliver_staged
 from anyshard._state.matching import LoadReport, Matching, Wanted, name_faults, require_match
-from anyshard._state.names import Rename, SavedNames, require_tensor
+from anyshard._state.names import Rename, SavedNames, report_idle_renames, require_tensor
 from anyshard._state.resolve import view_of
 from anyshard._state.shards import State
 from anyshard._storage.locations import Location
@@ -204,7 +204,8 @@ class Checkpoint:
         self, state: State, rank: int | None, rename: Rename | None, cast: bool, reduce: bool
     ) -> Matching:
         matching = Matching(rank, cast=cast or False, reduce=reduce)
-        matching.add_state(state, SavedNames(self._catalog, rename))
+        matching.add_state(state, names := SavedNames(self._catalog, rename))
+        report_idle_renames(key for key, matched in names.rename_keys().items() if not matched)
         self._loader.check_twins(matching)
         return matching
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import fnmatch
 from collections.abc import Callable, Iterable, Mapping
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo, as_names
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, list_some, log
 from anyshard._state.shards import Shard
 
 Rename = Mapping[str, str] | Callable[[str], str]
@@ -21,9 +22,28 @@ class SavedNames:
     def __init__(self, catalog: Catalog, rename: Rename | None = None) -> None:
         self.catalog = catalog
         self._rename = rename or {}
+        self._asked: set[str] = set()
 
     def renamed(self, name: str) -> str:
-        return self._rename(name) if callable(self._rename) else self._rename.get(name, name)
+        if callable(self._rename):
+            return self._rename(name)
+        if not self._rename:
+            return name
+        self._asked.add(name)
+        return self._rename.get(name, name)
+
+    def rename_keys(self) -> dict[str, bool]:
+        """Whether each key of a dict of renames has matched. A pattern that would is refused."""
+        keys = [] if callable(self._rename) else self._rename
+        matched = {str(key): key in self._asked for key in keys}
+        for key in matched:
+            if "*" in key and not matched[key] and fnmatch.filter(self._asked, key):
+                raise Error(
+                    Code.INVALID_ARGUMENT,
+                    f"rename= has the pattern {key!r}, but a load takes whole names; pass a"
+                    " function from a name in the job to the saved name",
+                )
+        return matched
 
     def find(self, name: str) -> TensorInfo | None:
         return self.catalog.find(self.renamed(name))
@@ -51,6 +71,15 @@ class SavedNames:
             return None
         optimizer = shard.optimizer or (DEFAULT_OPTIMIZER if shard.slot else None)
         return self.find_state(optimizer, [shard.parameter], shard.slot)
+
+
+def report_idle_renames(keys: Iterable[str]) -> None:
+    if listed := list_some(map(repr, keys)):
+        log.warning(
+            "rename= has no effect for %s: its keys are whole names in the state that is loaded,"
+            " and its values are the saved names",
+            listed,
+        )
 
 
 def check_tied_state(catalog: Catalog, tensors: Iterable[TensorInfo]) -> None:

@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, log
 from anyshard.torch._live.placements import local_tensor
 from anyshard.torch._team import group_or_world
 
 BUCKET_BYTES = 32 * 2**20
+_NOT_PARAMETERS = (
+    "average_gradients() takes parameters and averages their `grad`, but none of these tensors can"
+    " have one; pass the parameters, and not their gradients or a state_dict()"
+)
+
+Replicated = nn.Module | torch.Tensor | Mapping[Any, Any] | Iterable[Any]
 
 
 @torch.no_grad()
 def broadcast_parameters(
-    model: nn.Module | Iterable[torch.Tensor],
+    model: Replicated,
     root: int = 0,
     *,
     group: dist.ProcessGroup | None = None,
@@ -28,7 +36,7 @@ def broadcast_parameters(
     """Give every rank of `group` the parameters and buffers of `root`, bit for bit.
 
     Args:
-        model: a module, or tensors in the same order on all ranks.
+        model: a module, a tensor, a dict of those, or a list in the same order on all ranks.
         root: a rank within the group.
         group: ranks that hold replicas. By default, all.
     """
@@ -38,14 +46,14 @@ def broadcast_parameters(
         raise Error(Code.INVALID_ARGUMENT, f"root {root!r} is not a rank of a group of {size}")
     if group is None or size == 1:
         return
-    tensors = [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else [*model]
-    _check_replicas(tensors, group)
+    keys, tensors = _gathered(model, lambda module: [*module.parameters(), *module.buffers()])
+    _check_replicas(keys, tensors, group)
     broadcast_tensors(list(map(local_tensor, tensors)), root, group, bucket_bytes)
 
 
 @torch.no_grad()
 def average_gradients(
-    model: nn.Module | Iterable[torch.Tensor],
+    model: Replicated,
     *,
     group: dist.ProcessGroup | None = None,
     bucket_bytes: int = BUCKET_BYTES,
@@ -57,17 +65,23 @@ def average_gradients(
     """
     group = group_or_world(group)
     if group is None or group.size() == 1:
+        with suppress(Error):
+            parameters = _gathered(model, nn.Module.parameters)[1]
+            if parameters and not any(map(_can_have_gradient, parameters)):
+                log.warning(_NOT_PARAMETERS)
         return
-    parameters = list(model.parameters() if isinstance(model, nn.Module) else model)
-    _check_replicas(parameters, group)
+    keys, parameters = _gathered(model, nn.Module.parameters)
+    _check_replicas(keys, parameters, group)
     if not parameters:
         return
-    flags = [[p.grad is not None, _is_unusual(p)] for p in parameters]
+    flags = [[p.grad is not None, _is_unusual(p), _can_have_gradient(p)] for p in parameters]
     seen = torch.tensor(flags, dtype=torch.int32, device=_device_for_flags(parameters, group))
     dist.all_reduce(seen, group=group)
     if seen[:, 1].any():
         cause = "a gradient is sparse, or is not placed as its parameter is"
         raise Error(Code.INVALID_ARGUMENT, cause)
+    if not seen[:, 2].any():
+        raise Error(Code.INVALID_ARGUMENT, _NOT_PARAMETERS)
     gradients = []
     for parameter, count in zip(parameters, seen[:, 0].tolist(), strict=True):
         if count and parameter.grad is None:
@@ -81,6 +95,26 @@ def average_gradients(
         flat = _joined(bucket).to(_device_for(bucket, group), dtype)
         dist.all_reduce(flat, group=group)
         _spread(flat.div_(group.size()), bucket)
+
+
+def _gathered(
+    given: Any, of_module: Callable[[nn.Module], Iterable[torch.Tensor]]
+) -> tuple[list[str], list[torch.Tensor]]:
+    """The tensors, in an order that does not depend on a dict's, and the keys of any dicts."""
+    if isinstance(given, nn.Module | torch.Tensor):
+        return [], list(of_module(given)) if isinstance(given, nn.Module) else [given]
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes):
+        cause = f"a {type(given).__name__} is not a module or a tensor, nor a dict or list of them"
+        raise Error(Code.INVALID_ARGUMENT, cause)
+    keys = sorted(given, key=repr) if isinstance(given, Mapping) else []
+    members = [given[key] for key in keys] if isinstance(given, Mapping) else given
+    found = [_gathered(each, of_module) for each in members]
+    inner_keys = [key for own, _ in found for key in own]
+    return [*map(repr, keys), *inner_keys], [each for _, own in found for each in own]
+
+
+def _can_have_gradient(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad or isinstance(tensor, nn.Parameter) or tensor.grad is not None
 
 
 def broadcast_tensors(
@@ -131,9 +165,11 @@ def _is_unusual(parameter: torch.Tensor) -> bool:
     )
 
 
-def _check_replicas(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> None:
+def _check_replicas(
+    keys: list[str], tensors: Sequence[torch.Tensor], group: dist.ProcessGroup
+) -> None:
     """Ranks that hold unlike tensors would hang, or would mix one shard with another."""
-    described = repr([(tuple(each.shape), each.dtype, _cuts(each)) for each in tensors])
+    described = repr([keys, [(tuple(each.shape), each.dtype, _cuts(each)) for each in tensors]])
     ours = torch.tensor([zlib.crc32(described.encode())], device=_device_for_flags(tensors, group))
     everyone = [torch.empty_like(ours) for _ in range(group.size())]
     dist.all_gather(everyone, ours, group=group)
@@ -142,8 +178,8 @@ def _check_replicas(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -
         if digest != digests[0]:
             raise Error(
                 Code.DISAGREEMENT,
-                f"ranks 0 and {rank} hold tensors of different shapes or dtypes, or different"
-                " shards of them; pass a group whose ranks are replicas of each other",
+                f"ranks 0 and {rank} hold tensors of different keys, shapes or dtypes, or"
+                " different shards of them; pass a group whose ranks are replicas of each other",
             )
 
 

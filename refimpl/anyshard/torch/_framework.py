@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -11,10 +11,10 @@ import torch
 from anyshard._errors import Advice, Error, Hint, blame
 from anyshard._job.framework import Framework, Options
 from anyshard._job.load_plan import LoadPlan
-from anyshard._job.ownership import Layouts
-from anyshard._state.shards import Shard
+from anyshard._job.ownership import Layouts, RankShare
+from anyshard._state.shards import Shard, State
 from anyshard.torch._live.entries import Entries, JobState, join_name
-from anyshard.torch._live.placements import Placements, local_tensor
+from anyshard.torch._live.placements import Placements, is_dense, local_tensor
 from anyshard.torch._loading.broadcast import ReadingOnce
 from anyshard.torch._loading.state import add_state
 from anyshard.torch._options import LoadOptions, TeamOptions
@@ -47,24 +47,28 @@ class _PyTorch:
         with torch.no_grad():
             return JobDescription(team, state, buffers, gradients, overlap=self._overlap)
 
-    def plan_load(self, team: TorchTeam, state: JobState, plan: LoadPlan) -> Mapping[str, Shard]:
+    def plan_load(self, team: TorchTeam, state: JobState, plan: LoadPlan) -> State:
         stop_watching()
-        add_state(plan, Entries(state))
-        placements, layouts, shards = Placements(team), Layouts(team.size), {}
-        for name, tensor in plan.tensors.items():
+        placements, layouts = Placements(team), Layouts(team.size, team.rank)
+        add_state(plan, Entries(state), team, placements)
+        shards: dict[str, Shard | list[Shard]] = {}
+        for name, target in plan.tensors.items():
             with blame(tensor=name):
-                shards[name] = layouts.shard(placements.share_of(tensor))
+                shares = [target] if isinstance(target, RankShare) else placements.shares_of(target)
+                own = list(map(layouts.shard, shares))
+            shards[name] = own if len(own) > 1 else own[0]
         return shards
 
     def share_reading(self, team: TorchTeam, plan: LoadPlan, options: Options) -> ReadingOnce:
-        return ReadingOnce(team, plan.tensors if options.get("broadcast") else {}, plan.sources)
+        tensors = plan.tensors.items() if options.get("broadcast") else ()
+        return ReadingOnce(team, {name: t for name, t in tensors if is_dense(t)}, plan.sources)
 
     def arrays_in(self, state: JobState) -> Iterator[tuple[str, Any]]:
         try:
             entries = Entries(state)
         except Error:  # The job may yet mend its state, and a save will say if it has not.
             return
-        yield from ((entry.name, local_tensor(entry.item)) for entry in entries.tensors)
+        yield from ((e.name, local_tensor(e.item)) for e in entries.tensors if is_dense(e.item))
         for entry in entries.modules:
             for module in entry.item:
                 for name, tensor in chain(module.named_parameters(), module.named_buffers()):

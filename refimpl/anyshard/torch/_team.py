@@ -11,6 +11,7 @@ import torch.distributed as dist
 from anyshard._errors import Code, Error
 from anyshard._job.framework import Options
 from anyshard._job.team import DEFAULT_TIMEOUT, Membership, StoreLost, Team
+from anyshard.torch import _internals
 
 _sessions: WeakKeyDictionary[dist.ProcessGroup, Membership] = WeakKeyDictionary()
 
@@ -28,7 +29,7 @@ class TorchTeam(Team):
         membership = None
         if group is not None and group.size() > 1:
             self.global_ranks = dist.get_process_group_ranks(group)
-            new = Membership(_GroupStore(group.get_group_store()), group.rank(), group.size())
+            new = Membership(_GroupStore(_internals.store_of(group)), group.rank(), group.size())
             membership = _sessions.setdefault(group, new)
         super().__init__(operation, membership, options.get("timeout", DEFAULT_TIMEOUT))
 

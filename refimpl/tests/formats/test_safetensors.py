@@ -102,7 +102,8 @@ def entry(start, stop, dtype="F32", shape=(1,)):
         (raw_file({"w": entry(0, 8)}), "invalid_source", "'w': offsets"),
         (raw_file({"a": entry(0, 4), "b": entry(0, 4)}), "invalid_source", "'b': its bytes start"),
         (raw_file({"w": entry(0, 4)}), "invalid_source", "4 bytes follow"),
-        (raw_file({"w": entry(0, 8, "F4", [16])}), "unsupported_source", "'w': dtype 'F4'"),
+        (raw_file({"w": entry(0, 6, "F6_E2M3", [8])}), "unsupported_source", "'w': dtype 'F6"),
+        (raw_file({"w": entry(0, 3, "F4", [2, 3])}), "unsupported_source", "whole bytes"),
     ],
 )
 def test_a_bad_file_is_refused(path, tmp_path, content, code, words):

@@ -145,7 +145,6 @@ def test_a_hugging_face_folder_of_bin_files(tmp_path, path):
     [
         (lambda: nn.Linear(2, 2), "torch.nn.modules.linear.Linear"),
         (lambda: {"w": torch.eye(2).to_sparse()}, "_rebuild_sparse_tensor"),
-        (lambda: {"w": torch.ones(2, dtype=torch.cfloat).conj()}, "conjugate"),
         (lambda: {"w": torch.ones(1).expand(2**40)}, "expanded view"),
         (lambda: {"w": torch.ones(2, device="meta")}, "_rebuild_meta_tensor"),
     ],

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 
 import anyshard
 from anyshard.torch import RNG, Manager, average_gradients, broadcast_parameters, load, save
-from anyshard.torch._live.placements import new_like
+from anyshard.torch._live.forms import new_like
 from anyshard.torch._saving.overlap import _is_steady
 from support.helpers import REPOSITORY
 from support.torch_ranks import assert_equal, on_ranks, state_by_name

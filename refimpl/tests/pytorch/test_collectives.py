@@ -107,3 +107,29 @@ def test_both_do_nothing_for_one_rank():
     assert_equal(model.state_dict(), layers().state_dict())
     with refused("invalid_argument", "root 1"):
         broadcast_parameters(model, root=1)
+
+
+def with_dicts(rank):
+    def state(order):
+        tensors = {"a": torch.full((2,), 1.0 + rank), "b": torch.full((2,), 5.0 + rank)}
+        return {key: tensors[key].requires_grad_() for key in order}
+
+    given = state("ab" if rank else "ba") | {"model": layers(rank)}
+    broadcast_parameters(given)
+    assert (given["a"].tolist(), given["b"].tolist()) == ([1, 1], [5, 5])
+    assert_equal(given["model"].state_dict(), layers(0).state_dict())
+    given["a"].grad = torch.full((2,), 2.0 * rank)
+    average_gradients(given)
+    assert given["a"].grad.tolist() == [1, 1] and given["b"].grad is None
+    with refused("disagreement", "different keys"):
+        broadcast_parameters(state("a" if rank else "b"))
+    with refused("invalid_argument", "not their gradients"):
+        average_gradients([given["a"].grad])
+    with refused("invalid_argument", "a int is not"):
+        broadcast_parameters({"step": 1})
+
+
+def test_both_take_dicts_and_bare_gradients_are_refused(caplog):
+    on_ranks(2, with_dicts)
+    average_gradients([torch.ones(2)])
+    assert "not their gradients" in caplog.text

@@ -8,11 +8,12 @@ import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 from torch import nn, optim
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 
 import anyshard
 from anyshard.torch import load, save
 from support.helpers import REPOSITORY, refused
+from support.resuming import Holder, write
 from support.torch_ranks import assert_equal, layers, state_by_name, take_steps
 
 FIXTURES = REPOSITORY / "refimpl/tests/fixtures"
@@ -143,17 +144,6 @@ def test_dcp_resumes_a_model_and_optimizer_that_were_exported(tmp_path):
     assert_equal(state_by_name(*parts), state_by_name(first["model"], first["optim"]))
 
 
-class Holder:
-    def __init__(self, state):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
-
-
 def test_every_tagged_value_reaches_dcp_as_itself(path, tmp_path):
     state = {
         "seen": {1, 2},
@@ -168,3 +158,55 @@ def test_every_tagged_value_reaches_dcp_as_itself(path, tmp_path):
     dcp.load({"extra": (loaded := Holder(dict.fromkeys(state)))}, checkpoint_id=tmp_path / "dcp")
     assert_equal(loaded.state, state)
     assert loaded.state["recent"].maxlen == 5
+
+
+class AppState:
+    """As in PyTorch's tutorial. With `flat`, as torchtitan keeps its optimizers."""
+
+    def __init__(self, seed, flat):
+        self.parts = (model := layers(seed)), optim.AdamW(model.parameters(), lr=seed + 0.1)
+        self.options = StateDictOptions(flatten_optimizer_state_dict=flat)
+
+    def state_dict(self):
+        return dict(
+            zip(("model", "optim"), get_state_dict(*self.parts, options=self.options), strict=True)
+        )
+
+    def load_state_dict(self, state):
+        dicts = {"model_state_dict": state["model"], "optim_state_dict": state["optim"]}
+        set_state_dict(*self.parts, **dicts, options=self.options)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+def test_a_wrapper_around_get_state_dict_resumes_from_dcp_and_dcp_from_us(path, tmp_path, flat):
+    first, second, third = (AppState(seed, flat) for seed in range(3))
+    take_steps(*first.parts)
+    dcp.save({"app": first}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    anyshard.import_checkpoint(tmp_path / "dcp", path)
+    assert load(path, {"app": second}).unused == ()
+    keys = {"model_key": "app.model", "optimizer_key": "app.optim"}
+    anyshard.export(path, tmp_path / "back", to="dcp", **keys)
+    dcp.load({"app": third}, checkpoint_id=tmp_path / "back", no_dist=True)
+    for each in (second, third):
+        assert_equal(state_by_name(*each.parts), state_by_name(*first.parts))
+
+    anyshard.export(path, tmp_path / "model.safetensors", to="safetensors")
+    assert_equal(load_file(tmp_path / "model.safetensors"), dict(first.parts[0].state_dict()))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("keys", [["net"], ["state_dict"], ["model", "critic"]])
+@pytest.mark.parametrize("wrap", [nn.DataParallel, lambda m: torch.compile(m, backend="eager")])
+def test_a_torch_save_loads_under_the_keys_and_wrappers_that_it_had(path, keys, wrap):
+    def make(seed):
+        models = {key: wrap(layers(seed + n)) for n, key in enumerate(keys)}
+        return models | {f"{k}_optim": optim.Adam(m.named_parameters()) for k, m in models.items()}
+
+    first, second = make(0), make(5)
+    for key in keys:
+        sum(each.square().sum() for each in first[key].parameters()).backward()
+        first[f"{key}_optim"].step()
+    write("torch.save", path, first)
+    assert load(path, second).unused == ()
+    for key in first:
+        assert_equal(second[key].state_dict(), first[key].state_dict())

@@ -15,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import anyshard
 from anyshard.torch import RNG, Manager, PerRank, load, save, save_async
 from support.helpers import refused
+from support.resuming import Holder
 from support.torch_ranks import assert_equal, layers, state_by_name, take_steps
 
 OPTIMIZERS = {
@@ -31,17 +32,6 @@ OPTIMIZERS = {
     "Muon": lambda ps: optim.Muon([p for p in ps if p.ndim == 2]),
     "LBFGS": partial(optim.LBFGS, max_iter=2),
 }
-
-
-class Holder:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
 
 
 def job(make_optimizer=optim.AdamW, seed=0, dtype=torch.float32):
@@ -364,8 +354,6 @@ def test_nothing_that_changes_after_an_async_save_leaks_in(path, monkeypatch, dt
 
 
 def test_states_that_cannot_be_saved_are_refused(path):
-    with refused("invalid_argument", "in no module of the state"):
-        save(path, {"optimizer": job()["optimizer"]})
     with refused("invalid_argument", "'weight'", "to_empty"):
         save(path, nn.Linear(2, 2, device="meta"))
     with refused("invalid_argument", "'0.weight'", "two tensors"):

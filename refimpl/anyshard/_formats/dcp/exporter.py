@@ -119,7 +119,7 @@ def _write_file(path: str, records: Sequence[_Zip], job: ExportJob, meter: Meter
             if region is None:
                 archive.add("data.pkl", [pickled(item)])
             else:
-                call = tensor_call(region.shape, record.info.dtype, record.nbytes)
+                call = tensor_call(region.shape, record.info, record.nbytes)
                 archive.add("data.pkl", [pickled(call)])
                 is_small = isinstance(item, SmallTensor)
                 archive.add("data/0", [item.array.tobytes()] if is_small else batches(item, region))
@@ -167,7 +167,7 @@ def _tensor_entry(info: TensorInfo) -> Instance:
     strided = Call(Global("torch.serialization", "_get_layout"), ("torch.strided",))
     contiguous = Call(Global(f"{_PACKAGE}.metadata", "_MEM_FORMAT_ENCODING"), (0,))
     properties = _new("metadata.TensorProperties")
-    properties.state = (torch_dtype(info.dtype), strided, False, contiguous, False)
+    properties.state = (torch_dtype(info), strided, False, contiguous, False)
     size = torch_size(info.shape)
     return _new("metadata.TensorStorageMetadata", properties=properties, size=size, chunks=[])
 

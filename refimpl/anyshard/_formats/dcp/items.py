@@ -12,12 +12,19 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from anyshard import _dtypes
+from anyshard._documents.packed import shard_suffix
 from anyshard._documents.tags import TreePath
 from anyshard._errors import Code, Error, blame
 from anyshard._formats.importing.claims import RANKS, check_claim
-from anyshard._formats.importing.file_source import FilePiece, StoredTensor
+from anyshard._formats.importing.file_source import FilePiece, StoredPart, StoredTensor
 from anyshard._formats.importing.markers import is_inside
-from anyshard._formats.pytorch.allow_list import BUILDERS, TensorView, dtype_of
+from anyshard._formats.pytorch.allow_list import (
+    BUILDERS,
+    SubclassView,
+    TensorView,
+    dtype_of,
+    is_fp4,
+)
 from anyshard._formats.pytorch.archive import Archive
 from anyshard._formats.pytorch.inert import Instance, expect, expect_counts, get, get_all, get_count
 from anyshard._formats.pytorch.plain import to_plain_tree
@@ -26,7 +33,7 @@ from anyshard._formats.pytorch.unpickle import unpickle
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.coverage import check_cover
 from anyshard._layout.integers import Shape, as_shape
-from anyshard._layout.region import Region, check_within
+from anyshard._layout.region import Region, check_within, whole
 from anyshard._sources.problems import as_source, malformed, unsupported
 from anyshard._storage import files
 
@@ -51,6 +58,7 @@ class _ItemToRead(NamedTuple):
 class _TensorHeader(NamedTuple):
     shape: Shape
     dtype: _dtypes.DType
+    is_fp4: bool
 
 
 @dataclass(frozen=True)
@@ -88,18 +96,21 @@ def read_items(folder: str) -> Items:
         by_file[each.place.file].append(each)
     objects: dict[str, Any] = {}
     pieces: defaultdict[str, list[FilePiece]] = defaultdict(list)
+    parts: defaultdict[str, list[StoredPart]] = defaultdict(list)
     parsed: Parsed = {}
     for name, held in by_file.items():
         for (key, _, region), saved in _read_file(os.path.join(folder, name), held, parsed):
             with blame(tensor=key, file=saved.path):
                 if region is None:
                     objects[key] = to_plain_tree(saved.content, saved)
+                elif isinstance(saved.content, SubclassView):
+                    parts[key] += _parts(saved, declared[key], region)
                 else:
                     pieces[key].append(_piece(saved, declared[key], region, _writer(name)))
     # The entries are in the order of the ranks that wrote them. Only the paths keep the model's.
     ordered = {key: declared[key] for key in paths if key in declared} | declared
     items = {
-        key: StoredTensor(*entry, tuple(pieces[key])) if entry else objects[key]
+        key: _tensor(entry, pieces[key], parts[key]) if entry else objects[key]
         for key, entry in ordered.items()
     }
     last = max(by_file, key=_writer, default="")
@@ -158,7 +169,7 @@ def _declared(entry: Instance) -> _TensorHeader:
     state = properties.state
     dtype = state[0] if isinstance(state, tuple) and state else get(properties, "dtype", object)
     return _TensorHeader(
-        as_shape(expect_counts(get(entry, "size", object), "size")), dtype_of(dtype)
+        as_shape(expect_counts(get(entry, "size", object), "size")), dtype_of(dtype), is_fp4(dtype)
     )
 
 
@@ -217,7 +228,32 @@ def _piece(saved: Saved, declared: _TensorHeader | None, region: Region, rank: i
         )
     if not region.size:
         return FilePiece(saved.path, packed_placement(region, view.dtype.itemsize), rank)
+    if view.signs and view.shape == declared.shape:
+        return saved.tensor(view).pieces[0]._replace(rank=rank)
     return saved.piece(view, region, rank)
+
+
+def _parts(saved: Saved, declared: _TensorHeader | None, region: Region) -> list[StoredPart]:
+    """A chunk that is a tensor subclass. Only its class could join it with the others."""
+    assert declared is not None
+    chunk = to_plain_tree(saved.content, saved)
+    if chunk.shape != region.shape:
+        raise malformed(f"a chunk has shape {chunk.shape} where {METADATA} says {region.shape}")
+    shard = "" if region.shape == declared.shape else shard_suffix(region)
+    return [part._replace(shard=shard) for part in chunk.parts]
+
+
+def _tensor(
+    header: _TensorHeader, pieces: list[FilePiece], parts: list[StoredPart]
+) -> StoredTensor:
+    if not parts:
+        return StoredTensor(header.shape, header.dtype, tuple(pieces), is_fp4=header.is_fp4)
+    for piece in pieces:
+        region = piece.placement.region
+        placement = piece.placement._replace(region=whole(region.shape))
+        shard = StoredTensor(region.shape, header.dtype, (piece._replace(placement=placement),))
+        parts.append(StoredPart(shard_suffix(region), "", {}, region.shape, shard))
+    return StoredTensor(header.shape, header.dtype, (), parts=tuple(parts))
 
 
 def files_listed(folder: str) -> list[str]:

@@ -13,21 +13,25 @@ from anyshard import _dtypes
 from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer
 from anyshard._documents.tags import (
+    EXTRA_STATE,
     KEY_ATTRIBUTE,
+    MODEL,
+    ORIGIN,
     OTHER_STATE,
     STEP_DTYPE,
     TAG,
     TreePath,
-    decode_tree,
+    model_extra_state,
     tag_of,
 )
 from anyshard._dtypes import Array
 from anyshard._errors import option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.importing.inventory import children, dotted
-from anyshard._formats.pytorch.inert import Call, Global
+from anyshard._formats.pytorch.inert import Call, Global, Instance
 from anyshard._sources.problems import refused, report
 from anyshard._sources.selection import WEIGHT_ROLES
+from anyshard._state.trees import decode_tree
 
 # A pickle names a dtype as it does a function, so no other name may pass for one.
 _TORCH_DTYPES = {
@@ -73,7 +77,9 @@ def flat_state(job: ExportJob) -> dict[str, tuple[TreePath, Any]]:
     holders = {key.rpartition(".")[0] for key in flat}
     for name, optimizer in catalog.optimizers.items():
         add(_leaves(roots[name], _optimizer_state(job, optimizer), holders))
-    add(_leaves((), _untagged(catalog.values), holders))
+    of_model = set(model_extra_state(catalog))
+    for name, value in _untagged(catalog.values).items():
+        add(_leaves((*_path_of(job.model_key if name in of_model else ""), name), value, holders))
     if catalog.value_ranks:
         report(f"DCP has no per-rank values, so those of {catalog.value_ranks} ranks are left out")
     return flat
@@ -86,6 +92,9 @@ def _tensors(job: ExportJob, roots: Mapping[str, TreePath]) -> _FlatItems:
             yield (*roots[info.optimizer], "state", parameter, info.slot), info
             continue
         is_model = info.role in WEIGHT_ROLES and KEY_ATTRIBUTE not in info.attributes
+        is_model = is_model or (
+            info.attributes.get(KEY_ATTRIBUTE) == MODEL and f"{EXTRA_STATE}." in info.name
+        )
         root = _path_of(job.model_key) if is_model else ()
         yield from (((*root, name), info) for name in (info.name, *info.aliases))
 
@@ -114,10 +123,16 @@ def _optimizer_state(job: ExportJob, optimizer: Optimizer) -> dict[str, Any]:
     ]
     attributes = _untagged(optimizer.attributes)
     other = attributes.get(OTHER_STATE)
-    return {
-        **{key: value for key, value in attributes.items() if not key.startswith(TAG)},
-        "state": state | (other if isinstance(other, dict) else {}),
-        "param_groups": groups,
+    made = {key: value for key, value in attributes.items() if not key.startswith(TAG)}
+    made["state"] = state | (other if isinstance(other, dict) else {})
+    if not isinstance(origin := attributes.get(ORIGIN), dict) or origin.get("keys") != "flat":
+        return made | {"param_groups": groups}
+    return made | {  # as `flatten_optimizer_state_dict` had it
+        f"param_groups.{name}.{key}": setting
+        for group in groups
+        for name in group["params"]
+        for key, setting in group.items()
+        if key != "params"
     }
 
 
@@ -134,6 +149,10 @@ def _untagged(named: Mapping[str, Any]) -> dict[str, Any]:
                 return Global("torch", name)
             case tags.DEVICE, str(name):
                 return Call(Global("torch", "device"), (name,))
+            case tags.PATH, str(text):
+                return Call(Global("pathlib", "PosixPath"), (text,))
+            case tags.BYTES_IO, [bytes(data), int(position)]:
+                return Instance(Global("_io", "BytesIO"), state=(data, position, None))
             case None:
                 return leaf
         report(f"value {dotted(path)!r} has a tag that is not known here, and stays a dict")

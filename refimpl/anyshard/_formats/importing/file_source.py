@@ -19,6 +19,7 @@ from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copi
 from anyshard._layout.finder import Finder
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import Region, whole
+from anyshard._sources.problems import unsupported
 from anyshard._sources.source import Read
 from anyshard._storage import files
 from anyshard._storage.versions import FileVersions, current_versions
@@ -32,6 +33,17 @@ class FilePiece(NamedTuple):
     placement: Placement  # in bytes from the start of the file, with no negative stride
     rank: int = 0
     extent: FileRun | None = None  # the checksummed bytes that it lies in
+    signs: tuple[str, ...] = ()  # "conj" and "neg", for a whole tensor that is such a view
+
+
+class StoredPart(NamedTuple):
+    """One of the tensors that a tensor subclass, or a shard of one, is made of."""
+
+    shard: str  # as `shard_suffix` gives it, or ""
+    component: str  # "" for a shard that is a plain tensor
+    structure: Mapping[str, Any]
+    shape: Shape  # of the subclass
+    tensor: StoredTensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +54,8 @@ class StoredTensor:
     dtype: DType
     pieces: tuple[FilePiece, ...]
     trainable: bool | None = None
+    is_fp4: bool = False  # Its dtype is then uint8.
+    parts: tuple[StoredPart, ...] = ()  # in place of pieces
 
     def read(self) -> Array:
         """For the little that an importer must look at, such as a step count."""
@@ -57,8 +71,10 @@ class StoredTensor:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def _read(self, region: Region, pieces: Sequence[FilePiece]) -> Array:
+        if self.parts:
+            raise unsupported("a tensor subclass stands where only a plain tensor can be read")
         array = np.empty(region.size, self.dtype)
-        _fill(array.view(np.uint8), 0, region, self.dtype.itemsize, pieces, Scratch())
+        _fill(array.view(np.uint8), 0, region, self.dtype, pieces, Scratch())
         return array
 
 
@@ -76,9 +92,9 @@ class FileSource:
         target, scratch, offset = np.asarray(buffer), Scratch(), 0
         with self.versions.watching(), blame() as culprit:
             for info, region in reads:
-                culprit.tensor, itemsize = info.name, info.dtype.itemsize
-                _fill(target, offset, region, itemsize, self._near(info, region), scratch)
-                offset += region.size * itemsize
+                culprit.tensor = info.name
+                _fill(target, offset, region, info.dtype, self._near(info, region), scratch)
+                offset += region.size * info.dtype.itemsize
 
     def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
         return [(piece.rank, piece.placement.region) for piece in self.pieces[info.name]]
@@ -100,12 +116,13 @@ def _fill(
     target: Array,
     offset: int,
     region: Region,
-    itemsize: int,
+    dtype: DType,
     pieces: Sequence[FilePiece],
     scratch: Scratch,
 ) -> None:
+    itemsize = dtype.itemsize
     wanted = packed_placement(region, itemsize)
-    for path, placement, _, extent in pieces:
+    for path, placement, _, extent, _ in pieces:
         # Planned from byte 0, so that pieces of one shape share a cached plan.
         for planned in plan_copies(placement._replace(offset=0), wanted, itemsize):
             copy = planned.shifted(placement.offset, offset)
@@ -116,6 +133,9 @@ def _fill(
                 extent.check_against(target.data[copy.target : copy.target + copy.width])
             else:
                 extent.check()
+    for sign in pieces[0].signs if pieces else ():
+        elements = target[offset : offset + region.size * itemsize].view(dtype)
+        (np.conjugate if sign == "conj" else np.negative)(elements, out=elements)
 
 
 def _read(path: str, copy: Copy, target: Array, scratch: Scratch) -> None:

@@ -15,7 +15,9 @@ from anyshard._documents.catalog import (
     everywhere,
     slot_name,
 )
-from anyshard._documents.tags import TreePath
+from anyshard._documents.packed import fp4_attributes, subclass_attributes
+from anyshard._documents.routes import route_to
+from anyshard._documents.tags import FORM, PART, ROUTE, TreePath
 from anyshard._formats.importing.file_source import FileSource, StoredTensor
 from anyshard._layout.layout import Layout
 from anyshard._sources.problems import malformed
@@ -32,6 +34,19 @@ class Inventory:
         self, name: str, stored: StoredTensor, layout: Layout | None = None, **details: Any
     ) -> None:
         """With no layout, the tensor is on every rank."""
+        for shard, component, structure, shape, part in stored.parts:
+            label = {PART: shard}
+            if component:
+                label = subclass_attributes(name, structure, shape, component, shard)
+            own = details | {"attributes": details.get("attributes", {}) | label}
+            own |= {"slot": own["slot"] + label[PART]} if "slot" in own else {}
+            self.add(name + label[PART], part, **own)
+        if stored.parts:
+            return
+        if stored.is_fp4:
+            details["attributes"] = fp4_attributes(name, stored.shape) | details.get(
+                "attributes", {}
+            )
         if name in self.tensors:
             raise malformed("two tensors have this name", tensor=name)
         self.tensors[name] = TensorInfo(name, stored.shape, stored.dtype, layout, **details)
@@ -44,8 +59,9 @@ class Inventory:
         stored: StoredTensor,
         layout: Layout | None = None,
         optimizer: str = DEFAULT_OPTIMIZER,
+        **details: Any,
     ) -> None:
-        details = {"parameter": parameter, "slot": slot, "optimizer": optimizer}
+        details |= {"parameter": parameter, "slot": slot, "optimizer": optimizer}
         self.add(slot_name(parameter, slot, optimizer), stored, layout, role="optimizer", **details)
 
     def add_alias(self, name: str, alias: str) -> None:
@@ -112,6 +128,18 @@ def tensors_in(tree: Any, path: TreePath = ()) -> Iterator[tuple[TreePath, Store
         yield path, tree
     for key, child in children(tree):
         yield from tensors_in(child, (*path, key))
+
+
+def notes_on_tensors(tree: Any) -> dict[TreePath, dict[str, Any]]:
+    """The attributes that let a load put each tensor back where it lay, with its strides."""
+    notes: dict[TreePath, dict[str, Any]] = {}
+    for path, stored in tensors_in(tree):
+        notes[path] = {ROUTE: list(route_to(tree, path))} if len(path) > 1 else {}
+        strides = stored.pieces[0].placement.strides if len(stored.pieces) == 1 else ()
+        order = sorted(range(len(strides)), key=lambda dim: -strides[dim])
+        if (long := [dim for dim in order if stored.shape[dim] > 1]) != sorted(long):
+            notes[path][FORM] = {"order": order}
+    return notes
 
 
 def take_tensors(tree: dict[Any, Any]) -> list[tuple[TreePath, StoredTensor]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from anyshard import _dtypes
+from anyshard._documents.packed import FP4
 from anyshard._formats.pytorch.inert import Global, expect, expect_count, expect_counts
 from anyshard._formats.pytorch.unpickle import Builders, checked_key
 from anyshard._layout.integers import Shape, as_shape
@@ -49,9 +50,27 @@ class TensorView:
     shape: Shape
     strides: tuple[int, ...]
     trainable: bool | None = None  # known only of a torch.nn.Parameter
+    is_fp4: bool = False
+    signs: tuple[str, ...] = ()  # "conj" and "neg", if it is such a view of its storage
+
+
+@dataclass(frozen=True, slots=True)
+class SubclassView:
+    """A tensor subclass that has no storage of its own. Its tensors are among its attributes."""
+
+    kind: Global
+    dtype: _dtypes.DType
+    shape: Shape
+    attributes: dict[str, Any]
+
+
+def is_fp4(name: Any) -> bool:
+    return isinstance(name, Global) and (name.module, name.name) == ("torch", FP4)
 
 
 def dtype_of(name: Any) -> _dtypes.DType:
+    if is_fp4(name):
+        return _dtypes.named("uint8")
     if expect(name, Global, "a dtype").module != "torch" or name.name not in _dtypes.NAMES:
         raise unsupported(f"dtype {name} is not supported")
     return _dtypes.named(name.name)
@@ -71,15 +90,20 @@ def storage_of(identity: Any) -> Storage:
 
 def _view(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any, flags: Any) -> Any:
     expect(storage, Storage, "a tensor's storage")
-    if flags and any(expect(flags, dict, "a tensor's metadata").values()):
-        raise unsupported("a tensor is a conjugate or negative view; save its resolve_conj()")
+    signs = tuple(
+        key for key, is_set in expect(flags or {}, dict, "its metadata").items() if is_set
+    )
     view = TensorView(
         storage,
         storage.dtype if dtype is None else dtype_of(dtype),
         expect_count(offset, "a tensor's offset"),
         as_shape(expect_counts(shape, "a tensor's shape")),
         expect_counts(strides, "a tensor's strides"),
+        is_fp4=is_fp4(dtype),
+        signs=signs,
     )
+    if signs and (view.dtype.kind == "b" or not all(each in ("conj", "neg") for each in signs)):
+        raise unsupported(f"a {view.dtype} tensor has the marks {signs!r:.80}")
     if len(view.shape) != len(view.strides):
         raise malformed(f"a tensor has shape {view.shape} and strides {view.strides}")
     nbytes = math.prod(view.shape) * view.dtype.itemsize
@@ -125,12 +149,25 @@ def _parameter(data: Any, requires_grad: Any, hooks: Any, attributes: Any = None
 
 def _tensor_with_attributes(function: Any, kind: Any, args: Any, attributes: Any) -> Any:
     builder = _TENSORS.get(str(expect(function, Global, "a tensor's builder")))
+    is_own = not expect(kind, Global, "a class").module.startswith("torch.distributed.")
+    if str(function) == _WRAPPER and is_own and _holds_tensors(attributes):
+        _, dtype, shape, *_ = expect(args, tuple, "a tensor's arguments")
+        extents = as_shape(expect_counts(shape, "a tensor's shape"))
+        return SubclassView(kind, dtype_of(dtype), extents, attributes)
     if builder is None:
         raise unsupported(
-            f"it holds a {expect(kind, Global, 'a class')}, which is not a plain tensor;"
+            f"it holds a {kind}, which is not a plain tensor;"
             " save full tensors, or use torch.distributed.checkpoint"
         )
     return builder(*expect(args, tuple, "a tensor's arguments"))
+
+
+def _holds_tensors(attributes: Any) -> bool:
+    return (
+        isinstance(attributes, dict)
+        and all(isinstance(name, str) and name.isidentifier() for name in attributes)
+        and any(isinstance(each, TensorView | SubclassView) for each in attributes.values())
+    )
 
 
 def _dict(pairs: Any = ()) -> dict[Any, Any]:
@@ -152,6 +189,7 @@ def _list(items: Any = ()) -> list[Any]:
     return list(items)
 
 
+_WRAPPER = "torch._utils._rebuild_wrapper_subclass"
 _TENSORS: Builders = {
     "torch._utils._rebuild_tensor": _tensor_v2,
     "torch._utils._rebuild_tensor_v2": _tensor_v2,

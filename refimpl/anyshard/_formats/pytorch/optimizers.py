@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer, ParameterGroup
+from anyshard._documents.routes import Route, kind_of
 from anyshard._documents.tags import TreePath
 from anyshard._documents.values import same
+from anyshard._formats.importing.file_source import StoredTensor
 from anyshard._formats.importing.inventory import (
     Inventory,
     as_step,
     as_values,
     children,
     dotted,
+    notes_on_tensors,
     take_tensors,
     tensors_in,
 )
@@ -30,6 +34,15 @@ class OptimizerState:
     path: TreePath
     groups: list[dict[Any, Any]]
     state: dict[str, dict[Any, Any]]
+    route: Route
+    is_flat: bool
+
+    @property
+    def keyed_by(self) -> str:
+        """How it refers to parameters. With "listed" they are numbered, and have names beside."""
+        if self.is_flat or all(isinstance(k, str) for g in self.groups for k in g["params"]):
+            return "flat" if self.is_flat else "names"
+        return "numbers" if self.given_names() is None else "listed"
 
     @property
     def members(self) -> list[list[str]]:
@@ -61,23 +74,40 @@ class OptimizerState:
         is_whole = len(set(names.values())) == len(names) and self.state.keys() <= names.keys()
         return names if is_whole else None
 
-    def add_to(self, inventory: Inventory, name: str, names: Mapping[str, str]) -> None:
+    def add_to(
+        self, inventory: Inventory, name: str, names: Mapping[str, str], prefix: str
+    ) -> None:
+        """`prefix` is what `names` have gained, as they do where there are several models."""
+        origin = {"route": list(self.route), "keys": self.keyed_by, "prefix": prefix}
+        attributes: dict[str, Any] = {tags.ORIGIN: origin}
+        for key, setting in (item for group in self.groups for item in group.items()):
+            if isinstance(setting, StoredTensor):
+                attributes[f"{tags.SETTING_DTYPE}{key}"] = setting.dtype.name
         scalars: dict[str, dict[str, Any]] = {}
         for key, entries in self.state.items():
             parameter = names.get(key, key)
+            if self.keyed_by == "numbers" and not key.isdecimal():
+                attributes.setdefault(tags.OTHER_STATE, {})[key] = _inline(entries)
+                continue
+            if isinstance(entries.get("step"), StoredTensor):
+                attributes[tags.STEP_DTYPE] = entries["step"].dtype.name
             step = {"step": as_step(entries.pop("step"))} if "step" in entries else {}
+            notes = notes_on_tensors(entries)
             for path, stored in take_tensors(entries):
-                inventory.add_slot(parameter, dotted(path), stored, optimizer=name)
+                inventory.add_slot(
+                    parameter, dotted(path), stored, None, name, attributes=notes[path]
+                )
             if kept := step | {dotted((slot,)): value for slot, value in entries.items()}:
                 scalars[parameter] = kept
         # A tied parameter is listed under each of its names, and those may have become one.
         members = [list(dict.fromkeys(names.get(k, k) for k in keys)) for keys in self.members]
-        inventory.optimizers[name] = optimizer_of(self.groups, members, scalars)
+        made = optimizer_of(self.groups, members, scalars)
+        inventory.optimizers[name] = replace(made, attributes=attributes)
 
     def _shape(self, key: str) -> Shape | None:
         """The parameter's shape, where all of its slots agree on one."""
         entries = {slot: held for slot, held in self.state.get(key, {}).items() if slot != "step"}
-        shapes = {stored.shape for _, stored in tensors_in(entries)}
+        shapes = {stored.shape for path, stored in tensors_in(entries) if len(path) == 1}
         shapes = shapes - {()} or shapes
         return shapes.pop() if len(shapes) == 1 else None
 
@@ -99,9 +129,9 @@ def optimizer_of(
     return Optimizer("", made, merged)
 
 
-def take_optimizers(tree: Any, path: TreePath = ()) -> Iterator[OptimizerState]:
+def take_optimizers(tree: Any, route: Route = ()) -> Iterator[OptimizerState]:
     if isinstance(tree, dict):
-        _unflatten(tree)
+        is_flat = _unflatten(tree)
         groups, state = tree.get("param_groups"), tree.get("state", {})
         if (
             isinstance(groups, list)
@@ -112,13 +142,21 @@ def take_optimizers(tree: Any, path: TreePath = ()) -> Iterator[OptimizerState]:
         ):
             del tree["param_groups"]
             tree.pop("state", None)
-            yield OptimizerState(path, groups, {str(key): held for key, held in state.items()})
+            path, by_text = tuple(key for _, key in route), {str(k): v for k, v in state.items()}
+            yield OptimizerState(path, groups, by_text, route, is_flat)
     for key, child in children(tree):
-        found = list(take_optimizers(child, (*path, key)))
+        found = list(take_optimizers(child, (*route, (kind_of(tree), key))))
         is_emptied = all(isinstance(held, dict) and not held for _, held in children(child))
         if found and isinstance(tree, dict) and is_emptied:
             del tree[key]
         yield from found
+
+
+def _inline(tree: Any) -> Any:
+    if isinstance(tree, StoredTensor):
+        return tags.tagged(tags.TENSOR, tree.read())
+    made = {key: _inline(child) for key, child in children(tree)}
+    return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
 
 
 def _are_keys(keys: Any) -> bool:
@@ -134,18 +172,18 @@ def _matched(shapes: Sequence[Shape | None], model: Sequence[tuple[str, Shape]])
     return names
 
 
-def _unflatten(tree: dict[Any, Any]) -> None:
+def _unflatten(tree: dict[Any, Any]) -> bool:
     """Undo `flatten_optimizer_state_dict`, which repeats a group's settings for each parameter."""
     flat = [key for key in tree if isinstance(key, str) and key.count(".") > 1]
     if "state" in tree or "param_groups" in tree:
-        return
+        return False
     settings: dict[str, dict[str, Any]] = {}
     for key in flat:
         if key.startswith("param_groups."):
             parameter, _, setting = key.removeprefix("param_groups.").rpartition(".")
-            settings.setdefault(parameter, {})[setting] = as_values(tree.pop(key))
+            settings.setdefault(parameter, {})[setting] = tree.pop(key)
     if not settings:
-        return
+        return False
     state: dict[str, dict[str, Any]] = {}
     for key in flat:
         if key.startswith("state."):
@@ -154,11 +192,13 @@ def _unflatten(tree: dict[Any, Any]) -> None:
                 pass
             if parameter:
                 state.setdefault(parameter, {})[name[len(parameter) + 1 :]] = tree.pop(key)
-    groups: list[tuple[dict[str, Any], list[str]]] = []
+    groups: list[tuple[dict[str, Any], Any, list[str]]] = []
     for parameter, own in settings.items():
-        members = next((names for theirs, names in groups if same(own, theirs)), None)
+        read = as_values(own)
+        members = next((names for _, theirs, names in groups if same(read, theirs)), None)
         if members is None:
-            groups.append((own, members := []))
+            groups.append((own, read, members := []))
         members.append(parameter)
     tree["state"] = state
-    tree["param_groups"] = [own | {"params": names} for own, names in groups]
+    tree["param_groups"] = [own | {"params": names} for own, _, names in groups]
+    return True

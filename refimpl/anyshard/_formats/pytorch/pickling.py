@@ -8,7 +8,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from anyshard import _dtypes
+from anyshard._documents.catalog import TensorInfo
+from anyshard._documents.packed import FP4, is_fp4
 from anyshard._formats.pytorch.allow_list import STORAGE_DTYPES, Storage
 from anyshard._formats.pytorch.inert import Call, Global, Instance
 from anyshard._layout.integers import Shape, c_strides
@@ -24,20 +25,20 @@ def pickled(value: Any) -> bytes:
     return b"".join([pickle.PROTO, bytes([PROTOCOL]), *_opcodes(value), pickle.STOP])
 
 
-def torch_dtype(dtype: _dtypes.DType) -> Global:
-    return Global("torch", dtype.name)
+def torch_dtype(info: TensorInfo) -> Global:
+    return Global("torch", FP4 if is_fp4(info) else info.dtype.name)
 
 
 def torch_size(extents: Shape) -> Call:
     return Call(Global("torch", "Size"), (extents,))
 
 
-def tensor_call(shape: Shape, dtype: _dtypes.DType, nbytes: int) -> Call:
+def tensor_call(shape: Shape, info: TensorInfo, nbytes: int) -> Call:
     """A contiguous tensor that is all of storage "0"."""
-    args = (Storage("0", dtype, nbytes), 0, shape, c_strides(shape), False, _HOOKS)
-    if dtype.name in _STORAGES:
+    args = (Storage("0", info.dtype, nbytes), 0, shape, c_strides(shape), False, _HOOKS)
+    if torch_dtype(info).name in _STORAGES:
         return Call(Global("torch._utils", "_rebuild_tensor_v2"), args)
-    return Call(Global("torch._utils", "_rebuild_tensor_v3"), (*args, torch_dtype(dtype)))
+    return Call(Global("torch._utils", "_rebuild_tensor_v3"), (*args, torch_dtype(info)))
 
 
 def _opcodes(value: Any) -> Iterator[bytes]:

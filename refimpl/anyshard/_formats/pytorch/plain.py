@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from anyshard import _dtypes, _limits
-from anyshard._formats.pytorch.allow_list import Storage, TensorView
+from anyshard._documents.tags import CLASS_KEY
+from anyshard._formats.importing.file_source import StoredPart, StoredTensor
+from anyshard._formats.importing.inventory import as_values
+from anyshard._formats.pytorch.allow_list import Storage, SubclassView, TensorView
 from anyshard._formats.pytorch.inert import Global, Instance, expect, expect_counts
 from anyshard._formats.pytorch.saved import Saved
 from anyshard._layout.integers import as_shape
 from anyshard._sources.problems import as_source, malformed, report, unsupported
-
-_CLASS_KEY = "__class__"
 
 _MOST_DEPTH = _limits.VALUE_DEPTH - 8  # The caller may nest the result a little further.
 _LEAST_PARTS, _PARTS_PER_BYTE = 2**12, 4
@@ -68,6 +69,8 @@ class _Simplifier:
             return made
         if isinstance(value, list | tuple):
             return type(value)([self.tree(item) for item in value])
+        if isinstance(value, SubclassView):
+            return self._subclass(value)
         if _NOT_DENSE.match(str(value.kind)):
             raise unsupported(f"it holds a tensor that is not dense, from {value.kind}")
         if (array := _numpy(value)) is not None:
@@ -75,9 +78,26 @@ class _Simplifier:
             return array.item() if value.kind.name == "scalar" else array
         parts = {"args": value.args, "state": value.state}
         parts |= {"items": value.items, "entries": value.entries}
-        return {_CLASS_KEY: self.tree(value.kind)} | {
+        return {CLASS_KEY: self.tree(value.kind)} | {
             name: self.tree(part) for name, part in parts.items() if part not in (None, (), [], {})
         }
+
+    def _subclass(self, view: SubclassView) -> StoredTensor:
+        inner: dict[str, Any] = {}
+        attributes: dict[str, Any] = {}
+        tensors: dict[str, StoredTensor] = {}
+        for name, each in self._container(view.attributes).items():
+            if not isinstance(each, StoredTensor):
+                attributes[name] = as_values(each)
+            elif each.parts:
+                inner[name] = {**each.parts[0].structure, "shape": list(each.shape)}
+                tensors |= {f"{name}.{part.component}": part.tensor for part in each.parts}
+            else:
+                inner[name], tensors[name] = None, each
+        structure = {"class": str(view.kind), "dtype": view.dtype.name}
+        whole = {**structure, "attributes": attributes, "inner": inner}
+        parts = tuple(StoredPart("", key, whole, view.shape, each) for key, each in tensors.items())
+        return StoredTensor(view.shape, view.dtype, (), parts=parts)
 
     def _key(self, key: Any) -> Any:
         if isinstance(key, tuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anyshard._formats.importing.checksums import FileRun
@@ -38,6 +38,7 @@ class Saved:
 
     def piece(self, view: TensorView, region: Region, rank: int = 0) -> FilePiece:
         """`view` as the box `region` of a larger tensor."""
+        _refuse_signs(view)
         extent, itemsize = self.extents[view.storage.key], view.dtype.itemsize
         strides = tuple([stride * itemsize for stride in view.strides])
         placement = Placement(region, extent.start + view.offset * itemsize, strides)
@@ -45,6 +46,7 @@ class Saved:
 
     def flat_piece(self, view: TensorView, start: int, region: Region, rank: int = 0) -> FilePiece:
         """The elements of `region`, which lie end to end in the flat `view` from `start`."""
+        _refuse_signs(view)
         if len(view.shape) != 1 or start + region.size > view.shape[0]:
             raise malformed(
                 f"elements {start:,} to {start + region.size:,} are not in its flat buffer,"
@@ -57,8 +59,14 @@ class Saved:
         return FilePiece(self.path, placement, rank, extent)
 
     def tensor(self, view: TensorView) -> StoredTensor:
-        pieces = (self.piece(view, whole(view.shape)),)
-        return StoredTensor(view.shape, view.dtype, pieces, view.trainable)
+        piece = self.piece(replace(view, signs=()) if view.signs else view, whole(view.shape))
+        pieces = (piece._replace(signs=view.signs),)
+        return StoredTensor(view.shape, view.dtype, pieces, view.trainable, view.is_fp4)
+
+
+def _refuse_signs(view: TensorView) -> None:
+    if view.signs:
+        raise unsupported("a shard is a conjugate or negative view; save its resolve_conj()")
 
 
 def is_saved(path: str) -> bool:

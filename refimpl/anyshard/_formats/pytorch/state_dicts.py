@@ -11,13 +11,14 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
-from anyshard._documents.tags import TreePath
+from anyshard._documents.tags import EXTRA_STATE, MODEL, PART, ROOT, TreePath
 from anyshard._errors import list_some
 from anyshard._formats.importing.file_source import StoredTensor
 from anyshard._formats.importing.inventory import (
     Inventory,
     dotted,
     is_average,
+    notes_on_tensors,
     take_tensors,
     words_in,
 )
@@ -35,7 +36,7 @@ def read_state(tree: Any) -> Inventory:
         tree = {"tensor" if isinstance(tree, StoredTensor) else "content": tree}
     inventory = Inventory()
     optimizers = list(take_optimizers(tree))
-    found = take_tensors(tree)
+    notes, found = notes_on_tensors(tree), take_tensors(tree)
     given = [optimizer.given_names() for optimizer in optimizers]
     roots = [
         _root_holding(found, set((names or {}).values()), optimizer.path)
@@ -43,8 +44,9 @@ def read_state(tree: Any) -> Inventory:
     ]
     models = list(dict.fromkeys(root for root in roots if root is not None)) or [_likeliest(found)]
     trained = {name for names in given for name in (names or {}).values()}
-    owners = _add_tensors(inventory, found, models, trained)
+    owners = _add_tensors(inventory, found, models, trained, notes)
     for optimizer, names, root in zip(optimizers, given, roots, strict=True):
+        prefix = f"{dotted(root)}." if root and len(models) > 1 else ""
         if names is None:
             names = _guessed_names(optimizer, inventory, alone=len(optimizers) == 1)
         elif root is not None and len(models) > 1:
@@ -57,7 +59,7 @@ def read_state(tree: Any) -> Inventory:
             )
         names = _by_owner(names, owners, optimizer.state)
         label = DEFAULT_OPTIMIZER if len(optimizers) == 1 else dotted(optimizer.path)
-        optimizer.add_to(inventory, label, names)
+        optimizer.add_to(inventory, label, names, prefix)
     mark_trained(inventory)
     inventory.add_rest(tree)
     return inventory
@@ -67,6 +69,7 @@ def role_by_looks(name: str, stored: StoredTensor) -> str:
     """A state dict does not mark its buffers. Some can be nothing else."""
     is_counter = stored.dtype.kind == "b" or stored.dtype.name == "int64"
     is_buffer = stored.trainable is None and (is_counter or name.endswith(_STATISTICS))
+    is_buffer = is_buffer or EXTRA_STATE in name.split(".")
     return "buffer" if is_buffer else "parameter"
 
 
@@ -126,30 +129,38 @@ def _is_usual(root: TreePath) -> bool:
 
 
 def _add_tensors(
-    inventory: Inventory, found: Found, models: Sequence[TreePath], trained: Collection[str]
+    inventory: Inventory,
+    found: Found,
+    models: Sequence[TreePath],
+    trained: Collection[str],
+    notes: Mapping[TreePath, dict[str, Any]],
 ) -> dict[str, str]:
     """Returns the name that each alias stands for. Names for the very same bytes are a tie."""
     owners: dict[str, str] = {}
     by_bytes: dict[Any, str] = {}
-    others: list[tuple[str, StoredTensor]] = []
+    others: list[tuple[TreePath, StoredTensor]] = []
     # A model at the top level has the tensors that lie right there, and the dicts that are trained.
     on_top = {path[0] for path, _ in found if len(path) == 1 or dotted(path) in trained}
     for path, stored in found:
         root = max((root for root in models if root == path[: len(root)]), key=len, default=None)
         if root is None or (not root and path[0] not in on_top):
-            others.append((dotted(path), stored))
+            others.append((path, stored))
             continue
         name = dotted(path[len(root) :] if len(models) == 1 else path)
-        place = (stored.dtype, *[(piece.path, piece.placement) for piece in stored.pieces])
-        if all(stored.shape) and by_bytes.setdefault(place, name) != name:
+        place = (stored.dtype, *[(each.path, each.placement, each.signs) for each in stored.pieces])
+        if all(stored.shape) and stored.pieces and by_bytes.setdefault(place, name) != name:
             owners[name] = by_bytes[place]
             inventory.add_alias(owners[name], name)
         else:
-            role = role_by_looks(name, stored)
-            inventory.add(name, stored, role=role, trainable=stored.trainable)
+            attributes = dict(notes[path]) if len(path) > len(root) + 1 else {}
+            if len(models) > 1 or root not in ((), (MODEL,)):
+                attributes[ROOT] = dotted(root) if len(models) == 1 else ""
+            details = {"role": role_by_looks(name, stored), "trainable": stored.trainable}
+            inventory.add(name, stored, None, attributes=attributes, **details)
     taken = {*inventory.tensors, *owners}
-    for name, stored in others:
-        inventory.add(f"other/{name}" if name in taken else name, stored, role="other")
+    for path, stored in others:
+        name = f"other/{dotted(path)}" if dotted(path) in taken else dotted(path)
+        inventory.add(name, stored, role="other", attributes=notes[path])
     return owners
 
 
@@ -163,7 +174,8 @@ def _by_owner(
 
 
 def _guessed_names(optimizer: OptimizerState, inventory: Inventory, alone: bool) -> dict[str, str]:
-    shapes = {name: i.shape for name, i in inventory.tensors.items() if i.role == "parameter"}
+    weights = [info for info in inventory.tensors.values() if info.role == "parameter"]
+    shapes = {info.name: info.shape for info in weights if PART not in info.attributes}
     names = optimizer.names_by_order(shapes) if alone else None
     outcome = (
         "they were named by matching their order and shapes with the model's"

@@ -12,7 +12,9 @@ from anyshard import _dtypes
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.envelope import Object, dump_json
-from anyshard._errors import Error
+from anyshard._documents.packed import is_fp4, unpacked_shape
+from anyshard._documents.tags import model_extra_state
+from anyshard._errors import Error, list_some
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_file, staged_folder, write_whole
 from anyshard._formats.safetensors.huggingface import (
@@ -21,9 +23,9 @@ from anyshard._formats.safetensors.huggingface import (
     read_weight_map,
     report_broken,
 )
-from anyshard._formats.safetensors.importer import DTYPES, METADATA_VALUE
+from anyshard._formats.safetensors.importer import DTYPES, FP4_CODE, METADATA_VALUE
 from anyshard._options import Meter
-from anyshard._sources.problems import refused
+from anyshard._sources.problems import refused, report
 from anyshard._sources.source import Read, Source, in_batches, nbytes_of
 from anyshard._storage.files import sync
 from anyshard._threads import share_out
@@ -111,6 +113,8 @@ def _weight_files(folder: str) -> list[str]:
 
 def _every_name(job: ExportJob) -> Named:
     """safetensors has no ties, so a tied tensor is written under each of its names."""
+    if values := list_some(map(repr, model_extra_state(job.source.catalog)), 3):
+        report(f"safetensors holds only tensors, so the model's {values} is left out")
     return [(name, info) for info in job.tensors for name in (info.name, *info.aliases)]
 
 
@@ -136,13 +140,13 @@ def _header(tensors: Named, metadata: Mapping[str, str]) -> bytes:
     header: Object = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, info in tensors:
-        code = _CODES.get(_dtypes.name_of(info.dtype))
+        code = FP4_CODE if is_fp4(info) else _CODES.get(_dtypes.name_of(info.dtype))
         if code is None or name == "__metadata__":
             cause = "safetensors reserves this name" if code else f"safetensors has no {info.dtype}"
             raise refused(cause, tensor=name)
         header[name] = {
             "dtype": code,
-            "shape": info.shape,
+            "shape": unpacked_shape(info.shape) if code == FP4_CODE else info.shape,
             "data_offsets": [end, end + info.nbytes],
         }
         end += info.nbytes

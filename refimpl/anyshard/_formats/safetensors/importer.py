@@ -13,6 +13,7 @@ from typing import Any
 from anyshard import _dtypes
 from anyshard._documents.catalog import Catalog, TensorInfo, everywhere
 from anyshard._documents.envelope import Object, expect_type, invalid, list_of, member, parse_json
+from anyshard._documents.packed import fp4_attributes
 from anyshard._errors import blame, list_some
 from anyshard._formats.importing.file_source import FilePiece, FileSource
 from anyshard._formats.importing.markers import names_in, report_unread
@@ -41,6 +42,7 @@ DTYPES = {
     "F8_E5M2FNUZ": "float8_e5m2fnuz",
     "F8_E8M0": "float8_e8m0fnu",
 }
+FP4_CODE = "F4"  # Its shapes count numbers, and ours count bytes.
 
 _MOST_HEADER_BYTES = 100_000_000  # as in the library
 _USUAL_NAMES = (f"model{SUFFIX}", f"model{INDEX_SUFFIX}")
@@ -109,10 +111,17 @@ def read_header(path: str) -> tuple[Header, dict[str, str]]:
 
 def _parse_entry(name: str, body: Object) -> tuple[int, TensorInfo]:
     code = member(body, "dtype", str)
-    if code not in DTYPES:
+    if code not in DTYPES and code != FP4_CODE:
         raise unsupported(f"dtype {code!r} is not supported")
     shape = as_shape(member(body, "shape", list))
-    info = TensorInfo(name, shape, _dtypes.named(DTYPES[code]), _LAYOUT)
+    if code != FP4_CODE:
+        info = TensorInfo(name, shape, _dtypes.named(DTYPES[code]), _LAYOUT)
+    elif shape and not shape[-1] % 2:
+        words = (*shape[:-1], shape[-1] // 2)
+        label = fp4_attributes(name, words)
+        info = TensorInfo(name, words, _dtypes.named("uint8"), _LAYOUT, attributes=label)
+    else:
+        raise unsupported(f"its rows do not fill whole bytes, since it is {code} {shape}")
     offsets = list_of(body, "data_offsets", int, required=True)
     if len(offsets) != 2 or offsets[1] - offsets[0] != info.nbytes:
         raise invalid(f"offsets {offsets} do not span the {info.nbytes:,} bytes of {code} {shape}")

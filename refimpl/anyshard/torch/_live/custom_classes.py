@@ -1,4 +1,4 @@
-"""Modules and optimizers whose classes keep state where PyTorch's own do not."""
+"""Modules and optimizers whose classes keep or take state where PyTorch's own do not."""
 
 from __future__ import annotations
 
@@ -9,7 +9,15 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-_USUAL_KEYS = ("state", "param_groups")
+from anyshard.torch import _internals
+
+# By class name, since their libraries need not be installed.
+_OPTIMIZER_WRAPPERS = {"AcceleratedOptimizer", "_FabricOptimizer", "LightningOptimizer"}
+# Their loading code only copies entries, or takes a wrapper's prefix off their keys.
+_PLAIN_LOADERS = (
+    *("torch.nn.modules.module", "torch.nn.modules.batchnorm", "torch.nn.modules.instancenorm"),
+    *("torch.distributed.", "torch._dynamo.", "lightning_fabric.", "lightning.fabric."),
+)
 
 
 def is_usual_module(item: Any) -> bool:
@@ -24,9 +32,31 @@ def is_usual_module(item: Any) -> bool:
     return True
 
 
+def loads_its_own_way(module: nn.Module) -> bool:
+    """If so, filling its tensors in place is not known to mean the same as a load."""
+    homes = (getattr(each, "__module__", None) or "" for each in _internals.loading_code(module))
+    return not all(home.startswith(_PLAIN_LOADERS) for home in homes)
+
+
+def inside_fabric(module: nn.Module) -> nn.Module | None:
+    """Fabric's wrapper has the state dict of this module, with no prefix."""
+    return module.module if type(module).__name__ == "_FabricModule" else None  # type: ignore[return-value]
+
+
+def with_wrapped(optimizer: Any) -> list[Any]:
+    """It, and what it wraps if it is only a trainer's wrapper. The last does the work."""
+    is_wrapper = any(kind.__name__ in _OPTIMIZER_WRAPPERS for kind in type(optimizer).__mro__)
+    if is_wrapper and isinstance(inner := getattr(optimizer, "optimizer", None), Optimizer):
+        return [optimizer, *with_wrapped(inner)]
+    return [optimizer]
+
+
 def is_usual_optimizer(item: Any) -> bool:
     """One that holds others, and has a `state_dict` to reach them, is a stateful object."""
-    return isinstance(item, Optimizer) and not (inner_optimizers(item) and has_own_dict(item))
+    if not isinstance(item, Optimizer):
+        return False
+    item = with_wrapped(item)[-1]
+    return not (inner_optimizers(item) and has_own(item, "state_dict"))
 
 
 def is_zero(optimizer: Optimizer) -> bool:
@@ -45,25 +75,7 @@ def inner_optimizers(optimizer: Optimizer) -> list[tuple[str, Optimizer]]:
     return found
 
 
-def has_own_dict(optimizer: Optimizer) -> bool:
-    hooks = getattr(optimizer, "_optimizer_state_dict_post_hooks", None)
-    is_changed = bool(hooks) or type(optimizer).state_dict is not Optimizer.state_dict
-    return is_changed and not is_zero(optimizer)
-
-
-class ExtraState:
-    """What an optimizer's `state_dict` has beside its state and its groups."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
-
-    def state_dict(self) -> dict[str, Any]:
-        items = self._optimizer.state_dict().items()
-        return {key: value for key, value in items if key not in _USUAL_KEYS}
-
-    def load_state_dict(self, extra: dict[str, Any]) -> None:
-        if not extra:
-            return
-        optimizer, loaded = self._optimizer, dict(self._optimizer.state)
-        optimizer.load_state_dict(optimizer.state_dict() | extra)
-        optimizer.state.update(loaded)  # PyTorch has rounded each slot to its parameter's dtype.
+def has_own(optimizer: Optimizer, method: str) -> bool:
+    """Whether "state_dict" or "load_state_dict" is overridden, or has hooks."""
+    function = getattr(getattr(optimizer, method), "__func__", None)
+    return function is not getattr(Optimizer, method) or _internals.has_hooks(optimizer, method)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +12,13 @@ import torch
 from torch import nn
 
 from anyshard import _limits
+from anyshard._documents.routes import Route, kind_of
 from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL
 from anyshard._documents.values import check_name
 from anyshard._errors import Code, Error
+from anyshard._state.trees import fields_of, is_stateful, members_in
 from anyshard.torch._live import custom_classes
+from anyshard.torch._live.placements import is_tensor
 from anyshard.torch._rng import RNG, GeneratorState
 
 JobState = Mapping[str, Any] | nn.Module
@@ -36,6 +40,7 @@ class Entry(NamedTuple):
     item: Any
     per_rank: bool = False
     replace: Callable[[Any], None] | None = None  # None if its container is immutable
+    route: Route = ()  # from the value of `key`
 
 
 class Entries:
@@ -60,7 +65,11 @@ class Entries:
         self._check_nothing_is_hidden()
 
     def _check_nothing_is_hidden(self) -> None:
-        given = [(entry.name, each) for entry in self.optimizers for each in entry.item]
+        given = [
+            (entry.name, custom_classes.with_wrapped(each)[-1])
+            for entry in self.optimizers
+            for each in entry.item
+        ]
         for name, optimizer in given:
             for attribute, inner in custom_classes.inner_optimizers(optimizer):
                 if not any(inner is each for _, each in given):
@@ -83,15 +92,11 @@ class Entries:
             self.modules.append(entry._replace(item=several))
         elif not entry.per_rank and all(map(custom_classes.is_usual_optimizer, several)):
             self.optimizers.append(entry._replace(item=several))
-            for number, each in enumerate(several):
-                if custom_classes.has_own_dict(each):
-                    name = join_name(entry.name, "_extra_state", *([number] if number else []))
-                    self.objects.append(Entry(entry.key, name, custom_classes.ExtraState(each)))
-        elif _is_stateful(item):
+        elif is_stateful(item):
             self.objects.append(entry)
-        elif isinstance(item, torch.Tensor) and not entry.per_rank:
+        elif is_tensor(item) and not entry.per_rank:
             self.tensors.append(entry)
-        elif not isinstance(item, torch.Tensor) and _is_live(item):
+        elif not is_tensor(item) and _is_live(item):
             for member in members_of(entry):
                 self._add(member)
         else:
@@ -99,10 +104,15 @@ class Entries:
 
 
 def members_of(entry: Entry) -> list[Entry]:
-    item = entry.item
+    item, kind = entry.item, kind_of(entry.item)
     return [
-        Entry(entry.key, join_name(entry.name, key), each, entry.per_rank, _setter(item, key))
-        for key, each in (item.items() if isinstance(item, Mapping) else enumerate(item))
+        entry._replace(
+            name=join_name(entry.name, key),
+            item=each,
+            replace=_setter(item, key),
+            route=(*entry.route, (kind, key)),
+        )
+        for key, each in (members_in(item) or {}).items()
     ]
 
 
@@ -114,19 +124,16 @@ def attributes_for(key: str) -> dict[str, Any]:
     return {} if key == MODEL else {KEY_ATTRIBUTE: key}
 
 
-def _is_stateful(item: Any) -> bool:
-    return all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict"))
-
-
 def _is_live(item: Any, depth: int = 0) -> bool:
     """Whether it is, or holds, something that a load must fill in place."""
-    if isinstance(item, Mapping | list | tuple):
-        _limits.check("the depth of a value", depth, 4 * _limits.VALUE_DEPTH)
-        members = item.values() if isinstance(item, Mapping) else item
-        return sum(_is_live(each, depth + 1) for each in members) > 0  # All, to find any cycle.
-    return isinstance(item, torch.Tensor | torch.Generator | PerRank) or _is_stateful(item)
+    if is_tensor(item) or isinstance(item, torch.Generator | PerRank) or is_stateful(item):
+        return True
+    members = None if isinstance(item, deque) else members_in(item)
+    _limits.check("the depth of a value", depth, 4 * _limits.VALUE_DEPTH)
+    return sum(_is_live(each, depth + 1) for each in (members or {}).values()) > 0  # Cycles too.
 
 
 def _setter(container: Any, key: Any) -> Callable[[Any], None] | None:
-    is_mutable = isinstance(container, MutableMapping | MutableSequence)
-    return partial(container.__setitem__, key) if is_mutable else None
+    if isinstance(container, MutableMapping | MutableSequence):
+        return partial(container.__setitem__, key)
+    return None if fields_of(container) is None else partial(object.__setattr__, container, key)

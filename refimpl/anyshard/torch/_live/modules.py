@@ -1,126 +1,198 @@
-"""A module's parameters and buffers, under the names that they have without any wrapper."""
+"""A module's state dict, under the names that its entries have without any wrapper."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from anyshard._documents.tags import EXTRA_STATE, TreePath
 from anyshard._errors import Code, Error
+from anyshard._state.shards import Shard
+from anyshard._state.trees import members_in
+from anyshard.torch import _internals
+from anyshard.torch._live.custom_classes import inside_fabric
 from anyshard.torch._live.entries import Entries, Entry, join_name
-
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # by compile and activation checkpointing
+from anyshard.torch._live.placements import is_dense, is_tensor, local_tensor
+from anyshard.torch._live.subclasses import is_subclass
 
 
 @dataclass
 class ModelTensor:
     key: str
     names: list[str]  # several if it is tied
-    tensor: torch.Tensor
-    is_parameter: bool
+    tensor: Any  # as the state dict has it, or the Shard that the state gives for it
+    parameter: torch.Tensor | None  # the one that it is, or that a hook has made it from
     follows_first_rank: bool  # as DDP makes its buffers do
+
+
+class Submodule(NamedTuple):
+    module: nn.Module
+    raw: str  # its prefix in the state dict
+    clean: str  # its prefix without wrappers
+    parent: Submodule | None
+
+
+class ModuleItem(NamedTuple):
+    """One entry of a state dict."""
+
+    name: str
+    owner: Submodule
+    tensor: ModelTensor | None  # None for extra state, and any other value
 
 
 @dataclass
 class ModuleState:
-    """A module's state dict, which may hold more than the module's own tensors."""
-
-    module: nn.Module
+    entry: Entry
+    submodules: list[Submodule]  # from the root down
     state_dict: dict[str, Any]
-    values: dict[str, str]  # from a key of the state dict to the name of its saved value
+    items: dict[str, ModuleItem]
+
+    @property
+    def module(self) -> nn.Module:
+        return self.submodules[0].module
 
 
 class Models:
-    """All modules of a state together, since a tie may reach from one to another."""
+    """All modules of a state together, since a tie may reach from one to another.
+
+    Attributes:
+        loose: the state's other tensors. A Shard of a module's tensor is not among them.
+    """
 
     def __init__(self, entries: Entries) -> None:
         self.tensors: list[ModelTensor] = []
         self.states: list[ModuleState] = []
+        self._entries = entries
         self._by_identity: dict[int, ModelTensor] = {}
         self._by_place: dict[object, ModelTensor] = {}
-        self._modules: list[nn.Module] = []
         for entry in entries.modules:
             for module in entry.item:
                 self._add_module(entry, module)
+        self.loose = [entry for entry in entries.tensors if not self._describes_a_tensor(entry)]
 
-    def names_of(self, parameter: torch.Tensor) -> list[str] | None:
-        """Its own name first, and then those of what it is tied to."""
-        found = self._by_identity.get(id(parameter))
-        return found.names if found else None
+    def find(self, parameter: torch.Tensor) -> ModelTensor | None:
+        """An optimizer's parameter, wherever the state has it or a tensor over its memory."""
+        return (
+            self._by_identity.get(id(parameter))
+            or self._elsewhere.get(_memory_of(parameter))
+            or self.by_attribute.get(id(parameter))
+            or self._in_objects.get(_memory_of(parameter))
+        )
 
     def check_gradients_are_visible(self) -> None:
-        """Without gradient sync, FSDP2 accumulates into tensors that `grad` does not show."""
-        for module in self._modules:
-            state = module._get_fsdp_state() if hasattr(module, "_get_fsdp_state") else None  # type: ignore[operator]
-            for group in getattr(state, "_fsdp_param_groups", ()):
-                for each in group.fsdp_params:
-                    whole = getattr(each, "_unsharded_param", None)
-                    if each.unsharded_accumulated_grad is not None or (
-                        whole is not None and whole.grad is not None
-                    ):
-                        raise Error(
-                            Code.INVALID_ARGUMENT,
-                            "FSDP has not reduced its pending gradient; run the last backward"
-                            " pass before the save with set_requires_gradient_sync(True)",
-                            tensor=next(iter(self.names_of(each.sharded_param) or ()), None),
-                        )
+        for each in (each for state in self.states for each in state.submodules):
+            for parameter in _internals.with_hidden_gradients(each.module):
+                raise Error(
+                    Code.INVALID_ARGUMENT,
+                    "FSDP has not reduced its pending gradient; run the last backward"
+                    " pass before the save with set_requires_gradient_sync(True)",
+                    tensor=found.names[0] if (found := self.find(parameter)) else None,
+                )
 
     def _add_module(self, entry: Entry, root: nn.Module) -> None:
-        modules = list(_walk(root, "", ""))
-        self._modules += [module for module, *_ in modules]
+        submodules = list(_walk(root, "", "", None))
         state_dict = root.state_dict(keep_vars=True)  # This makes FSDP2 put its shards back.
-        prefixes = {raw: clean for _, raw, clean in modules}
-        broadcast = {id(buffer) for module, *_ in modules for buffer in _broadcast_by(module)}
-        values = {}
+        owners = {each.raw: each for each in submodules}
+        broadcast = {id(buffer) for each in submodules for buffer in _broadcast_by(each.module)}
+        items = {}
         for key, item in state_dict.items():
             cut = key.rfind(".") + 1
-            while key[:cut] not in prefixes:  # A hook has made the key up.
+            while key[:cut] not in owners:  # A hook has made the key up.
                 cut = key.rfind(".", 0, cut - 1) + 1
-            name = join_name(entry.name, prefixes[key[:cut]] + key[cut:])
-            if isinstance(item, torch.Tensor) and not key.endswith("_extra_state"):
-                self._add_tensor(entry.key, name, item, id(item) in broadcast)
-            else:
-                values[key] = name
-        self.states.append(ModuleState(root, state_dict, values))
+            owner, tensor = owners[key[:cut]], None
+            name = join_name(entry.name, owner.clean + key[cut:])
+            if is_tensor(item) and not key.endswith(EXTRA_STATE):
+                parameter = item if isinstance(item, nn.Parameter) else None
+                if parameter is None:
+                    parameter = _internals.own_parameters(owner.module).get(key[cut:])
+                new = ModelTensor(entry.key, [name], item, parameter, id(item) in broadcast)
+                tensor = self._add_tensor(new)
+            items[key] = ModuleItem(name, owner, tensor)
+        self.states.append(ModuleState(entry, submodules, state_dict, items))
 
-    def _add_tensor(self, key: str, name: str, tensor: torch.Tensor, is_broadcast: bool) -> None:
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            cause = "it has no memory yet; call to_empty(), or run a lazy module once"
-            raise Error(Code.INVALID_ARGUMENT, cause, tensor=name)
-        new = ModelTensor(key, [], tensor, isinstance(tensor, nn.Parameter), is_broadcast)
-        known = self._by_place.setdefault(_place_of(tensor), new)
+    def _add_tensor(self, new: ModelTensor) -> ModelTensor:
+        (name,) = new.names
+        if is_dense(new.tensor) and new.tensor.is_meta:
+            raise Error(Code.INVALID_ARGUMENT, "it has no memory yet; call to_empty()", tensor=name)
+        known = self._by_place.setdefault(_place_of(new.tensor), new)
         if known is new:
             self.tensors.append(new)
-        if name not in known.names:
+        elif name not in known.names:
             known.names.append(name)
-        if known.tensor is not tensor:  # Two parameters over one memory have a state each.
+        if (
+            known.parameter is not new.parameter
+        ):  # Two parameters over one memory have a state each.
             new.names = [name, *known.names[:-1]]
-        self._by_identity.setdefault(id(tensor), known if known.tensor is tensor else new)
+        if new.parameter is not None:
+            own = known if known.parameter is new.parameter else new
+            self._by_identity.setdefault(id(new.parameter), own)
+        return known
+
+    def _describes_a_tensor(self, entry: Entry) -> bool:
+        """A Shard of a module's own tensor says how that is sharded."""
+        array = entry.item.array if isinstance(entry.item, Shard) else None
+        found = self._by_place.get(_place_of(array)) or self._by_identity.get(id(array))
+        if found is not None:
+            found.tensor = replace(entry.item, array=found.tensor)
+            found.names += [] if entry.name in found.names else [entry.name]
+        return found is not None
+
+    @cached_property
+    def by_attribute(self) -> dict[int, ModelTensor]:
+        """By id, the modules' parameters under the names that they have before any hook."""
+        found = [
+            ModelTensor(state.entry.key, [join_name(state.entry.name, each.clean + n)], p, p, False)
+            for state in self.states
+            for each in state.submodules
+            for n, p in _internals.own_parameters(each.module).items()
+            if p is not None
+        ]
+        return {id(each.parameter): each for each in found[::-1]}
+
+    @cached_property
+    def _elsewhere(self) -> dict[object, ModelTensor]:
+        """Entries that a hook has detached, and loose tensors."""
+        loose = [ModelTensor(each.key, [each.name], each.item, None, False) for each in self.loose]
+        return {_memory_of(each.tensor): each for each in [*self.tensors, *loose][::-1]}
+
+    @cached_property
+    def _in_objects(self) -> dict[object, ModelTensor]:
+        found = [
+            ModelTensor(entry.key, [join_name(entry.name, *path)], tensor, None, False)
+            for entry in self._entries.objects
+            if not entry.per_rank
+            for path, tensor in _tensors_in(entry.item.state_dict(), ())
+        ]
+        return {_memory_of(each.tensor): each for each in found[::-1]}
 
 
-def _walk(module: nn.Module, raw: str, clean: str) -> Iterator[tuple[nn.Module, str, str]]:
-    """Each module, its prefix in the state dict, and its prefix without wrappers."""
+def _walk(module: nn.Module, raw: str, clean: str, parent: Submodule | None) -> Iterator[Submodule]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp is not None and isinstance(module, fsdp.FullyShardedDataParallel):
-        cause = "FullyShardedDataParallel is not supported; use fully_shard (FSDP2)"
-        raise Error(Code.INVALID_ARGUMENT, cause)
-    yield module, raw, clean
+        cause = "FullyShardedDataParallel hides its parameters; use fully_shard (FSDP2), or pass"
+        raise Error(Code.INVALID_ARGUMENT, f"{cause} an object that wraps DCP's get_state_dict")
+    yield (own := Submodule(module, raw, clean, parent))
+    if (inner := inside_fabric(module)) is not None:
+        parallel = (each for each in module.children() if isinstance(each, DistributedDataParallel))
+        yield from (Submodule(each, raw, clean, own) for each in parallel)
+        yield from _walk(inner, raw, clean, own)
+        return
     is_parallel = isinstance(module, DistributedDataParallel | DataParallel)
-    for name, child in module._modules.items():
+    for name, child in _internals.children(module).items():
         if child is None:
             continue
-        is_wrapped = name in _WRAPPED or (is_parallel and name == "module")
-        hidden = name == "_checkpoint_wrapped_module"  # Its wrapper's hook drops it from the keys.
-        yield from _walk(
-            child,
-            raw if hidden else f"{raw}{name}.",
-            clean if is_wrapped else f"{clean}{name}.",
-        )
+        hidden = name == _internals.CHECKPOINTED  # Its wrapper's hook drops it from the keys.
+        is_wrapped = hidden or name == _internals.COMPILED or (is_parallel and name == "module")
+        prefixes = raw if hidden else f"{raw}{name}.", clean if is_wrapped else f"{clean}{name}."
+        yield from _walk(child, *prefixes, own)
 
 
 def _broadcast_by(module: nn.Module) -> list[torch.Tensor]:
@@ -131,9 +203,29 @@ def _broadcast_by(module: nn.Module) -> list[torch.Tensor]:
     return [buffer for name, buffer in buffers if name not in module.parameters_to_ignore]
 
 
-def _place_of(tensor: torch.Tensor) -> object:
+def _tensors_in(tree: Any, path: TreePath) -> Iterator[tuple[TreePath, Any]]:
+    if is_tensor(tree):
+        yield path, tree
+    else:
+        for key, each in (members_in(tree) or {}).items():
+            yield from _tensors_in(each, (*path, key))
+
+
+def _place_of(tensor: Any) -> object:
     """Equal for tied tensors. A DTensor's shard may be empty, so only its identity counts."""
     is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
     if not is_plain or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _memory_of(tensor: Any) -> object:
+    """Equal for a tensor and its `detach()`, of any kind, for as long as they live."""
+    tensor = tensor.array if isinstance(tensor, Shard) else tensor
+    if not is_dense(tensor) or nn.parameter.is_lazy(tensor) or tensor.layout != torch.strided:
+        return id(tensor)
+    if isinstance(tensor, DTensor):
+        return _memory_of(local_tensor(tensor))
+    if is_subclass(tensor):
+        return _memory_of(getattr(tensor, tensor.__tensor_flatten__()[0][0]))
+    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride()

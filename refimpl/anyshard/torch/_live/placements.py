@@ -6,15 +6,23 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 
+from anyshard._documents.packed import shard_suffix
 from anyshard._errors import Code, Error
-from anyshard._job.ownership import RankShare, Spread
+from anyshard._job.ownership import Layouts, RankShare, Spread
+from anyshard._layout.layout import Layout
 from anyshard._layout.steps import Split
+from anyshard._state.resolve import as_shards
+from anyshard._state.shards import Shard
+from anyshard._state.snapshot import copy_of
+from anyshard.torch import _internals
 from anyshard.torch._team import TorchTeam
 
 
@@ -24,6 +32,31 @@ class Placements:
     def __init__(self, team: TorchTeam) -> None:
         self._rank_of = {rank: number for number, rank in enumerate(team.global_ranks)}
         self._spreads: dict[object, Spread] = {}
+        self._rank, self._layouts = team.rank, Layouts(team.size, team.rank)
+
+    def shares_of(self, tensor: Any) -> list[RankShare]:
+        """For a Shard, a list of them or a ShardedTensor too. Some have several on one rank."""
+        if _internals.is_sharded_tensor(tensor):
+            tensor = _as_shards(tensor)
+        if isinstance(tensor, torch.Tensor):
+            return [self.share_of(tensor)]
+        return [
+            RankShare(each.array, getattr(each.array, "shape", ()), None, _without_array(each))
+            for each in as_shards(tensor)
+        ]
+
+    def local_shape(self, share: RankShare) -> tuple[int, ...]:
+        layout = self._layouts.shard(share).layout
+        assert isinstance(layout, Layout)
+        return layout.local_shape(share.shape, self._rank)
+
+    def shard_name(self, share: RankShare) -> str:
+        """Such as `[0:4,0:8]`, for a DTensor's share. It is "" if that is all of it."""
+        if share.spread is None or not share.spread.steps:
+            return ""
+        layout = self._layouts.shard(share).layout
+        assert isinstance(layout, Layout)
+        return shard_suffix(layout.region(share.shape, self._rank))
 
     def share_of(self, tensor: torch.Tensor) -> RankShare:
         if not isinstance(tensor, DTensor):
@@ -43,6 +76,38 @@ class Placements:
             tuple(zip(names, mesh.shape, strict=True)),
             tuple(_splits(names, mesh.shape, placements)),
         )
+
+
+def is_tensor(item: Any) -> bool:
+    """Whether it stands for one tensor, as a Shard does, or a list of Shards with regions."""
+    if isinstance(item, list | tuple):
+        return bool(item) and all(isinstance(s, Shard) and s.region is not None for s in item)
+    return isinstance(item, torch.Tensor | Shard)
+
+
+def is_dense(item: Any) -> bool:
+    """Whether it is a tensor or a DTensor, and not a ShardedTensor, which few operations take."""
+    return isinstance(item, torch.Tensor) and not _internals.is_sharded_tensor(item)
+
+
+def placed_like(given: Any, tensor: Any) -> Any:
+    """State that has the shape of a parameter which is sharded by hand is sharded as that is."""
+    if not (isinstance(given, Shard) and is_dense(tensor) and tensor.shape == given.array.shape):
+        return tensor
+    return Shard(tensor, given.shape, given.layout, region=given.region)
+
+
+def _as_shards(tensor: Any) -> list[Shard]:
+    shape, shards = tuple(tensor.size()), []
+    for each in tensor.local_shards():
+        boxes = zip(each.metadata.shard_offsets, each.metadata.shard_sizes, strict=True)
+        shards.append(Shard(each.tensor, shape, region=tuple(slice(a, a + n) for a, n in boxes)))
+    nothing = torch.empty((0,) * len(shape), dtype=tensor.dtype)
+    return shards or [Shard(nothing, shape, region=(slice(0, 0),) * len(shape))]
+
+
+def _without_array(shard: Shard) -> Shard:
+    return replace(shard, array=None, attributes=copy_of(shard.attributes))
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -70,7 +135,7 @@ def _splits(names: list[str], sizes: Sequence[int], placements: Sequence[Placeme
     for name, size, placement in reversed(list(zip(names, sizes, placements, strict=True))):
         if isinstance(placement, Replicate):
             continue
-        factor = getattr(placement, "split_factor", None)
+        factor = _internals.split_factor(placement)
         if factor is None and not isinstance(placement, ShardPlacement):
             cause = f"its placement {placement!r} is not a cut of it; redistribute() it first"
             raise Error(Code.INVALID_ARGUMENT, cause)
@@ -85,14 +150,3 @@ def _splits(names: list[str], sizes: Sequence[int], placements: Sequence[Placeme
             cause = f"the placements {tuple(placements)} are not an order of cuts"
             raise Error(Code.INVALID_ARGUMENT, cause)
     return [step for dim in sorted(orders, reverse=True) for _, step in orders[dim]]
-
-
-def new_like(model: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Laid out as `model` if it has its shape, and otherwise whole on each of its ranks."""
-    if tuple(model.shape) == shape:
-        return torch.empty_like(model, dtype=dtype)
-    whole = torch.empty(shape, dtype=dtype, device=model.device)
-    if not isinstance(model, DTensor):
-        return whole
-    # That moves it to the mesh's device, where an offloaded parameter is not.
-    return DTensor.from_local(whole, model.device_mesh).to(model.device)

@@ -13,28 +13,34 @@ from anyshard import _dtypes
 from anyshard._devices import torch_intake
 from anyshard._devices.device import Access
 from anyshard._documents import tags
-from anyshard._documents.tags import (
-    TreePath,
-    decode_tree,
-    encode_tree,
-    tag_of,
-    tagged,
-)
+from anyshard._documents.tags import TreePath, tag_of, tagged
 from anyshard._errors import Code, Error
+from anyshard._job.rebuilding import Rebuilder
+from anyshard._state.shards import Shard
 from anyshard._state.snapshot import copy_of
+from anyshard._state.trees import encode_tree
 
-Keep = Callable[[TreePath, torch.Tensor], str]
+HOST = torch.device("cpu")
+
+Keep = Callable[[TreePath, Any], str | None]
+TensorAt = Callable[[TreePath, str], Any]
 
 
-def to_value(tree: Any, keep: Keep | None = None) -> Any:
-    """A copy. Tensors are held in it, unless `keep` stores each elsewhere and returns its name."""
+def to_value(tree: Any, keep: Keep | None = None, home: str = "cpu") -> Any:
+    """A copy. Tensors are held in it, but for those that `keep` stores elsewhere and names.
+
+    `home` is the kind of device on which a load puts a tensor unless it is told otherwise.
+    """
 
     def encode(path: TreePath | None, leaf: Any) -> Any:
         match leaf:
-            case torch.Tensor() if keep is not None and path is not None:
-                return tagged(tags.STORED_TENSOR, keep(path, leaf))
+            case torch.Tensor() | Shard() if (
+                keep and path is not None and (name := keep(path, leaf))
+            ):
+                return tagged(tags.STORED_TENSOR, name)
             case torch.Tensor():
-                return tagged(tags.TENSOR, to_array(leaf).copy())
+                value = tagged(tags.TENSOR, to_array(leaf).copy())
+                return value if leaf.device.type == home else value | {"device": leaf.device.type}
             case torch.dtype():
                 return tagged(tags.DTYPE, dtype_name(leaf))
             case torch.device():
@@ -46,25 +52,36 @@ def to_value(tree: Any, keep: Keep | None = None) -> Any:
 
 def from_value(
     value: Any,
-    fetch: Callable[[TreePath, str], torch.Tensor] | None = None,
-    device: torch.device | str = "cpu",
+    live: Any = None,
+    fetch: TensorAt | None = None,
+    device: torch.device = HOST,
+    later: Callable[[Callable[[], object]], object] = lambda step: step(),
 ) -> Any:
+    """In the types of `live`, which is not changed but by the steps that `later` takes."""
+
     def decode(path: TreePath, leaf: Any) -> Any:
-        if not (tag := tag_of(leaf)):
-            return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
-        match tag:
+        match tag := tag_of(leaf):
             case tags.TENSOR, np.ndarray() as array:
-                return to_tensor(array).to(device)
+                return to_tensor(array).to(device_of_kind(leaf.get("device"), device))
             case tags.STORED_TENSOR, str(name) if fetch is not None:
                 return fetch(path, name)
             case tags.DTYPE, str(name):
                 return dtype_named(name)
             case tags.DEVICE, str(name):
                 return torch.device(name)
-        cause = f"a value holds a {tag[0]!r:.80}, which cannot be restored"
+        cause = f"a value holds a {tag and tag[0]!r:.80}, which cannot be restored"
         raise Error(Code.INVALID_DOCUMENT, cause)
 
-    return decode_tree(value, decode)
+    return Rebuilder(live, decode, later).rebuilt(value)
+
+
+def device_of_kind(kind: object, usual: torch.device) -> torch.device:
+    """This process's device of the kind that was saved, if it has one."""
+    if kind is None or kind == usual.type:
+        return usual
+    backend = vars(torch).get(str(kind))
+    is_there = hasattr(backend, "current_device") and backend.is_available()  # type: ignore[union-attr]
+    return torch.device(str(kind)) if is_there else usual
 
 
 def to_array(tensor: torch.Tensor) -> _dtypes.Array:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Replicate
 
 from anyshard._documents.catalog import TensorInfo
+from anyshard._job.ownership import digest_of
 from anyshard.torch._collectives import BUCKET_BYTES, broadcast_tensors
 from anyshard.torch._live.placements import local_tensor
 from anyshard.torch._team import TorchTeam
@@ -33,12 +34,18 @@ class ReadingOnce:
         self._sends: list[tuple[dist.ProcessGroup, int, list[torch.Tensor]]] = []
         self.received: set[str] = set()
         groups = {name: self._replicas(tensor) for name, tensor in tensors.items()}
+        # A group goes by a digest, or the claims would grow with the square of the job.
+        labels = {
+            group: (digest_of(dist.get_process_group_ranks(group)), group.size())
+            for group in set(groups.values())
+            if group is not None
+        }
         claim = [
             (
                 name,
-                f"{sources[name].name} {tensors[name].dtype}",  # Ranks may rename and cast apart.
-                dist.get_process_group_ranks(group) if group is not team.group else None,
-            )
+                f"{sources[name].name} {tensors[name].dtype}",
+                *labels[group],
+            )  # Ranks may differ.
             for name, group in groups.items()
             if group is not None
         ]
@@ -78,9 +85,7 @@ def _own_share(team: TorchTeam, claim: list[Any]) -> set[str]:
     """The names claimed for which all of their group wants the same elements."""
 
     def incomplete(claims: list[Any]) -> list[str]:
-        counts = Counter(
-            (name, wanted, tuple(ranks or ())) for each in claims for name, wanted, ranks in each
-        )
-        return [name for (name, _, ranks), n in counts.items() if n != (len(ranks) or team.size)]
+        counts = Counter(tuple(wish) for each in claims for wish in each)
+        return sorted({name for (name, *_, size), count in counts.items() if count != size})
 
     return {name for name, *_ in claim}.difference(team.meet("check its state", claim, incomplete))

@@ -6,92 +6,140 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from anyshard._documents.catalog import Optimizer, TensorInfo, slot_name
-from anyshard._documents.tags import (
-    FROM_TORCH,
-    MASTER_SLOT,
-    OTHER_STATE,
-    STEP_DTYPE,
-)
+from anyshard._documents import tags
+from anyshard._documents.catalog import Optimizer, ParameterGroup, TensorInfo
 from anyshard._documents.values import same
-from anyshard._job.load_plan import LoadPlan
+from anyshard._job.load_plan import ABSENT, LoadPlan
+from anyshard._job.saved_trees import origin_of
 from anyshard.torch._live.optimizers import (
     NOT_HYPERPARAMETERS,
     GroupMember,
     LiveGroup,
     LiveOptimizer,
+    Stepper,
+    by_parameter,
 )
-from anyshard.torch._live.placements import new_like
-from anyshard.torch._live.values import dtype_named, from_value, torch_dtype
+from anyshard.torch._live.values import dtype_named, to_tensor
+from anyshard.torch._loading.handing_over import Restored, hand_over
+from anyshard.torch._loading.slots import SlotTargets
+from anyshard.torch._loading.targets import Targets
+from anyshard.torch._loading.values import SavedValues
 
 # These say how a step is computed on the machine at hand, so they stay as the job set them.
 _KEPT = (*NOT_HYPERPARAMETERS, "foreach", "fused", "capturable", "differentiable")
 
 
+def saved_name_of(live: LiveOptimizer, plan: LoadPlan, *, alone: bool) -> str | None:
+    """None if there is no such optimizer, or if it is to be loaded as any other object."""
+    saved, wanted = plan.saved, plan.names.renamed(live.name)
+    known = {*saved.optimizers, *(name for name, _ in saved.slots if name)}
+    is_usual = all(each.is_by_parameter for each in live.steppers)
+    value = None if wanted in known else saved.values.get(wanted)
+    if isinstance(value, dict) and ("param_groups" in value or not is_usual):
+        return None
+    name = wanted if wanted in known else next(iter(known)) if alone and len(known) == 1 else None
+    origin = origin_of(saved.optimizers.get(name or "", Optimizer()))
+    is_inside = len(origin.get("route", ())) > 1
+    return None if is_inside and not is_usual else name
+
+
 class OptimizerTargets:
     """Attributes:
-    name: that of the saved optimizer, or None if there is none.
     masters: by a parameter's id, the float32 copy to load in place of its rounded value.
     """
 
-    def __init__(self, live: LiveOptimizer, plan: LoadPlan, *, alone: bool) -> None:
+    def __init__(
+        self,
+        live: LiveOptimizer,
+        name: str,
+        targets: Targets,
+        values: SavedValues,
+        stand_ins: Mapping[int, torch.Tensor],
+    ) -> None:
         self.masters: dict[int, TensorInfo] = {}
-        self._live, self._plan = live, plan
-        catalog = plan.saved
-        known = {*catalog.optimizers, *(name for name, _ in catalog.slots if name)}
-        wanted = plan.names.renamed(live.name)
-        only = next(iter(known)) if alone and len(known) == 1 else None
-        self.name = wanted if wanted in known else only
-        if self.name is None:
-            plan.missing.append(live.name)
+        self._live, self._values = live, values
+        self._plan = plan = targets.plan
+        plan.optimizers.add(name)
+        self._saved = saved = plan.saved.optimizers.get(name, Optimizer())
+        self._is_native = tags.FROM_TORCH in saved.attributes
+        if self._is_native and not self._is_of_saved_kind():
             return
-        self._saved = catalog.optimizers.get(self.name, Optimizer())
-        self._slots = {p: slots for (name, p), slots in catalog.slots.items() if name == self.name}
-        self._group_of = {
-            parameter: group
-            for group in self._saved.groups.values()
-            for parameter in group.parameters
+        self._slots = SlotTargets(live, name, targets, values, stand_ins)
+        self.masters = self._slots.masters
+        self._group_of = {p: group for group in saved.groups.values() for p in group.parameters}
+        self._known = {
+            *self._group_of,
+            *saved.state,
+            *(p for o, p in plan.saved.slots if o == name),
         }
-        self._is_stock = live.kind.__module__.startswith("torch.optim.")
-        self._is_native = FROM_TORCH in self._saved.attributes
-
-        saved_kind, kind = self._saved.algorithm, live.kind.__name__
-        if self._is_native and kind != saved_kind and plan.names.renamed(kind) != saved_kind:
-            plan.refuse(
-                f"optimizer {live.name!r} is {kind}, but {saved_kind} was saved;"
-                f" if their state is alike, pass rename={{{kind!r}: {saved_kind!r}}}"
-            )
-            return
-        self._unmatched = {id(group): group for group in self._saved.groups.values()}
-        self._filled: dict[int, object] = {}
-        self._refilled: dict[object, torch.Tensor] = {}
+        self._unmatched = {id(group): group for group in saved.groups.values()}
+        self._restored = {id(each): Restored({}, {}, {}) for each in live.steppers}
+        by_place = self._names_by_place()
         for group in live.groups:
-            self._add_group(group)
+            self._add_group(group, by_place)
         self._add_empty_groups()
         for stepper in live.steppers:
-            other = from_value(self._saved.attributes.get(OTHER_STATE, {}))
-            plan.afterwards.append(partial(stepper.state.update, other))
+            self._add_stepper(stepper)
 
-    def _add_group(self, group: LiveGroup) -> None:
-        first: tuple[str, Mapping[str, Any]] | None = None
+    def _is_of_saved_kind(self) -> bool:
+        """The first release saved the class of a trainer's wrapper."""
+        saved, (kind, *_) = self._saved.algorithm, self._live.labels
+        labels = [*self._live.labels, f"Fabric{kind}"]
+        if saved in labels or saved in map(self._plan.names.renamed, self._live.labels):
+            return True
+        self._plan.refuse(
+            f"optimizer {self._live.name!r} is {kind}, but {saved} was saved;"
+            f" if their state is alike, pass rename={{{kind!r}: {saved!r}}}"
+        )
+        return False
+
+    def _names_by_place(self) -> dict[int, str]:
+        """Where a state dict only numbered its parameters, PyTorch goes by their order."""
+        keys = origin_of(self._saved).get("keys")
+        is_numbered = keys == "numbers" or (
+            not self._is_native and all(name.isdecimal() for name in self._group_of)
+        )
+        members = [member for group in self._live.groups for member in group.members]
+        if not is_numbered and (keys != "listed" or any(map(self._named, members))):
+            return {}
+        sizes = [len(group.parameters) for group in self._saved.groups.values()]
+        if sizes != [len(group.members) for group in self._live.groups]:
+            return {}
+        for member, name in zip(members, self._group_of, strict=False):
+            guessed = None if name.isdecimal() else self._plan.saved.find(name)
+            if guessed and guessed.shape != self._slots.model_of(member).shape:
+                return {}
+        return {
+            id(each.parameter): name for each, name in zip(members, self._group_of, strict=False)
+        }
+
+    def _named(self, member: GroupMember) -> str | None:
+        def first_known(names: list[str]) -> str | None:
+            return next(filter(self._known.__contains__, self._plan.names.owners(names)), None)
+
+        return first_known(member.names) or first_known(self._live.attribute_names(member))
+
+    def _add_group(self, group: LiveGroup, by_place: Mapping[int, str]) -> None:
+        first: tuple[str, ParameterGroup] | None = None
         for member in group.members:
-            names = self._plan.names.owners(member.names)
-            sources = self._group_of, self._slots, self._saved.state
-            name = next((name for name in names if any(name in each for each in sources)), None)
+            name = by_place.get(id(member.parameter)) or self._named(member)
             if name is None and self._group_of and member.parameter.requires_grad:
                 self._plan.missing.append(f"{self._live.name}/{member.names[0]}")
                 continue
-            self._add_state(group, member, name or names[0])
-            if name in self._group_of:
-                settings = self._group_of[name].hyperparameters
-                self._unmatched.pop(id(self._group_of[name]), None)
-                first = first or (member.names[0], settings)
-                if first[1] is not settings and (key := _difference(first[1], settings)):
+            state = self._slots.state_for(group, member, name or "")
+            if member.is_ours:
+                self._restored[id(group.stepper)].states[member.parameter] = state
+            if (saved := self._group_of.get(name or "")) is not None:
+                self._unmatched.pop(id(saved), None)
+                first = first or (member.names[0], saved)
+                ours, theirs = saved.hyperparameters, first[1].hyperparameters
+                if ours is not theirs and (key := _difference(theirs, ours)):
                     self._plan.refuse(
                         f"optimizer {self._live.name!r} has it in one group with {first[0]!r}, but"
-                        f" their {key!r} were {settings.get(key)!r} and {first[1].get(key)!r}",
+                        f" their {key!r} were {ours.get(key)!r} and {theirs.get(key)!r}",
                         member.names[0],
                     )
         if first is not None:
@@ -102,70 +150,48 @@ class OptimizerTargets:
         empty = [group for group in self._live.groups if not group.members]
         if len(empty) == len(self._unmatched):
             for group, saved in zip(empty, self._unmatched.values(), strict=True):
-                self._add_settings(group, saved.hyperparameters)
+                self._add_settings(group, saved)
 
-    def _add_settings(self, group: LiveGroup, saved: Mapping[str, Any]) -> None:
-        self._plan.afterwards.append(partial(_set_hyperparameters, group, saved, self._filled))
-
-    def _add_state(self, group: LiveGroup, member: GroupMember, name: str) -> None:
-        parameter, slots = member.parameter, dict(self._slots.get(name, {}))
-        # PyTorch's own optimizers keep no master copy, and want slots of the parameter's dtype.
-        master = slots.pop(MASTER_SLOT, None) if self._is_stock else None
-        if master is not None:
-            self._plan.passed_over.add(master.name)
-            if (torch_dtype(master.dtype), master.shape) == (parameter.dtype, parameter.shape):
-                self.masters[id(parameter)] = master
-        if not member.is_ours:
-            return
-        convert = self._is_stock and (self._plan.cast or not self._is_native)
-        present = group.state.get(parameter, {})
-        state = {
-            slot: self._restored(slot, value, parameter, group.settings[0])
-            for slot, value in self._saved.state.get(name, {}).items()
+    def _add_settings(self, group: LiveGroup, saved: ParameterGroup) -> None:
+        live = group.settings
+        wanted = {
+            key: value
+            for key, value in saved.hyperparameters.items()
+            if key not in _KEPT and not (key == "name" and key in live)
         }
-        for slot, new in state.items():
-            if self._can_refill(old := present.get(slot), new):
-                self._plan.afterwards.append(partial(old.copy_, new))
-                state[slot] = old
-        for slot, info in slots.items():
-            dtype = torch_dtype(info.dtype)
-            dtype = parameter.dtype if convert and dtype.is_floating_point else dtype
-            tensor = present.get(slot)
-            if not isinstance(tensor, torch.Tensor):
-                tensor = None
-            if tensor is None or (tensor.shape, tensor.dtype) != (info.shape, dtype):
-                tensor = new_like(parameter, info.shape, dtype)
-            state[slot] = tensor
-            self._plan.add(slot_name(member.names[0], slot, self._live.name), tensor, info)
-        self._plan.afterwards.append(partial(_set_state, group.state, parameter, state))
+        settings = self._slots.rebuilt(self._live.name, wanted, live) or {}
+        for key, value in settings.items():
+            dtype = self._saved.attributes.get(tags.SETTING_DTYPE + key)
+            if dtype and not (key in ("lr", "betas") and key in live):  # The job chooses for those.
+                settings[key] = _as_tensor(value, dtype_named(dtype))
+        self._restored[id(group.stepper)].settings[group.number] = settings
+        if live is not group.stepper.optimizer.param_groups[group.number]:
+            self._plan.afterwards.append(partial(live.update, settings))
 
-    def _restored(
-        self, slot: str, value: Any, parameter: torch.Tensor, settings: Mapping[str, Any]
-    ) -> Any:
-        if slot != "step":  # PyTorch's load puts all else with the parameter too.
-            return from_value(value, device=parameter.device)
-        on_device = settings.get("fused") or settings.get("capturable")
-        device = parameter.device if on_device else torch.device("cpu")
-        if isinstance(value, int | float):
-            dtype = self._saved.attributes.get(STEP_DTYPE)
-            if dtype is None and not self._is_native and self._counts_in_tensors():
-                dtype = "float32"
-            if dtype is not None:
-                return torch.tensor(value, dtype=dtype_named(dtype), device=device)
-        return from_value(value, device=device)
+    def _add_stepper(self, stepper: Stepper) -> None:
+        restored, plan = self._restored[id(stepper)], self._plan
+        given = stepper.state_dict if stepper.is_by_parameter else None
+        present = by_parameter(stepper.optimizer, given)[1] if given else {}
+        other = self._saved.attributes.get(tags.OTHER_STATE, {})
+        restored.others.update(self._slots.rebuilt(self._live.name, other, present) or {})
+        extra = self._extra_for(stepper)
+        is_converted = tags.CONVERTED in self._saved.attributes or not self._is_native
+        plan.afterwards.append(partial(hand_over, stepper, restored, extra, is_converted))
 
-    def _can_refill(self, old: Any, new: Any) -> bool:
-        """A captured step goes on using the live tensor. Parameters may share one, though."""
-        if type(old) is not torch.Tensor or not isinstance(new, torch.Tensor):
-            return False
-        is_alike = (old.shape, old.dtype) == (new.shape, new.dtype) and not old.is_inference()
-        return is_alike and self._refilled.setdefault((old.device, old.data_ptr()), new) is new
-
-    def _counts_in_tensors(self) -> bool:
-        return self._live.kind is not torch.optim.SparseAdam and any(
-            kind.__module__.startswith("torch.optim.") and kind is not torch.optim.Optimizer
-            for kind in self._live.kind.__mro__
-        )
+    def _extra_for(self, stepper: Stepper) -> dict[str, Any]:
+        """What its `state_dict` had besides. An import leaves that under the optimizer's key."""
+        plan, name = self._plan, stepper.extra_name
+        if not stepper.is_custom:
+            if not plan.saved.values.get(plan.names.renamed(name)):
+                plan.value(name)  # An empty one is no loss.
+            return {}
+        present = stepper.extra if isinstance(stepper.state_dict, Mapping) else {}
+        if (value := plan.value(name)) is ABSENT and not self._is_native:
+            value = plan.value(name := self._live.name)
+        extra = self._values.restored(name, value, present)
+        if extra is ABSENT and present and (self._is_native or origin_of(self._saved)):
+            plan.missing.append(stepper.extra_name)
+        return extra if isinstance(extra, dict) else {}
 
 
 def _difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | None:
@@ -173,26 +199,7 @@ def _difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | No
     return next((key for key in keys if not same(first.get(key), second.get(key))), None)
 
 
-def _set_state(states: dict[Any, Any], parameter: torch.Tensor, state: dict[str, Any]) -> None:
-    if state:
-        states[parameter] = state
-    else:
-        states.pop(parameter, None)
-
-
-def _set_hyperparameters(
-    group: LiveGroup, saved: Mapping[str, Any], filled: dict[int, object]
-) -> None:
-    def replacing(old: Any, new: Any) -> Any:
-        if isinstance(old, torch.Tensor) and isinstance(new, int | float):
-            if filled.setdefault(id(old), new) != new:  # Groups share an optimizer's default.
-                return torch.full_like(old, new)
-            return old.fill_(new)  # A compiled or captured step reads this very tensor.
-        if isinstance(old, tuple) and isinstance(new, tuple | list) and len(old) == len(new):
-            return tuple(map(replacing, old, new))
-        return new
-
-    for settings in group.settings:
-        for key, value in saved.items():
-            if key not in _KEPT and not (key == "name" and key in settings):
-                settings[key] = replacing(settings.get(key), from_value(value))
+def _as_tensor(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, np.ndarray):
+        return to_tensor(value)
+    return torch.tensor(value, dtype=dtype) if isinstance(value, int | float) else value

@@ -22,6 +22,7 @@ from anyshard._devices.torch_device import WORDS, widest_word
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
 from anyshard._threads import map_threads
+from anyshard.torch._internals import write_count
 from anyshard.torch._live.placements import local_tensor
 
 # By tensor: whether it has stayed as it was from each save until the step.
@@ -140,13 +141,14 @@ class _Watch:
 
     def __init__(self, tensor: torch.Tensor, shard: torch.Tensor) -> None:
         self._tensor = weakref.ref(tensor)
-        self._mark = tensor._version, shard.data_ptr()
+        self._mark = write_count(tensor), shard.data_ptr()
         self._sum = _sum_of_bits(shard)
 
     def was_written(self) -> bool:
         tensor = self._tensor()
         return (
-            tensor is not None and (tensor._version, local_tensor(tensor).data_ptr()) != self._mark
+            tensor is not None
+            and (write_count(tensor), local_tensor(tensor).data_ptr()) != self._mark
         )
 
     def is_unchanged(self) -> torch.Tensor | bool:

@@ -1,0 +1,132 @@
+"""The arrays that one rank saves for a job's tensors, of whatever kind those are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from anyshard._devices import torch_intake
+from anyshard._devices.device import Access
+from anyshard._documents.packed import fp4_attributes, subclass_attributes
+from anyshard._documents.tags import PART
+from anyshard._dtypes import Array
+from anyshard._errors import Code, Error, blame
+from anyshard._job.ownership import RankShare
+from anyshard.torch._live import subclasses
+from anyshard.torch._live.placements import Placements
+
+_QUICK_DTYPES = (torch.float32, torch.float16)
+
+
+@dataclass
+class HeldTensor:
+    shares: list[RankShare]  # several if it is placed by regions
+    details: dict[str, Any]  # for its Shard
+    whole: str  # the name of the job's tensor, of which it may be a part
+
+
+class Holdings:
+    """Attributes:
+    by_name: by the names in the checkpoint.
+    by_shard: the DTensors whose shards are stored each by itself, since no layout joins them.
+    """
+
+    def __init__(self, placements: Placements) -> None:
+        self.by_name: dict[str, HeldTensor] = {}
+        self.by_shard: set[str] = set()
+        self._placements = placements
+
+    def add(self, name: str, tensor: Any, **details: Any) -> None:
+        with blame(tensor=name):
+            shares = self._placements.shares_of(tensor)
+            if subclasses.is_composite(shares[0].array) and shares[0].placed is None:
+                self._add_subclass(name, shares[0], details)
+            else:
+                self._add_part(name, "", shares, details, {})
+
+    def add_local(self, name: str, tensor: torch.Tensor, beside: DTensor, **details: Any) -> None:
+        """A plain tensor that belongs to this rank's shard of `beside`."""
+        shard = self._placements.shard_name(self._placements.share_of(beside))
+        self._add_part(name, shard, [self._placements.share_of(tensor)], details, {PART: shard})
+
+    def store_by_shard(self, names: list[str]) -> None:
+        """As another rank must: its shard is a subclass, though ours is too small to be one."""
+        for name in filter(self.by_name.__contains__, names):
+            held = self.by_name.pop(name)
+            shard, array = self._placements.shard_name(held.shares[0]), held.shares[0].array
+            self._add_part(
+                name, shard, [RankShare(array, array.shape, None)], held.details, {PART: shard}
+            )
+
+    def replace_with_copies(
+        self, copy: Callable[..., list[Array]], threads: int, names: Container[str]
+    ) -> dict[str, Array]:
+        chosen = {name: held for name, held in self.by_name.items() if name in names}
+        arrays = [(name, _as_numpy(s.array)) for name, held in chosen.items() for s in held.shares]
+        copies = iter(copy(arrays, threads))
+        for held in chosen.values():
+            held.shares = [RankShare(next(copies), *each[1:]) for each in held.shares]
+        return {name: held.shares[0].array for name, held in chosen.items()}
+
+    def _add_subclass(self, name: str, whole: RankShare, details: dict[str, Any]) -> None:
+        structure, shard, shape = subclasses.structure_of(whole.array), "", whole.shape
+        inner = subclasses.tensors_in(whole.array, structure)
+        shares = dict(self._cut_as_one(whole, structure, inner))
+        if len(shares) < len(inner):
+            self.by_shard.add(name)
+            shard, shape = self._placements.shard_name(whole), whole.array.shape
+            shares = {key: self._placements.share_of(each) for key, each in inner.items()}
+        for component, share in shares.items():
+            label = subclass_attributes(name, structure, shape, component, shard)
+            self._add_part(name, label[PART], [share], details, label)
+
+    def _cut_as_one(
+        self, whole: RankShare, structure: subclasses.Structure, inner: Mapping[str, Any]
+    ) -> Iterator[tuple[str, RankShare]]:
+        """The components that are shares of those that the unsharded tensor would have."""
+        for component, array in inner.items():
+            if whole.spread is None:
+                yield component, self._placements.share_of(array)
+            elif not whole.spread.steps:
+                yield component, RankShare(array, array.shape, whole.spread)
+            elif subclasses.is_in_blocks_everywhere(whole):
+                rows = len(array) * whole.shape[0] // whole.array.shape[0]
+                if share := subclasses.block_share(whole, structure, component, array, rows):
+                    yield component, share
+
+    def _add_part(
+        self,
+        whole: str,
+        suffix: str,
+        shares: list[RankShare],
+        details: dict[str, Any],
+        label: Mapping[str, Any],
+    ) -> None:
+        name = whole + suffix
+        if name in self.by_name:
+            cause = "the state has two tensors of this name"
+            raise Error(Code.INVALID_ARGUMENT, cause, tensor=name)
+        if subclasses.FP4 and getattr(shares[0].array, "dtype", None) is subclasses.FP4:
+            placed = shares[0].placed
+            label = fp4_attributes(name, (placed and placed.shape) or shares[0].shape) | dict(label)
+            shares = [each._replace(array=each.array.view(torch.uint8)) for each in shares]
+        if label:
+            details = details | {"attributes": {**details.get("attributes", {}), **label}}
+            details["aliases"] = [alias + suffix for alias in details.get("aliases", ())]
+            details |= {"slot": details["slot"] + suffix} if "slot" in details else {}
+        self.by_name[name] = HeldTensor(shares, details, whole)
+
+
+def _as_numpy(tensor: Any) -> Any:
+    """A view, for the tensors that a snapshot can then take by its quickest way."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    if is_plain and torch_intake.is_on_host(tensor) and tensor.dtype in _QUICK_DTYPES:
+        try:
+            return torch_intake.as_array(tensor, Access.READ)
+        except Error:  # The snapshot then refuses it by name.
+            pass
+    return tensor
