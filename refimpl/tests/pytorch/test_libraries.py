@@ -43,8 +43,8 @@ OTHERS = [
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", LOW_BIT + OTHERS)
 def test_optimizers(path, name, dtype, route):
-    if route == "dcp" and name.endswith(("MADGRAD", "SPAM", "Prodigy")):
-        pytest.skip("DCP's get_optimizer_state_dict does not keep all of its state")
+    if route == "dcp" and name.endswith(("MADGRAD", "SPAM")):
+        pytest.skip("DCP's get_optimizer_state_dict fails on state that is no parameter's")
 
     def make():
         return with_optimizer(mlp(64).to(dtype), made_by(name), lr=0.01)
@@ -75,7 +75,7 @@ def int8():
 
 
 def nf4():
-    from torchao.quantization import linear_nf4, to_nf4
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, to_nf4
 
     class Nf4(nn.Module):
         def __init__(self):
@@ -104,6 +104,8 @@ def bnb_int8():
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("model", [int8, nf4, int8_training, bnb_int8])
 def test_quantized_weights(path, model, route):
+    if (model, route) == (int8_training, "dcp"):
+        pytest.skip("DCP cannot save this subclass")
     kind = made_by("torchao.optim._AdamW") if model is int8_training else optim.AdamW
     check_resumes(lambda: with_optimizer(model(), kind), route, path)
 
@@ -221,15 +223,16 @@ def moments_of(state):
     return flattened(state["optimizer"].state[state["model"][1].weight]["exp_avg"])
 
 
+def copied(moments):
+    parts = moments.items() if isinstance(moments, dict) else ()
+    return {key: each.view(torch.uint8).clone() for key, each in parts}
+
+
 def low_bit(rank, path, name, rows):
     with torch.compiler.set_stance("force_eager"):
         train(first := low_bit_job(name, rows, 0), range(2))
         save_async(path, first).wait()
-        saved = (
-            {k: v.clone() for k, v in own.items()}
-            if type(own := moments_of(first)) is dict
-            else None
-        )
+        saved = copied(moments_of(first))
         parts = dict(zip(first, get_state_dict(*first.values()), strict=True))
         dcp.save(parts, checkpoint_id=path.with_name("dcp"))
         if not rank:
@@ -246,17 +249,14 @@ def low_bit(rank, path, name, rows):
 
 def low_bit_elsewhere(rank, path, name, rows):
     load(path, state := low_bit_job(name, rows, 1))
-    loaded = {key: each.clone() for key, each in moments_of(state).items()}
+    loaded = copied(moments_of(state))
     with torch.compiler.set_stance("force_eager"):
         train(state, range(1))
     return loaded
 
 
 def joined(shards):
-    return {
-        key: torch.cat([each[key].view(torch.uint8) for each in shards])
-        for key in ("codes", "scale")
-    }
+    return {key: torch.cat([each[key] for each in shards]) for key in ("codes", "scale")}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 import warnings
 
 import torch
@@ -47,6 +48,7 @@ def train(state, steps, loss=square_loss):
     """The losses, which show any difference that a state dict would hide."""
     losses = []
 
+    @torch.enable_grad()
     def closure():
         state["optimizer"].zero_grad()
         losses.append(loss(state))
@@ -91,10 +93,18 @@ def write(route, path, state):
         return anyshard.import_checkpoint(source, path)
 
 
-def check_resumes(make, route, path, loss=square_loss, *, as_pytorch_does=True):
+def carried(state):
+    try:
+        torch.save(state, file := io.BytesIO())
+    except (pickle.PicklingError, AttributeError):  # It holds a local function.
+        return copy.deepcopy(state)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def check_resumes(make, route, path, loss=square_loss):
     """A new job that has loaded must go on exactly as the one that saved.
 
-    Plain PyTorch is first shown to manage that, unless `as_pytorch_does` is False.
+    Plain PyTorch is first shown to manage that.
     """
 
     def new(seed):
@@ -107,11 +117,10 @@ def check_resumes(make, route, path, loss=square_loss, *, as_pytorch_does=True):
     train(first := new(0), range(3), loss)
     write(route, path, first)
     control = new(1)
-    for key in first if as_pytorch_does else ():
-        control[key].load_state_dict(copy.deepcopy(first[key].state_dict()))
+    for key in first:
+        control[key].load_state_dict(carried(first[key].state_dict()))
     expected = future(first)
-    if as_pytorch_does:
-        assert_equal(future(control), expected, "plain PyTorch")
+    assert_equal(future(control), expected, "plain PyTorch")
     load(path, second := new(1))
     assert_equal(future(second), expected)
     return second

@@ -25,6 +25,7 @@ from anyshard._formats.importing.inventory import (
 from anyshard._layout.integers import Shape
 
 _MEMBERS = ("params", "param_names")
+_MOST_OTHER_BYTES = 2**20  # They go into the manifest.
 
 
 @dataclass
@@ -36,6 +37,7 @@ class OptimizerState:
     state: dict[str, dict[Any, Any]]
     route: Route
     is_flat: bool
+    others: dict[Any, Any]  # the entries of `state` that belong to no parameter
 
     @property
     def keyed_by(self) -> str:
@@ -83,12 +85,11 @@ class OptimizerState:
         for key, setting in (item for group in self.groups for item in group.items()):
             if isinstance(setting, StoredTensor):
                 attributes[f"{tags.SETTING_DTYPE}{key}"] = setting.dtype.name
+        if self.others:
+            attributes[tags.OTHER_STATE] = _inline(self.others)
         scalars: dict[str, dict[str, Any]] = {}
         for key, entries in self.state.items():
             parameter = names.get(key, key)
-            if self.keyed_by == "numbers" and not key.isdecimal():
-                attributes.setdefault(tags.OTHER_STATE, {})[key] = _inline(entries)
-                continue
             if isinstance(entries.get("step"), StoredTensor):
                 attributes[tags.STEP_DTYPE] = entries["step"].dtype.name
             step = {"step": as_step(entries.pop("step"))} if "step" in entries else {}
@@ -137,19 +138,33 @@ def take_optimizers(tree: Any, route: Route = ()) -> Iterator[OptimizerState]:
             isinstance(groups, list)
             and isinstance(state, dict)
             and all(isinstance(group, dict) and _are_keys(group.get("params")) for group in groups)
-            and all(isinstance(entries, dict) for entries in state.values())
             and len(set(map(str, state))) == len(state)
+            and (others := _of_no_parameter(groups, state)) is not None
         ):
+            state = {key: held for key, held in state.items() if key not in others}
             del tree["param_groups"]
             tree.pop("state", None)
             path, by_text = tuple(key for _, key in route), {str(k): v for k, v in state.items()}
-            yield OptimizerState(path, groups, by_text, route, is_flat)
+            yield OptimizerState(path, groups, by_text, route, is_flat, others)
     for key, child in children(tree):
         found = list(take_optimizers(child, (*route, (kind_of(tree), key))))
         is_emptied = all(isinstance(held, dict) and not held for _, held in children(child))
         if found and isinstance(tree, dict) and is_emptied:
             del tree[key]
         yield from found
+
+
+def _of_no_parameter(groups: list[dict[Any, Any]], state: dict[Any, Any]) -> dict[Any, Any] | None:
+    """None if `state` is not an optimizer's that can be kept by parameter."""
+    keys = {str(key) for group in groups for key in group["params"]}
+    is_numbered = bool(keys) and all(map(str.isdecimal, keys))
+    others = {
+        key: held
+        for key, held in state.items()
+        if not isinstance(held, dict) or (is_numbered and not str(key).isdecimal())
+    }
+    nbytes = sum(stored.nbytes for _, stored in tensors_in(others))
+    return others if keys.isdisjoint(map(str, others)) and nbytes <= _MOST_OTHER_BYTES else None
 
 
 def _inline(tree: Any) -> Any:

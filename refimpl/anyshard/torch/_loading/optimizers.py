@@ -11,6 +11,7 @@ import torch
 
 from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer, ParameterGroup, TensorInfo
+from anyshard._documents.routes import is_route
 from anyshard._documents.values import same
 from anyshard._job.load_plan import ABSENT, LoadPlan
 from anyshard._job.saved_trees import origin_of
@@ -36,14 +37,15 @@ def saved_name_of(live: LiveOptimizer, plan: LoadPlan, *, alone: bool) -> str | 
     """None if there is no such optimizer, or if it is to be loaded as any other object."""
     saved, wanted = plan.saved, plan.names.renamed(live.name)
     known = {*saved.optimizers, *(name for name, _ in saved.slots if name)}
-    is_usual = all(each.is_by_parameter for each in live.steppers)
-    value = None if wanted in known else saved.values.get(wanted)
-    if isinstance(value, dict) and ("param_groups" in value or not is_usual):
-        return None
     name = wanted if wanted in known else next(iter(known)) if alone and len(known) == 1 else None
-    origin = origin_of(saved.optimizers.get(name or "", Optimizer()))
-    is_inside = len(origin.get("route", ())) > 1
-    return None if is_inside and not is_usual else name
+    route = origin_of(saved.optimizers.get(name or "", Optimizer())).get("route")
+    keys = [key for _, key in route] if route and is_route(route) else [name]
+    if keys == [wanted]:
+        return name
+    value = saved.values.get(wanted)
+    if all(each.is_by_parameter for each in live.steppers):
+        return None if isinstance(value, dict) and "param_groups" in value else name
+    return None if value is not None or keys[0] == wanted else name
 
 
 class OptimizerTargets:
