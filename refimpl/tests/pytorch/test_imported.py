@@ -123,7 +123,7 @@ def for_dcp(state):
 def test_a_run_that_dcp_saved_goes_on_bit_for_bit(tmp_path):
     advanced(first := job(0))
     progress = {"step": 3, "best": torch.ones(1)}
-    dcp.save(for_dcp(first) | {"progress": progress}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.save(for_dcp(first) | {"progress": progress}, checkpoint_id=tmp_path / "dcp")
     anyshard.import_checkpoint(tmp_path / "dcp", tmp_path / "imported")
     load(
         tmp_path / "imported", second := job(1) | {"progress": {"step": 0, "best": torch.zeros(1)}}
@@ -138,7 +138,7 @@ def test_dcp_resumes_a_model_and_optimizer_that_were_exported(tmp_path):
     anyshard.export(tmp_path / "ours", tmp_path / "dcp", to="dcp")
     second = job(1)
     state = {key: for_dcp(second)[key] for key in ("model", "optim")}
-    dcp.load(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.load(state, checkpoint_id=tmp_path / "dcp")
     parts = second["model"], second["optim"]
     set_state_dict(*parts, model_state_dict=state["model"], optim_state_dict=state["optim"])
     assert_equal(state_by_name(*parts), state_by_name(first["model"], first["optim"]))
@@ -181,12 +181,12 @@ class AppState:
 def test_a_wrapper_around_get_state_dict_resumes_from_dcp_and_dcp_from_us(path, tmp_path, flat):
     first, second, third = (AppState(seed, flat) for seed in range(3))
     take_steps(*first.parts)
-    dcp.save({"app": first}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.save({"app": first}, checkpoint_id=tmp_path / "dcp")
     anyshard.import_checkpoint(tmp_path / "dcp", path)
     assert load(path, {"app": second}).unused == ()
     keys = {"model_key": "app.model", "optimizer_key": "app.optim"}
     anyshard.export(path, tmp_path / "back", to="dcp", **keys)
-    dcp.load({"app": third}, checkpoint_id=tmp_path / "back", no_dist=True)
+    dcp.load({"app": third}, checkpoint_id=tmp_path / "back")
     for each in (second, third):
         assert_equal(state_by_name(*each.parts), state_by_name(*first.parts))
 

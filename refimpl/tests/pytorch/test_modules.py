@@ -131,7 +131,7 @@ def test_extra_state_is_exported_as_pytorch_has_it_and_needs_a_place(path, tmp_p
     anyshard.export(path, tmp_path / "dcp", to="dcp")
     blank = torch.utils._pytree.tree_map(lambda each: each * 0, extra)
     state = {"model": nn.Sequential(WithExtra(blank)).state_dict()}
-    dcp.load(state, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.load(state, checkpoint_id=tmp_path / "dcp")
     assert_equal(state["model"], first.state_dict())
     if isinstance(extra, torch.Tensor):
         anyshard.export(path, file := tmp_path / "out.safetensors", to="safetensors")

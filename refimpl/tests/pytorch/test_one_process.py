@@ -29,9 +29,10 @@ OPTIMIZERS = {
     "Adafactor": optim.Adafactor,
     "NAdam": optim.NAdam,
     "ASGD": optim.ASGD,
-    "Muon": lambda ps: optim.Muon([p for p in ps if p.ndim == 2]),
     "LBFGS": partial(optim.LBFGS, max_iter=2),
 }
+if hasattr(optim, "Muon"):
+    OPTIMIZERS["Muon"] = lambda ps: optim.Muon([p for p in ps if p.ndim == 2])
 
 
 def job(make_optimizer=optim.AdamW, seed=0, dtype=torch.float32):

@@ -19,7 +19,15 @@ from torch.nn.parallel import DistributedDataParallel
 import anyshard
 from anyshard.torch import PerRank, load, save
 from support.helpers import record_reads, refused
-from support.torch_ranks import assert_equal, layers, on_ranks, state_by_name, take_steps, whole
+from support.torch_ranks import (
+    assert_equal,
+    layers,
+    needs_torch,
+    on_ranks,
+    state_by_name,
+    take_steps,
+    whole,
+)
 
 
 def grid():
@@ -37,9 +45,14 @@ def any_placements(rank, path):
         (mesh, (_StridedShard(0, split_factor=2), Shard(0))),
         (mesh["tp"], [Shard(1)]),
         (mesh["dp"], [Shard(0)]),
-        (mesh["dp"], [_StridedShard(0, split_factor=7)]),
         (DeviceMesh("cpu", [[0, 2], [1, 3]]), [Shard(1), Shard(0)]),
     ]
+    uneven = mesh["dp"], [_StridedShard(0, split_factor=7)]
+    if len(distribute_tensor(expected, *uneven, src_data_rank=None).to_local()) in (0, 7):
+        places.append(uneven)
+    else:
+        with refused("invalid_argument", "'u'", "uneven sections"):
+            save(path, {"u": distribute_tensor(expected, *uneven, src_data_rank=None)})
 
     def spread(tensor, order):
         return {
@@ -71,6 +84,7 @@ def any_placements(rank, path):
     assert own.to_local().tolist() == (expected.tolist() if rank < 2 else [])
 
 
+@needs_torch("2.7")
 def test_any_placements_save_and_load_into_any_other(path):
     on_ranks(4, any_placements, path)
     layouts = [str(info.layout) for info in anyshard.open(path).tensors.values()]
@@ -115,6 +129,7 @@ def every_style(rank, folder):
         assert_equal(gathered(state), expected, f"style {number}")
 
 
+@needs_torch("2.9")
 def test_a_run_moves_through_every_style_of_parallelism(tmp_path):
     on_ranks(4, every_style, tmp_path)
     assert anyshard.open(tmp_path / "6").optimizers["optimizer"].state["0.bias"] == {"step": 7}
@@ -319,5 +334,6 @@ def fsdp_details(rank, folder):
     assert state["optimizer"].state[empty[0].weight]["rows"].placements == (Replicate(),)
 
 
+@needs_torch("2.9")
 def test_fsdp_in_its_other_states(tmp_path):
     on_ranks(2, fsdp_details, tmp_path)

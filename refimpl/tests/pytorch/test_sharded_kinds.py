@@ -15,7 +15,7 @@ from anyshard.torch import _internals, load, save, save_async
 from support.helpers import refused
 from support.resuming import Holder, flattened
 from support.subclasses import Packed
-from support.torch_ranks import assert_equal, layers, on_ranks, take_steps
+from support.torch_ranks import assert_equal, layers, needs_torch, on_ranks, take_steps
 
 EXPERTS = torch.arange(24.0).view(6, 4)
 
@@ -93,6 +93,7 @@ def fsdp1(rank, path, is_saving):
         return dict(job.model.state_dict()), moments
 
 
+@needs_torch("2.9")
 def test_fsdp1s_sharded_tensors_resume_on_more_ranks_than_they_have_rows_for(path):
     saved, _ = on_ranks(2, fsdp1, path, True)
     assert_equal(on_ranks(4, fsdp1, path, False)[0], saved)

@@ -11,7 +11,7 @@ from anyshard.torch import load, save
 from support.helpers import refused
 from support.resuming import ROUTES, Holder, check_resumes, flattened, mlp, write
 from support.subclasses import Momentum8, Packed
-from support.torch_ranks import assert_equal
+from support.torch_ranks import assert_equal, needs_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -60,10 +60,7 @@ def fp4(start):
     )
 
 
-needs_fp4 = pytest.mark.skipif(not hasattr(torch, "float4_e2m1fn_x2"), reason="torch is too old")
-
-
-@needs_fp4
+@needs_torch("2.8")
 @pytest.mark.parametrize("route", ROUTES)
 def test_fp4_is_stored_as_labelled_bytes(path, route):
     write(route, path, {"model": {"w": fp4(0)}, "object": Holder([fp4(1)])})
@@ -75,13 +72,13 @@ def test_fp4_is_stored_as_labelled_bytes(path, route):
         load(path, {"model": {"w": torch.zeros(2, 8)}}, cast=True)
 
 
-@needs_fp4
+@needs_torch("2.10")
 def test_fp4_goes_through_safetensors_and_dcp(path, tmp_path):
     save_file({"w": fp4(0)}, tmp_path / "in.safetensors")
     anyshard.import_checkpoint(tmp_path / "in.safetensors", path)
     anyshard.export(path, tmp_path / "out.safetensors", to="safetensors")
     anyshard.export(path, tmp_path / "dcp", to="dcp")
-    dcp.load(state := {"model": {"w": fp4(9)}}, checkpoint_id=tmp_path / "dcp", no_dist=True)
+    dcp.load(state := {"model": {"w": fp4(9)}}, checkpoint_id=tmp_path / "dcp")
     assert_equal([load_file(tmp_path / "out.safetensors"), state["model"]], [{"w": fp4(0)}] * 2)
     save(path, {"w": torch.zeros(2, 8, dtype=torch.uint8)}, overwrite=True)
     with refused("mismatch", "is FP4"):

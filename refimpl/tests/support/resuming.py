@@ -89,7 +89,7 @@ def write(route, path, state):
         else:
             if isinstance(state.get("optimizer"), torch.optim.Optimizer):
                 dicts["optimizer"] = get_optimizer_state_dict(state["model"], state["optimizer"])
-            dcp.save(dicts, checkpoint_id=source, no_dist=True)
+            dcp.save(dicts, checkpoint_id=source)
         return anyshard.import_checkpoint(source, path)
 
 

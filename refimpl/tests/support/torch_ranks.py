@@ -24,6 +24,11 @@ _PRELOADED = [
 ]
 
 
+def needs_torch(version):
+    """For what PyTorch itself cannot do, or not on the CPU, before this version."""
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
+
+
 def on_ranks(size, function, *arguments, dead=(), tcp=False, backend="gloo"):
     """Call `function(rank, *arguments)` on each rank, and return the results.
 
@@ -90,14 +95,17 @@ def whole(tensor):
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
 
 
+def bits(tensor):
+    is_fp4 = "float4" in str(tensor.dtype)  # Older versions cannot copy it.
+    return whole(tensor.view(torch.uint8) if is_fp4 else tensor).cpu().reshape(-1).view(torch.uint8)
+
+
 def assert_equal(actual, expected, where="the state"):
     """Trees with the same types, and tensors with the same bits."""
     if isinstance(expected, torch.Tensor):
         assert isinstance(actual, torch.Tensor), where
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), where
-        first, second = (
-            whole(each).cpu().reshape(-1).view(torch.uint8) for each in (actual, expected)
-        )
+        first, second = (bits(each) for each in (actual, expected))
         assert torch.equal(first, second), f"{where}: {actual} is not {expected}"
         return
     assert type(actual) is type(expected), f"{where}: {actual!r} is not {expected!r}"

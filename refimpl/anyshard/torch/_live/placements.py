@@ -64,6 +64,9 @@ class Placements:
         key = tensor.device_mesh, tensor.placements
         if (spread := self._spreads.get(key)) is None:
             spread = self._spreads[key] = self._spread(*key)
+        for step in spread.steps:
+            if step.sections != 1:
+                _check_sections(tensor, step, dict(spread.axes)[step.axes[0]])
         return RankShare(local_tensor(tensor), tensor.shape, spread)
 
     def _spread(self, mesh: DeviceMesh, placements: Sequence[Placement]) -> Spread:
@@ -116,6 +119,15 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     shard = tensor.to_local()
     return shard.wait() if hasattr(shard, "wait") else shard  # A collective may still be writing.
+
+
+def _check_sections(tensor: DTensor, step: Split, cuts: int) -> None:
+    assert isinstance(step.sections, int)
+    strided = next(each for each in tensor.placements if _internals.split_factor(each))
+    is_even = not tensor.shape[step.dim] % (step.sections * cuts)
+    if not is_even and not _internals.strides_by_sections(type(strided)):
+        cause = f"torch {torch.__version__} cuts the uneven sections of {strided!r} its own way"
+        raise Error(Code.INVALID_ARGUMENT, f"{cause}; redistribute() it first")
 
 
 def _axis_names(mesh: DeviceMesh) -> list[str]:
