@@ -1,5 +1,6 @@
 """The ranks' shared save, load and manager, under an adapter for NumPy whose ranks are threads."""
 
+import json
 import subprocess
 import sys
 import threading
@@ -13,6 +14,7 @@ import anyshard
 from anyshard._errors import Hint
 from anyshard._job import collective_load, collective_manager, collective_save
 from anyshard._job.framework import Described
+from anyshard._job.ownership import Layouts, RankShare, Spread, find_replica_sets
 from anyshard._job.team import Membership, StoreLost, Team
 from support.helpers import arange, assert_same, chunk
 
@@ -151,6 +153,34 @@ def test_an_absent_rank_and_a_lost_store_are_named(path):
     for error in on_threads(3, save(path), broken):
         assert (error.code, "it hung up" in error.cause) == ("missing_rank", True)
     assert not path.exists()
+
+
+def test_only_one_rank_asks_who_is_absent():
+    class Counting(DictStore):
+        asked = 0
+
+        def has(self, keys):
+            self.asked += len(keys) == 1 and keys[0].endswith("/1/0/11")
+            return super().has(keys)
+
+    def meet(framework, rank):
+        team = Team("save", framework.membership, 3)
+        return None if rank == 11 else team.barrier("arrive")
+
+    *errors, _ = on_threads(12, meet, store := Counting())
+    assert all("rank 11 did not arrive" in error.cause for error in errors)
+    assert store.asked == 1
+
+
+def test_what_ranks_say_of_their_meshes_grows_as_the_job_does():
+    def claimed(size):
+        stages = [tuple(range(start, start + size // 2)) for start in (0, size // 2)]
+        shares = [{str(n): RankShare(None, (9,), Spread(stages[n], (), ()))} for n in (0, 1)]
+        claims = [Layouts(size, rank).claims(shares[2 * rank // size]) for rank in range(size)]
+        assert find_replica_sets(claims) == [((stages[n],), [str(n)]) for n in (0, 1)]
+        return len(json.dumps(claims))
+
+    assert claimed(1000) < 11 * claimed(100)
 
 
 def test_an_unknown_option_is_a_type_error(path):
