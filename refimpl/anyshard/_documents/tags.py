@@ -6,6 +6,7 @@ The names say "torch" because checkpoints have them so. Any framework's adapter 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from anyshard._documents.catalog import Catalog
@@ -18,8 +19,9 @@ TENSOR, STORED_TENSOR, DTYPE, DEVICE = "tensor", "stored tensor", "dtype", "devi
 LAZY = "lazy"  # a parameter that has no shape yet
 
 # Kinds that take their class from the job. A saved class name is only compared, never looked up.
-ENUM, OBJECT, STATEFUL, CODE = "enum", "object", "stateful", "code"
+ENUM, OBJECT, STATEFUL, CODE, PARTIAL = "enum", "object", "stateful", "code", "partial"
 PATH, BYTES_IO = "path", "BytesIO"
+PAIRS = "pairs"  # a dict whose keys are enums or paths
 
 MODEL = "model"  # The one key of a state that does not prefix the names below it.
 MASTER_SLOT = "fp32_master"
@@ -30,6 +32,7 @@ CLASS_KEY = "__class__"  # in the dict that an import makes of a pickled object
 KEY_ATTRIBUTE = f"{TAG}.key"  # the key of the state that it came from
 PER_RANK_ATTRIBUTE = f"{TAG}.per_rank"  # on a buffer: each rank's is among its values
 ROUTE = f"{TAG}.route"  # the containers that it was taken out of: see `routes`
+MEMBERS = f"{TAG}.members"  # on a container's first: the routes of the values in it, by name
 ROOT = f"{TAG}.root"  # on an imported model's: the keys that its name has lost
 PART = f"{TAG}.part"  # the end of its name, if it is only a part of the job's tensor
 FORM = f"{TAG}.form"  # its strides, device and sharding, where a load could not guess them
@@ -53,6 +56,13 @@ def tagged(kind: str, content: Any) -> dict[str, Any]:
 def tag_of(value: Any) -> tuple[Any, Any] | None:
     """Its kind and its content, if it is tagged."""
     return (value[TAG], value.get("value")) if isinstance(value, dict) and TAG in value else None
+
+
+def without_hints(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Less those that only help a load to put things back. They are no part of the content."""
+    hints = [ROUTE, MEMBERS, ROOT, FORM, UNSAVED, ORIGIN, *([STEP_DTYPE] * (ORIGIN in attributes))]
+    kept = (key for key in attributes if key not in hints and not key.startswith(SETTING_DTYPE))
+    return {key: attributes[key] for key in kept}
 
 
 def model_extra_state(catalog: Catalog) -> list[str]:

@@ -8,11 +8,12 @@ from functools import partial, reduce
 from operator import or_
 from typing import Any
 
+from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.tags import MODEL, model_extra_state
 from anyshard._errors import Code, Error
 from anyshard._job.collective_save import saver
 from anyshard._job.framework import AnyTeam, Framework, Options
-from anyshard._job.job_names import JobNames, keys_of
+from anyshard._job.job_names import JobNames, keys_of, whole_name
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
 from anyshard._read.fill import fill
@@ -53,6 +54,7 @@ def load_from(
         partial(loader.rank_values, team.rank, team.size, options.get("policy")),
         options.get("cast") or False,
         strict,
+        needs_all=strict and not is_partial and team.size == 1,
     )
     matching = _match(team, plan, framework.plan_load(team, state, plan))
     loader.check_twins(matching)
@@ -80,8 +82,17 @@ def load_from(
 
 def unclaimed(team: Team, plan: LoadPlan) -> set[str]:
     """The saved tensors that no rank has a place for so far. All ranks must call this."""
-    names, used = list(plan.saved.tensors), plan.used()
-    return set(names) - _on_any_rank(team, [(names, used)])[0][0]
+    tensors = _by_whole_name(plan)
+    (used,), _ = _on_any_rank(team, [(tensors, plan.used())])
+    return {info.name for name, info in tensors.items() if name not in used}
+
+
+def _by_whole_name(plan: LoadPlan) -> dict[str, TensorInfo]:
+    """Each with its first part, since one that is stored by shard has parts for every rank."""
+    tensors: dict[str, TensorInfo] = {}
+    for info in plan.saved.tensors.values():
+        tensors.setdefault(whole_name(info), info)
+    return tensors
 
 
 def _check_one_save(opened: list[Any]) -> None:
@@ -103,7 +114,7 @@ def _match(team: Team, plan: LoadPlan, shards: State) -> Matching:
 
 def _unused(team: Team, plan: LoadPlan) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """What no rank has a place for; and of that, what belongs to the entries that were given."""
-    tensors, values, keys = plan.saved.tensors, list(plan.saved.values), set(plan.keys)
+    tensors, values, keys = _by_whole_name(plan), list(plan.saved.values), set(plan.keys)
     asked = {
         name
         for name, info in tensors.items()

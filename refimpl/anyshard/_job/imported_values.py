@@ -10,13 +10,16 @@ import re
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
 from enum import Enum
+from functools import partial
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from anyshard import _dtypes
 from anyshard._documents import tags
 from anyshard._documents.tags import CLASS_KEY, STORED_TENSOR, TreePath, tag_of, tagged
 from anyshard._job.load_plan import ABSENT
-from anyshard._state.trees import code_name, fields_of
+from anyshard._job.rebuilding import is_example
+from anyshard._state.trees import code_name, fields_of, parts_of
 
 
 class Retagger(NamedTuple):
@@ -34,18 +37,17 @@ class Retagger(NamedTuple):
     unknown: Callable[[TreePath, str], None] | None
 
     def retagged(self, saved: Any, live: Any, path: TreePath = ()) -> Any:
-        if tag_of(saved):
-            return saved
-        if self.is_array(live):
+        tag = tag_of(saved)
+        if self.is_array(live) and (tag is None or tag[0] == STORED_TENSOR):
             name = self.stored(path)
             return saved if name is None else tagged(STORED_TENSOR, name)
-        if isinstance(saved, dict) and isinstance(saved.get(CLASS_KEY), str):
+        if tag:
+            return saved
+        if self.is_imported and isinstance(saved, str):
+            return self._named(saved, live)
+        if self.is_imported and _is_pickled(saved):
             return self._object(saved, live, path)
-        if self.is_imported and isinstance(saved, str) and _is_dtype(live):
-            return tagged(tags.DTYPE, saved.removeprefix("torch."))
-        if self.is_imported and isinstance(saved, str) and code_name(live) is not None:
-            return tagged(tags.CODE, saved.rpartition(".")[2])
-        if isinstance(live, set | frozenset) and isinstance(saved, list) and self.is_imported:
+        if self.is_imported and isinstance(live, set | frozenset) and isinstance(saved, list):
             return tagged("set" if isinstance(live, set) else "frozenset", saved)
         if isinstance(live, list | tuple):
             return self._sequence(saved, live, path)
@@ -55,10 +57,18 @@ class Retagger(NamedTuple):
             return self._sequence(saved, (), path)
         return saved
 
+    def _named(self, text: str, live: Any) -> Any:
+        """An import keeps only the dotted name of a dtype, a function or a class."""
+        module, _, name = text.rpartition(".")
+        is_wanted = _is_dtype(live) or (live is None and self.unknown is not None)
+        if module == "torch" and name in _dtypes.NAMES and is_wanted:
+            return tagged(tags.DTYPE, name)
+        return tagged(tags.CODE, name) if module and code_name(live) is not None else text
+
     def _mapping(self, saved: Any, live: Mapping[Any, Any], path: TreePath) -> Any:
         items = {} if saved is ABSENT else dict(saved)
-        if live and all(type(key) is int for key in live) and all(map(_is_number, items)):
-            items = {int(key): each for key, each in items.items()}
+        if self.is_imported and live:
+            items = _with_keys_like(items, live)
         for key in {**items, **live}:
             found = self.retagged(items.get(key, ABSENT), live.get(key), (*path, key))
             if found is not ABSENT:
@@ -68,10 +78,11 @@ class Retagger(NamedTuple):
         if saved is ABSENT and not path and all(map(_is_hollow, items.values())):
             return ABSENT
         kinds = (kind.__name__ for kind in (Counter, OrderedDict) if isinstance(live, kind))
-        return tagged(kind, items) if (kind := next(kinds, None)) else items
+        return tagged(kind, items) if self.is_imported and (kind := next(kinds, None)) else items
 
     def _sequence(self, saved: Any, live: list[Any] | tuple[Any, ...], path: TreePath) -> Any:
-        if isinstance(saved, dict) and live and {*map(str, saved)} <= {*map(str, range(len(live)))}:
+        is_spread = self.is_imported and isinstance(saved, dict) and live
+        if is_spread and {*map(str, saved)} <= {*map(str, range(len(live)))}:
             members = [saved.get(at, saved.get(str(at), ABSENT)) for at in range(len(live))]
         elif isinstance(saved, list | tuple):
             rest = live[len(saved) :]
@@ -80,8 +91,7 @@ class Retagger(NamedTuple):
             members = [ABSENT] * len(live)
         else:
             return saved
-        is_example = live and (isinstance(live[-1], Enum) or fields_of(live[-1]) is not None)
-        beyond = live[-1] if is_example else None
+        beyond = live[-1] if live and is_example(live[-1]) else None
         members = [
             self.retagged(each, live[at] if at < len(live) else beyond, (*path, at))
             for at, each in enumerate(members)
@@ -106,10 +116,12 @@ class Retagger(NamedTuple):
                 return tagged(tags.BYTES_IO, [data, position])
             case "torch", "device", [*parts], _:
                 return tagged(tags.DEVICE, ":".join(map(str, parts)))
-            case "collections", "deque", [*given], _:
-                first, most, *_ = (*given, None, None)
+            case "collections", "deque", [] | [list() | tuple(), *_], _:
+                first, most = [*args, None, None][:2]
                 members = [*(first or ()), *saved.get("items", ())]
                 return tagged("deque", [self._sequence(members, (), path), most])
+            case "functools", "partial", _, (_, tuple(), dict(), *_) if isinstance(live, partial):
+                return tagged(tags.PARTIAL, self._sequence([*state[:3]], parts_of(live), path))
             case _ if code_name(live) is not None:
                 return tagged(tags.CODE, None)
             case "builtins", "getattr", [_, str(member)], _ if isinstance(live, Enum):
@@ -130,6 +142,28 @@ class Retagger(NamedTuple):
         if self.unknown is not None:
             self.unknown(path, saved[CLASS_KEY])
         return saved
+
+
+def _is_pickled(saved: Any) -> bool:
+    """Whether it is the dict that an import makes of an object."""
+    kinds = {CLASS_KEY: str, "args": tuple, "state": object, "items": list, "entries": dict}
+    return (
+        isinstance(saved, dict)
+        and CLASS_KEY in saved
+        and all(key in kinds and isinstance(each, kinds[key]) for key, each in saved.items())
+    )
+
+
+def _with_keys_like(items: dict[Any, Any], live: Mapping[Any, Any]) -> dict[Any, Any]:
+    """DCP makes text of every key, and an import of a key that is an object."""
+    if all(type(key) is int for key in live) and all(map(_is_number, items)):
+        return {int(key): each for key, each in items.items()}
+    spelled: dict[Any, Enum] = {}
+    for kind in {type(key) for key in live if isinstance(key, Enum)}:
+        name = f"{kind.__module__}.{kind.__qualname__}"
+        spelled |= {repr({CLASS_KEY: name, "args": (each.value,)}): each for each in kind}
+        spelled |= {str(each): each for each in kind}
+    return {spelled.get(key, key): each for key, each in items.items()}
 
 
 def _is_hollow(tree: Any) -> bool:

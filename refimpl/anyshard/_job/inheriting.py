@@ -9,6 +9,7 @@ import numpy as np
 
 from anyshard._devices import intake
 from anyshard._errors import Code, Error, log
+from anyshard._job.job_names import whole_name
 from anyshard._job.team import Team
 from anyshard._layout.view import View
 from anyshard._read import checkpoint
@@ -29,6 +30,11 @@ def inherited_names(
     shards = {name: shard for name, shard in state.items() if isinstance(shard, Shard)}
     if names is not None:
         own = dict.fromkeys(names, True)
+        for info in saved.tensors.values():  # A tensor that is stored in parts stands for them.
+            if info.name != whole_name(info) and whole_name(info) in own:
+                own[info.name] = True
+        for name in {whole_name(info) for info in saved.tensors.values()} - saved.tensors.keys():
+            own.pop(name, None)
         for name in own.keys() & shards.keys():
             if not _is_alike(saved, name, shards[name]):
                 cause = "the base does not have it with this shape, dtype and ties"

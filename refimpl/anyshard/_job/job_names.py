@@ -6,10 +6,11 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from operator import itemgetter
 from typing import NamedTuple
 
 from anyshard._documents.catalog import Catalog, TensorInfo
-from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL, PART, ROOT
+from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL, PART, ROOT, ROUTE
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._state.names import Rename, SavedNames
 
@@ -30,6 +31,10 @@ class SavedTensor(NamedTuple):
 def part_suffix(info: TensorInfo) -> str:
     suffix = info.attributes.get(PART)
     return suffix if isinstance(suffix, str) and info.name.endswith(suffix) else ""
+
+
+def whole_name(info: TensorInfo) -> str:
+    return info.name.removesuffix(part_suffix(info)) if PART in info.attributes else info.name
 
 
 def without_wrappers(name: str) -> str:
@@ -92,13 +97,14 @@ class JobNames(SavedNames):
 
     def drop_prefix(self, raw: str, clean: str) -> None:
         """The job has a wrapper whose prefix an imported checkpoint may have kept."""
-        for tail, saved_name in list(self._starting_with(raw)):
+        for tail, saved_name, _ in list(self._starting_with(raw)):
             self._respell(saved_name, clean + tail)
         del self._by_job_name
 
     def tensor(self, name: str) -> SavedTensor | None:
         """By a name in the job."""
-        return self.stored(self.renamed(name))
+        name = self.renamed(name)
+        return self.stored(name) or self.stored(self._in_pickled_objects.get(name, ""))
 
     def stored(self, saved_name: str) -> SavedTensor | None:
         if (info := self.catalog.find(saved_name)) is not None:
@@ -108,7 +114,7 @@ class JobNames(SavedNames):
     def under(self, name: str) -> Iterator[tuple[str, SavedTensor]]:
         """The tensors below a name in the job, each with the rest of its name."""
         prefix = "" if name == MODEL else f"{super().renamed(name)}."
-        for tail, saved_name in self._starting_with(prefix):
+        for tail, saved_name, _ in sorted(self._starting_with(prefix), key=itemgetter(2)):
             saved = self.stored(saved_name)
             assert saved is not None
             if prefix or (saved.info.role in WEIGHT_ROLES and MODEL in keys_of(saved.info)):
@@ -118,17 +124,24 @@ class JobNames(SavedNames):
         if self.stored(job_name) is None:
             self._saved_as.setdefault(job_name, saved_name)
 
-    def _starting_with(self, prefix: str) -> Iterator[tuple[str, str]]:
+    def _starting_with(self, prefix: str) -> Iterator[tuple[str, str, int]]:
         pairs = self._by_job_name
         for at in range(bisect_left(pairs, (prefix,)), len(pairs)):
             if not pairs[at][0].startswith(prefix):
                 return
-            yield pairs[at][0].removeprefix(prefix), pairs[at][1]
+            yield pairs[at][0].removeprefix(prefix), *pairs[at][1:]
 
     @cached_property
-    def _by_job_name(self) -> list[tuple[str, str]]:
+    def _in_pickled_objects(self) -> dict[str, str]:
+        """An import has an object's attributes below the key `state`."""
+        imported = (i for i in self.catalog.tensors.values() if KEY_ATTRIBUTE not in i.attributes)
+        return {i.name.replace(".state.", "."): i.name for i in imported if ROUTE in i.attributes}
+
+    @cached_property
+    def _by_job_name(self) -> list[tuple[str, str, int]]:
+        """With each saved name and its place in the checkpoint, since a job may zip a dict."""
         whole = (info for info in self.catalog.tensors.values() if not part_suffix(info))
         names = [name for i in whole if i.parameter is None for name in (i.name, *i.aliases)]
         names += [name for name, saved in self._parted.items() if saved.info.parameter is None]
         in_the_job = {saved: job for job, saved in self._saved_as.items()}
-        return sorted((in_the_job.get(name, name), name) for name in names)
+        return sorted((in_the_job.get(name, name), name, at) for at, name in enumerate(names))

@@ -7,11 +7,13 @@ from functools import cache
 from typing import Any
 
 from anyshard._documents.catalog import TensorInfo
+from anyshard._documents.tags import CLASS_KEY
 from anyshard._errors import Code, Error
-from anyshard._job.job_names import JobNames
+from anyshard._job.job_names import JobNames, whole_name
 from anyshard._state.matching import mismatch
 
 ABSENT: Any = object()
+FRESH: Any = object()  # The load's policy leaves this rank's value as the job made it.
 
 
 class LoadPlan:
@@ -20,6 +22,7 @@ class LoadPlan:
     Attributes:
         saved: what the checkpoint holds, and `names`: the same, by the job's names.
         cast, strict: the load's options.
+        needs_all: whether a tensor that this rank has no place for is sure to fail the load.
         rank_values: gives this rank's, or None if the job starts them afresh.
         keys, optimizers: the state's keys, and the saved optimizers that it asks for. Whatever
             was saved under these must not go unused.
@@ -40,9 +43,10 @@ class LoadPlan:
         rank_values: Callable[[], Mapping[str, Any] | None],
         cast: Any,
         strict: bool,
+        needs_all: bool,
     ) -> None:
         self.saved, self.names = names.catalog, names
-        self.cast, self.strict = cast, strict
+        self.cast, self.strict, self.needs_all = cast, strict, needs_all
         self.rank_values = cache(rank_values)
         self.keys: list[str] = []
         self.optimizers: set[str | None] = set()
@@ -61,6 +65,18 @@ class LoadPlan:
         self.values_read.add(saved_name := self.names.renamed(name))
         return value_named(self.saved.values, saved_name)
 
+    def value_of_any_kind(self, name: str) -> Any:
+        """As `value`, for one that is saved for each rank if theirs differ. Or else FRESH."""
+        if (value := self.value(name)) is not ABSENT or not self.saved.value_ranks:
+            return value
+        try:
+            own = self.rank_values()
+        except Error as error:
+            if self.strict or error.code != Code.RESIZE_REFUSED:
+                raise
+            return ABSENT
+        return FRESH if own is None else own.get(self.names.renamed(name), ABSENT)
+
     def add(self, name: str, tensor: Any, source: TensorInfo) -> None:
         if self.tensors.setdefault(name, tensor) is not tensor:
             cause = "the state has two tensors of this name"
@@ -68,8 +84,8 @@ class LoadPlan:
         self.sources[name] = source
 
     def used(self) -> set[str]:
-        """The saved tensors that this rank has a use for."""
-        return {info.name for info in self.sources.values()} | self.passed_over
+        """The saved tensors that this rank has a use for. A part stands for its whole."""
+        return {whole_name(info) for info in self.sources.values()} | self.passed_over
 
     def refuse(self, cause: str, tensor: str | None = None) -> None:
         self.problems.append(mismatch(cause, tensor))
@@ -79,5 +95,7 @@ def value_named(values: Mapping[str, Any], name: str) -> Any:
     """The value `name`, which an import may have left inside that of a shorter name."""
     if name in values:
         return values[name]
+    if CLASS_KEY in values and isinstance(values.get("state"), dict):
+        return value_named(values["state"], name)
     outer, _, rest = name.partition(".")
     return value_named(values[outer], rest) if isinstance(values.get(outer), dict) else ABSENT

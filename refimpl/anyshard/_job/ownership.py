@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from anyshard._documents.catalog import as_names
 from anyshard._errors import Code, Error
-from anyshard._layout.layout import Layout, Mesh
+from anyshard._layout.holders import replica_sets
+from anyshard._layout.layout import Layout, Mesh, as_layout
 from anyshard._layout.steps import Split
 from anyshard._state.shards import Shard
 
@@ -78,6 +79,14 @@ class Layouts:
             (digest_of(ranks), ranks if ranks[:1] in ((), (self._rank,)) else None, own)
             for ranks, own in names.items()
         ]
+
+    def sharers(self, whole: RankShare, copies: ReplicaSets) -> ReplicaSets:
+        """The ranks whose share of a sharded tensor is the same as ours, each as a set of one."""
+        layout = self.shard(whole, copies).layout
+        if layout is None:
+            return ((self._rank,),)
+        sets = replica_sets(as_layout(layout))
+        return tuple((rank,) for rank in sets[(sets == self._rank).any(1)].ravel().tolist())
 
     def _derive(self, spread: Spread | None, copies: ReplicaSets) -> Layout:
         if spread is None:

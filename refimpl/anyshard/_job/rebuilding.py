@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -21,20 +21,54 @@ from anyshard import _dtypes, _limits
 from anyshard._documents import tags
 from anyshard._documents.tags import TreePath, tag_of
 from anyshard._errors import Code, Error
-from anyshard._state.trees import code_name, decode_tree, fields_of, is_stateful, members_in
+from anyshard._state.trees import (
+    code_name,
+    decode_tree,
+    fields_of,
+    is_stateful,
+    members_in,
+    parts_of,
+)
 
 
-def at(tree: Any, path: TreePath) -> Any:
-    """What the live `tree` has at `path`, or None."""
-    for key in path:
-        if isinstance(tree, list | tuple):
-            tree = tree[key] if isinstance(key, int) and key < len(tree) else None
-        elif key == tags.STATEFUL and is_stateful(tree):
-            tree = tree.state_dict()
-        elif tree is not None:
-            members = members_in(tree)
-            tree = (getattr(tree, "__dict__", {}) if members is None else members).get(key)
-    return tree
+class LiveTree:
+    """The job's present value. Each container in it is taken apart only once."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self._members: dict[TreePath, Mapping[Any, Any]] = {}
+
+    def at(self, path: TreePath) -> Any:
+        """What it has at `path`, or None."""
+        if not path or self.root is None:
+            return self.root
+        if (members := self._members.get(path[:-1])) is None:
+            members = self._members[path[:-1]] = _inside(self.at(path[:-1]))
+        return members.get(path[-1])
+
+    def example_at(self, path: TreePath) -> Any:
+        """Past the end of a list, its last member shows the type."""
+        if (found := self.at(path)) is None and path and isinstance(path[-1], int):
+            members = self.at(path[:-1])
+            if isinstance(members, list | deque) and 0 < len(members) <= path[-1]:
+                return members[-1] if is_example(members[-1]) else None
+        return found
+
+
+def is_example(item: Any) -> bool:
+    """Whether it is of a class that is rebuilt, and so may stand for others of its class."""
+    return isinstance(item, Enum) or hasattr(item, "_make") or fields_of(item) is not None
+
+
+def _inside(item: Any) -> Mapping[Any, Any]:
+    if isinstance(item, partial):
+        return dict(enumerate(parts_of(item)))
+    if (members := members_in(item)) is not None and (
+        isinstance(item, Mapping) or not is_stateful(item)
+    ):
+        return members
+    own = getattr(item, "__dict__", {})
+    return {**own, tags.STATEFUL: item.state_dict()} if is_stateful(item) else own
 
 
 class Rebuilder:
@@ -47,18 +81,21 @@ class Rebuilder:
 
     def __init__(
         self,
-        live: Any,
+        live: LiveTree,
         decode_tag: Callable[[TreePath, Any], Any],
         later: Callable[[Callable[[], object]], object] = lambda step: step(),
     ) -> None:
         self._live, self._decode_tag, self._later = live, decode_tag, later
 
     def rebuilt(self, value: Any, path: TreePath = ()) -> Any:
-        return decode_tree(value, self._leaf, path, self._container)
+        try:
+            return decode_tree(value, self._leaf, path, self._container)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise Error(Code.INVALID_DOCUMENT, f"a value cannot be restored: {error}") from error
 
     def _container(self, path: TreePath, made: Any) -> Any:
         """A subclass of dict or tuple is saved as its base."""
-        live = at(self._live, path)
+        live = self._live.example_at(path)
         if type(made) is dict and isinstance(live, dict) and type(live) is not dict:
             with suppress(TypeError, AttributeError, KeyError):
                 alike = copy.copy(live)
@@ -74,16 +111,26 @@ class Rebuilder:
         return made
 
     def _leaf(self, path: TreePath, leaf: Any) -> Any:
-        live = at(self._live, path)
+        live = self._live.example_at(path)
         match tag_of(leaf):
             case None if isinstance(live, Enum) and isinstance(live, int | float | str):
                 with suppress(ValueError):  # It is saved as the number or the text that it is.
                     return type(live)(leaf)
                 return leaf
+            case None if isinstance(live, np.number) and type(live.item()) is type(leaf):
+                with np.errstate(all="ignore"), suppress(OverflowError):  # So is a NumPy scalar.
+                    return type(live)(leaf) if type(live)(leaf).item() == leaf else leaf
+                return leaf
             case None if isinstance(leaf, bytes) and isinstance(live, bytearray):
                 return bytearray(leaf)
             case None:
                 return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+            case tags.PAIRS, list(pairs):
+                keys = [self.rebuilt(key, (*path, None)) for key, _ in pairs]
+                items = zip(keys, pairs, strict=True)
+                return self._container(
+                    path, {k: self.rebuilt(v, (*path, k)) for k, (_, v) in items}
+                )
             case tags.PATH, str(text):
                 return (type(live) if isinstance(live, PurePath) else Path)(text)
             case tags.BYTES_IO, [bytes(data), int(position)] if position >= 0:
@@ -105,6 +152,9 @@ class Rebuilder:
                 made = self.rebuilt(state, (*path, tags.STATEFUL))
                 self._later(partial(live.load_state_dict, made))
                 return live
+            case tags.PARTIAL, [_, tuple(), dict()] as parts:
+                call = [self.rebuilt(each, (*path, at)) for at, each in enumerate(parts)]
+                return partial(call[0], *call[1], **call[2])
             case tags.CODE, name:
                 if code_name(live) is None or name not in (None, code_name(live)):
                     raise _unlike(path, f"it was the function or class {name!r:.80}; code is not"
@@ -114,7 +164,7 @@ class Rebuilder:
 
     def _example(self, path: TreePath, name: str, of_that_sort: Any) -> Any:
         """A live object of the class `name`: the one in this place, or else any."""
-        if type(live := at(self._live, path)).__name__ == name:
+        if type(live := self._live.at(path)).__name__ == name:
             return live
         for found in (self._examples.get(name), of_that_sort):
             if found is not None:
@@ -124,7 +174,7 @@ class Rebuilder:
 
     @cached_property
     def _examples(self) -> dict[str, Any]:
-        found = {type(each).__name__: each for each in _objects_in(self._live)}
+        found = {type(each).__name__: each for each in _objects_in(self._live.root)}
         return found | {"SimpleNamespace": SimpleNamespace(), "Namespace": argparse.Namespace()}
 
 
@@ -132,9 +182,8 @@ def _objects_in(tree: Any, depth: int = 0) -> Iterator[Any]:
     if isinstance(tree, Enum) or fields_of(tree) is not None:
         yield tree
     if depth < _limits.VALUE_DEPTH:
-        for each in (
-            tree if isinstance(tree, set | frozenset) else (members_in(tree) or {}).values()
-        ):
+        keys = tree if isinstance(tree, set | frozenset | Mapping) else ()
+        for each in (*keys, *(members_in(tree) or {}).values()):
             yield from _objects_in(each, depth + 1)
 
 

@@ -5,7 +5,8 @@ The result is a value in which each tensor is a tag, as a stateful object's is w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -14,33 +15,69 @@ from anyshard import _dtypes
 from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer
 from anyshard._documents.routes import Route, is_route, route_ending, with_leaf
-from anyshard._documents.tags import STORED_TENSOR, tagged
+from anyshard._documents.tags import STORED_TENSOR, TreePath, tagged
 from anyshard._job.job_names import SavedTensor, part_suffix
 from anyshard._job.load_plan import ABSENT, LoadPlan
-from anyshard._job.rebuilding import at
+from anyshard._job.rebuilding import LiveTree
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._state.snapshot import copy_of
 from anyshard._state.trees import members_in
 
 
 def saved_tree(
-    plan: LoadPlan, name: str, value: Any, live: Any, is_array: Callable[[Any], bool]
+    plan: LoadPlan,
+    name: str,
+    value: Any,
+    live: LiveTree,
+    is_array: Callable[[Any], bool],
+    among: Container[str] | None = None,
 ) -> Any:
-    """`value`, which may be ABSENT, with all that was taken out of it.
+    """`value`, which may be ABSENT, with the tensors and values that were taken out of it.
 
-    A live dict that has tensors gets no others: they may be those of another pipeline stage.
+    It gets only tensors that are `among` those. A live dict that has tensors may get no others
+    either, since they may be those of another pipeline stage.
     """
     tree = ABSENT if value is ABSENT else copy_of(value)
-    containers: dict[str, Route] = {}
+    has_arrays = cache(lambda path: any(map(is_array, live.at(path).values())))
+
+    def is_anothers(path: TreePath) -> bool:
+        for depth, key in enumerate(path):
+            if isinstance(there := live.at(path[:depth]), Mapping) and key not in there:
+                return has_arrays(path[:depth])
+        return False
+
     for tail, saved in plan.names.under(name):
-        route = route_ending(saved.info.attributes.get(tags.ROUTE), tail)
-        route = route or _route_of_weight(saved, tail, live)
-        if route and not _is_anothers(live, route, is_array):
+        whole = saved.info.attributes.get(tags.ROUTE)
+        known = route_ending(whole, tail)
+        route = known or _route_of_weight(saved, tail, live.root)
+        if not route or (among is not None and saved.info.name not in among):
+            continue
+        if (known and plan.needs_all) or not is_anothers(_keys(route)):
             tree = with_leaf(tree, route, tagged(STORED_TENSOR, saved.name))
-            containers |= {_dotted(route[:n]): route[: n + 1] for n in range(len(route))}
-    for route, leaf in (*_members(plan, name, containers), *_optimizers(plan, name, live)):
-        is_beside = isinstance(leaf, dict) and isinstance(there := at(tree, _keys(route)), dict)
-        tree = with_leaf(tree, route, there | leaf if is_beside else leaf)
+            depth = len(whole) - len(known) if whole and known else 0
+            for member, its_route in _members_beside(saved, whole[:depth] if whole else []):
+                if member in plan.saved.values:
+                    plan.values_read.add(member)
+                    tree = with_leaf(tree, its_route, copy_of(plan.saved.values[member]))
+    return tree
+
+
+def with_optimizers(plan: LoadPlan, name: str, tree: Any, live: LiveTree, *, own: bool) -> Any:
+    """With the state dicts that an import found below `name`, as they were.
+
+    `own`: also that which lay right at `name`.
+    """
+    saved_name = plan.names.renamed(name)
+    for label, optimizer in plan.saved.optimizers.items():
+        whole = origin_of(optimizer).get("route")
+        whole = whole if isinstance(whole, list) and is_route(whole) else []
+        for depth in range(1, len(whole) + own):
+            if route_ending(whole[:depth], saved_name) == whole[:depth]:
+                plan.optimizers.add(label)
+                path = _keys(whole[depth:])
+                beside, made = LiveTree(tree).at(path), _state_dict(plan, label, live.at(path))
+                made = beside | made if isinstance(beside, dict) else made
+                tree = with_leaf(tree, whole[depth:], made)
     return tree
 
 
@@ -59,11 +96,12 @@ def saved_state(
         suffix = part_suffix(info) if info.attributes else ""
         whole = SavedTensor(info.name.removesuffix(suffix), {})
         slots.setdefault(slot.removesuffix(suffix), whole).parts[suffix] = info
+    mentioned = set(_slots_in(state)) if any("." in slot for slot in slots) else ()
     for slot, each in slots.items():
         route = route_ending(each.info.attributes.get(tags.ROUTE), slot) if "." in slot else None
         if tags.FROM_TORCH not in saved.attributes:
             route = route or _guessed_route(slot)
-        elif "." in slot and _mentions(state, slot):
+        elif slot in mentioned:
             continue
         leaf = tagged(STORED_TENSOR, slot if by_slot else each.name)
         with_leaf(state, route or [("dict", slot)], leaf)
@@ -75,10 +113,11 @@ def origin_of(optimizer: Optimizer) -> Mapping[str, Any]:
     return origin if isinstance(origin, dict) else {}
 
 
-def _mentions(tree: Any, slot: str) -> bool:
+def _slots_in(tree: Any) -> Iterator[str]:
     if tags.tag_of(tree) and tree[tags.TAG] == STORED_TENSOR:
-        return bool(tree["value"] == slot)
-    return any(_mentions(each, slot) for each in (members_in(tree) or {}).values())
+        yield str(tree.get("value"))
+    for each in (members_in(tree) or {}).values():
+        yield from _slots_in(each)
 
 
 def _guessed_route(slot: str) -> Route | None:
@@ -97,42 +136,12 @@ def _route_of_weight(saved: SavedTensor, tail: str, live: Any) -> Route | None:
     return [("dict", key) for key in (*keys, tail[sum(len(key) + 1 for key in keys) :])]
 
 
-def _is_anothers(live: Any, route: Route, is_array: Callable[[Any], bool]) -> bool:
-    for _, key in route:
-        if isinstance(live, Mapping) and key not in live:
-            return any(map(is_array, live.values()))
-        live = at(live, (key,))
-    return is_array(live)  # The job's own names find that one.
-
-
-def _members(
-    plan: LoadPlan, name: str, containers: Mapping[str, Route]
-) -> Iterator[tuple[Route, Any]]:
-    """The plain values beside the tensors of a container that was saved by member."""
-    prefix = plan.names.renamed(name) + "."
-    for saved_name, value in plan.saved.values.items() if containers else ():
-        if saved_name.startswith(prefix):
-            outer = tail = saved_name.removeprefix(prefix)
-            while (outer := outer.rpartition(".")[0]) and outer not in containers:
-                pass
-            *route, (kind, sibling) = containers[outer]
-            key = tail.removeprefix(f"{outer}.") if outer else tail
-            is_number = type(sibling) is int and key.isdecimal()
-            plan.values_read.add(saved_name)
-            yield [*route, (kind, int(key)) if is_number else ("dict", key)], value
-
-
-def _optimizers(plan: LoadPlan, name: str, live: Any) -> Iterator[tuple[Route, dict[str, Any]]]:
-    """The state dicts that an import found below `name`, as they were."""
-    saved_name = plan.names.renamed(name)
-    for label, optimizer in plan.saved.optimizers.items():
-        whole = origin_of(optimizer).get("route")
-        whole = whole if isinstance(whole, list) and is_route(whole) else []
-        for depth in range(1, len(whole) + 1):
-            if route_ending(whole[:depth], saved_name) == whole[:depth]:
-                plan.optimizers.add(label)
-                route = whole[depth:]
-                yield route, _state_dict(plan, label, at(live, _keys(route)))
+def _members_beside(saved: SavedTensor, above: Route) -> Iterator[tuple[str, Route]]:
+    """The plain values of a container that was saved by member, with their routes from `above`."""
+    members = saved.info.attributes.get(tags.MEMBERS)
+    for name, route in members.items() if isinstance(members, dict) else ():
+        if is_route(route) and len(route) > len(above) and route[: len(above)] == above:
+            yield name, route[len(above) :]
 
 
 def _state_dict(plan: LoadPlan, label: str, live: Any) -> dict[str, Any]:
@@ -142,6 +151,8 @@ def _state_dict(plan: LoadPlan, label: str, live: Any) -> dict[str, Any]:
 
     def state_of(parameter: str) -> dict[str, Any]:
         state = saved_state(plan, label, parameter, by_slot=False)[0]
+        if origin.get("step") == "group":
+            state.pop("step", None)
         if "step" in state and tags.STEP_DTYPE in attributes:
             state["step"] = _scalar(state["step"], attributes[tags.STEP_DTYPE])
         return state
@@ -191,7 +202,3 @@ def _scalar(value: Any, dtype: Any) -> Any:
 
 def _keys(route: Route) -> tuple[Any, ...]:
     return tuple(key for _, key in route)
-
-
-def _dotted(route: Route) -> str:
-    return ".".join(map(str, _keys(route)))

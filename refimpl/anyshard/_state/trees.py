@@ -33,6 +33,10 @@ def code_name(item: Any) -> str | None:
     return str(getattr(getattr(item, "func", item), "__name__", ""))
 
 
+def parts_of(call: functools.partial[Any]) -> tuple[Any, ...]:
+    return call.func, call.args, call.keywords
+
+
 def fields_of(item: Any) -> dict[str, Any] | None:
     """If it is a dataclass or a namespace."""
     argparse = sys.modules.get("argparse")
@@ -65,6 +69,9 @@ def encode_tree(
     match tree:
         case None | bool() | int() | float() | str():
             return tree
+        case Mapping() if any(map(_needs_tag, tree)):
+            pairs = [[encode_tree(k, encode_leaf, None), inner(v, k)] for k, v in tree.items()]
+            return tagged(tags.PAIRS, pairs)
         case Mapping():
             items = {key: inner(each, key) for key, each in tree.items()}
             kind = type(tree).__name__ if type(tree) in _MAPPINGS.values() else "dict"
@@ -83,6 +90,8 @@ def encode_tree(
             return tagged(tags.BYTES_IO, [tree.getvalue(), tree.tell()])
         case Enum():
             return tagged(tags.ENUM, [type(tree).__name__, inner(tree.value, "value")])
+    if isinstance(tree, functools.partial):
+        return tagged(tags.PARTIAL, [inner(each, at) for at, each in enumerate(parts_of(tree))])
     if (name := code_name(tree)) is not None:
         return tagged(tags.CODE, name)
     if (leaf := encode_leaf(path, tree)) is not tree:
@@ -93,6 +102,10 @@ def encode_tree(
         encoded = {name: inner(each, name) for name, each in fields.items()}
         return tagged(tags.OBJECT, [type(tree).__name__, encoded])
     return leaf
+
+
+def _needs_tag(key: Any) -> bool:
+    return not isinstance(key, str | int | float) and isinstance(key, Enum | PurePath)
 
 
 def decode_tree(

@@ -9,6 +9,7 @@ import numpy as np
 
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import Optimizer, TensorInfo
+from anyshard._documents.tags import without_hints
 from anyshard._documents.values import same
 from anyshard._dtypes import Array
 from anyshard._layout.region import index_at
@@ -64,7 +65,10 @@ def _facts(info: TensorInfo, tensors_only: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {"shape": info.shape, "dtype": str(info.dtype)}
     if not tensors_only:
         facts |= {field: getattr(info, field) for field in _DESCRIBING_FIELDS}
-        facts |= {"tied names": sorted((info.name, *info.aliases)), "attributes": info.attributes}
+        facts |= {
+            "tied names": sorted((info.name, *info.aliases)),
+            "attributes": without_hints(info.attributes),
+        }
     return facts
 
 
@@ -107,7 +111,9 @@ def _compare_values(
 
 def _optimizer_facts(optimizer: Optimizer) -> dict[str, Any]:
     facts: dict[str, Any] = {"the algorithm": optimizer.algorithm}
-    facts |= {f"attribute {name!r}": value for name, value in optimizer.attributes.items()}
+    facts |= {
+        f"attribute {name!r}": value for name, value in without_hints(optimizer.attributes).items()
+    }
     facts |= {f"the state of {name!r}": values for name, values in optimizer.state.items()}
     for name, group in optimizer.groups.items():
         facts[f"the membership of group {name!r}"] = sorted(group.parameters)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from anyshard.torch._team import group_or_world
 
 BUCKET_BYTES = 32 * 2**20
 _NOT_PARAMETERS = (
-    "average_gradients() takes parameters and averages their `grad`, but none of these tensors can"
-    " have one; pass the parameters, and not their gradients or a state_dict()"
+    "average_gradients() takes parameters and averages their `grad`, but {};"
+    " pass the parameters, and not their gradients or a state_dict()"
 )
 
 Replicated = nn.Module | torch.Tensor | Mapping[Any, Any] | Iterable[Any]
@@ -66,9 +67,7 @@ def average_gradients(
     group = group_or_world(group)
     if group is None or group.size() == 1:
         with suppress(Error):
-            parameters = _gathered(model, nn.Module.parameters)[1]
-            if parameters and not any(map(_can_have_gradient, parameters)):
-                log.warning(_NOT_PARAMETERS)
+            _warn_of_bare(_gathered(model, nn.Module.parameters)[1])
         return
     keys, parameters = _gathered(model, nn.Module.parameters)
     _check_replicas(keys, parameters, group)
@@ -81,7 +80,8 @@ def average_gradients(
         cause = "a gradient is sparse, or is not placed as its parameter is"
         raise Error(Code.INVALID_ARGUMENT, cause)
     if not seen[:, 2].any():
-        raise Error(Code.INVALID_ARGUMENT, _NOT_PARAMETERS)
+        raise Error(Code.INVALID_ARGUMENT, _NOT_PARAMETERS.format("none of these can have one"))
+    _warn_of_bare(parameters)
     gradients = []
     for parameter, count in zip(parameters, seen[:, 0].tolist(), strict=True):
         if count and parameter.grad is None:
@@ -111,6 +111,16 @@ def _gathered(
     found = [_gathered(each, of_module) for each in members]
     inner_keys = [key for own, _ in found for key in own]
     return [*map(repr, keys), *inner_keys], [each for _, own in found for each in own]
+
+
+def _warn_of_bare(tensors: list[torch.Tensor]) -> None:
+    if shapes := [tuple(each.shape) for each in tensors if not _can_have_gradient(each)]:
+        _warn_once(_NOT_PARAMETERS.format(f"that of shape {shapes[0]} cannot have one"))
+
+
+@lru_cache(maxsize=16)  # It is called at every step.
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def _can_have_gradient(tensor: torch.Tensor) -> bool:

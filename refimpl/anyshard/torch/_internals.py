@@ -67,16 +67,20 @@ def write_count(tensor: torch.Tensor) -> int:
     return int(_private(tensor, "_version"))
 
 
+def _strided_shard() -> Any:
+    return _private(sys.modules["torch.distributed.tensor.placement_types"], "_StridedShard")
+
+
 def split_factor(placement: object) -> int | None:
     """If the placement is FSDP2's strided shard."""
-    strided = _private(sys.modules["torch.distributed.tensor.placement_types"], "_StridedShard")
+    strided = _strided_shard()
     return int(_private(placement, "split_factor")) if isinstance(placement, strided) else None
 
 
 @cache
-def strides_by_sections(kind: type) -> bool:
+def strides_by_sections() -> bool:
     """Whether a strided shard cuts each section by itself. Those of torch 2.9 cut the whole."""
-    split = _private(kind(0, split_factor=2), "_split_tensor")
+    split = _private(_strided_shard()(0, split_factor=2), "_split_tensor")
     with suppress(AssertionError):  # Those of 2.6 have only even cuts.
         first = split(torch.arange(10, device="cpu"), 2, with_padding=False)[0][0]
         return bool(first.tolist() == [0, 1, 2, 5, 6, 7])

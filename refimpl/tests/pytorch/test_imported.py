@@ -210,3 +210,18 @@ def test_a_torch_save_loads_under_the_keys_and_wrappers_that_it_had(path, keys, 
     assert load(path, second).unused == ()
     for key in first:
         assert_equal(second[key].state_dict(), first[key].state_dict())
+
+
+def test_what_only_helps_a_load_is_no_difference(path, tmp_path):
+    write("torch.save", path, {"net": layers()})
+    write("torch.save", tmp_path / "other", {"model": layers()})
+    assert anyshard.open(path).tensors["0.bias"].attributes
+    assert not anyshard.diff(path, tmp_path / "other")
+
+
+def test_an_imported_state_may_have_grown_or_shrunk(path):
+    saved = {"by name": {"a": torch.ones(1), "b": torch.ones(2)}, "recent": [torch.ones(1)]}
+    write("torch.save", path, {"model": layers(), "object": Holder(saved)})
+    fresh = Holder({"by name": {"a": torch.zeros(1)}, "recent": [torch.zeros(1)] * 2})
+    load(path, {"model": layers(), "object": fresh})
+    assert_equal(fresh.state, saved)

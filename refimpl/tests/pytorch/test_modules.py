@@ -163,3 +163,28 @@ def test_a_buffer_that_to_empty_left_unwritten_gets_a_warning(path, caplog, rout
     model.mask.fill_(-torch.inf)
     load(path, model)
     assert "'rates'" in caplog.text and "'mask'" not in caplog.text
+
+
+def test_the_gradient_of_a_parameter_that_a_hook_hides_is_saved(path):
+    def make():
+        model = nn.Linear(2, 2)
+        model.register_state_dict_post_hook(lambda _, d, *__: d.update(q=d.pop("weight") * 1))
+        return with_load_hook(model, lambda _, entries: entries.update(weight=entries.pop("q")))
+
+    (first := make())(torch.rand(2)).sum().backward()
+    save(path, first, gradients=True)
+    load(path, second := make())
+    assert_equal(second.weight.grad, first.weight.grad)
+
+
+def test_a_buffer_takes_the_saved_dtype_only_through_the_modules_own_code(path):
+    def make(dtype, hook):
+        model = nn.Module()
+        model.register_buffer("table", torch.ones(2, dtype=dtype))
+        return with_load_hook(model, hook)
+
+    save(path, make(torch.float64, None))
+    load(path, model := make(torch.half, lambda module, d: setattr(module, "table", d["table"])))
+    assert model.table.dtype == torch.float64
+    with refused("mismatch", "'table'", "cast=True"):
+        load(path, make(torch.half, lambda *_: None))

@@ -108,3 +108,36 @@ def test_an_object_that_only_a_pickle_can_hold_is_refused(path):
     write("torch.save", path, state)
     with refused("mismatch", "Projector", "'0.bias'"):
         load(path, with_optimizer(mlp(), optim.SGD))
+
+
+def test_an_import_is_matched_by_name_though_the_optimizer_has_its_own_load(path):
+    train(
+        first := with_optimizer(
+            nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), Reloading, momentum=0.5
+        ),
+        range(1),
+    )
+    write("dcp", path, first)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    load(path, {"model": model, "optimizer": (backwards := Reloading([*model.parameters()][::-1]))})
+    assert_equal(backwards.state[model[0].bias], first["optimizer"].state[first["model"][0].bias])
+
+
+class Bare(optim.Optimizer):
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+
+
+@pytest.mark.parametrize("route", ROUTES[:3])
+def test_settings_and_counts_keep_their_shapes_and_types(path, route):
+    first, second = (with_optimizer(mlp(), Bare) for _ in range(2))
+    settings = {"sum": torch.ones(1), "pair": [torch.tensor(1.0)], "dtype": torch.half, "step": 2}
+    first["optimizer"].param_groups[0].update(settings)
+    write(route, path, first)
+    load(path, second)
+    assert_equal(second["optimizer"].state_dict(), first["optimizer"].state_dict())
+
+    first["optimizer"].state[first["model"][0].bias] = {"step": torch.ones(1)}
+    write(route, other := path.with_name("other"), first)
+    load(other, second)
+    assert_equal(second["optimizer"].state[second["model"][0].bias]["step"], torch.ones(1))

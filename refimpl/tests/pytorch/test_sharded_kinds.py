@@ -169,6 +169,78 @@ def test_an_object_that_is_filled_lazily_gets_dtensors(path):
     on_ranks(2, filled_lazily, path)
 
 
+class Noting(nn.Linear):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def state_in_other_forms(rank, path):
+    def make():
+        model = fully_shard(nn.Sequential(Noting(4, 7), nn.Linear(7, 1)), mesh=world())
+        return {"model": model, "optimizer": optim.SGD(model.parameters())}
+
+    first, second, mesh = make(), make(), world()
+    weight, head = first["model"][0].weight, first["model"][1].weight
+    first["model"][0].note = {"largest": torch.tensor(rank)}
+    first["optimizer"].state[head] = {"local": torch.rand(head.to_local().shape)}
+    first["optimizer"].state[weight] = saved = {
+        "whole": distribute_tensor(torch.rand(7, 4), mesh, [Replicate()]),
+        "rows": distribute_tensor(torch.rand(7, 1), mesh, [Shard(0)]),
+        "common": torch.eye(4),  # the shape of the first rank's shard
+    }
+    save(path, first)
+    load(path, second)
+    loaded = second["optimizer"].state[second["model"][0].weight]
+    assert_equal(*(each["optimizer"].state_dict()["state"] for each in (second, first)))
+    assert all(loaded[key].placements == saved[key].placements for key in ("whole", "rows"))
+    assert second["model"][0].note == {"largest": rank}
+    assert "optimizer/0.weight/common" in anyshard.open(path).tensors
+
+    def stage(seed):
+        return {
+            "head": layers(seed) if rank else None,
+            "ema": {"w": EXPERTS + seed} if rank else {},
+        }
+
+    save(path, stage(0), overwrite=True)
+    load(path, state := stage(1))
+    assert_equal(state["ema"], stage(0)["ema"])
+    assert rank or state["head"] is None
+
+
+def test_state_that_is_not_cut_as_its_parameter_and_a_stages_placeholders(path):
+    on_ranks(2, state_in_other_forms, path)
+
+
+def replicated_by_shard(rank, path):
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+
+    def make(seed):
+        torch.manual_seed(seed + rank % 2)
+        local = Packed.of(torch.rand(2, 2))
+        return {
+            "hsdp": DTensor.from_local(local, grid, [Replicate(), Shard(0)]),
+            "tp": DTensor.from_local(local.clone(), grid["tp"], [Shard(1)]),
+        }
+
+    save(path, make(0))
+    load(path, state := make(5))
+    assert_equal(flattened(state), flattened(make(0)))
+
+
+def test_a_shard_that_several_ranks_hold_is_stored_once(path):
+    on_ranks(4, replicated_by_shard, path)
+    codes = {name for name in anyshard.open(path).tensors if name.endswith("codes")}
+    assert codes == {
+        f"{n}.codes" for n in ("hsdp[0:2,0:2]", "hsdp[2:4,0:2]", "tp[0:2,0:2]", "tp[0:2,2:4]")
+    }
+
+
 def without_an_internal(rank, path):
     model = fully_shard(layers(), mesh=world())
     for name in ("_fsdp_param_groups", "_fsdp_param_group"):

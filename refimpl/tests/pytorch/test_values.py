@@ -4,10 +4,12 @@ import argparse
 import collections
 import dataclasses
 import enum
+import functools
 import io
 import pathlib
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -150,3 +152,50 @@ def test_a_base_that_supplies_nothing_is_reported(tmp_path, caplog):
     assert not caplog.text
     save(tmp_path / "whole", nn.Sequential(model), base=tmp_path / "base")
     assert "supplies nothing" in caplog.text and "'0.0.weight'" in caplog.text
+
+
+@pytest.mark.parametrize("route", ROUTES[:3])
+def test_keys_scalars_partials_and_later_members_keep_their_types(path, route):
+    def make(n):
+        return Holder(
+            {
+                "by phase": {Phase.WARM: n} | ({Phase.COOL: torch.ones(1)} if n else {}),
+                "points": [Point(0, 0)] * (1 + n),
+                "levels": [Level.HIGH] * (1 + n),
+                "rate": np.float32(n / 10),
+                "rounding": functools.partial(round, ndigits=n),
+            }
+        )
+
+    write(route, path, {"model": mlp(), "object": make(1)})
+    load(path, {"model": mlp(), "object": (loaded := make(0))})
+    expected = make(1).state
+    assert loaded.state.pop("rounding").keywords == expected.pop("rounding").keywords
+    assert_equal(loaded.state, expected)
+
+
+def test_our_own_values_are_never_taken_for_what_an_import_made(path):
+    saved = {"text": {"1": 5}, "keys": {0: 5}, "config": {"__class__": "argparse.Namespace"}}
+    save(path, {"model": mlp(), "object": Holder(saved)} | saved)
+    fresh = {"text": {0: 0}, "keys": [0], "config": None}
+    load(path, state := {"model": mlp(), "object": Holder(dict(fresh))} | fresh)
+    assert_equal([state["object"].state, {key: state[key] for key in saved}], [saved, saved])
+
+
+def test_values_beside_tensors_keep_their_keys_and_tensors_their_order(path):
+    saved = {"z": {"t": torch.ones(1)}, "z.mean": 1.0, 3: 1, "2": 2, "a": torch.ones(1)}
+    save(path, {"best": saved, "best.score": 9})
+    load(path, state := {"best": {}, "best.score": 0})
+    assert_equal(state, {"best": saved, "best.score": 9})
+    save(path, model := nn.Sequential(*(nn.Linear(1, 1) for _ in range(11))), overwrite=True)
+    load(path, state := {"model": {}})
+    assert list(state["model"]) == list(model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("kind", "content"), [("device", "zz"), ("deque", [[], -1]), ("set", [[1]]), ("pairs", [1])]
+)
+def test_a_damaged_tag_is_an_invalid_document(path, kind, content):
+    anyshard.save(path, {}, values={"v": {"anyshard.torch": kind, "value": content}})
+    with refused("invalid_document", "restored"):
+        load(path, {"v": None})

@@ -11,6 +11,7 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo
+from anyshard._documents.tags import without_hints
 from anyshard._errors import blame, list_some, option
 from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
@@ -247,7 +248,7 @@ def _warn_of_losses(job: ExportJob, world_size: int) -> None:
 
 
 def _has_attributes(info: TensorInfo) -> bool:
-    return bool(info.attributes.keys() - {documents.KEY_ATTRIBUTE})
+    return bool(without_hints(info.attributes).keys() - {documents.KEY_ATTRIBUTE})
 
 
 def _write_json(path: str, document: Mapping[str, Any]) -> None:

@@ -61,7 +61,7 @@ class OptimizerState:
                 names |= zip(keys, keys, strict=True)
             else:
                 return None
-        return names
+        return names if len(set(names.values())) == len(names) else None
 
     def names_by_order(self, parameters: Mapping[str, Shape]) -> dict[str, str] | None:
         """Names for numbered parameters, if only one choice has each group in the model's order."""
@@ -83,16 +83,21 @@ class OptimizerState:
         origin = {"route": list(self.route), "keys": self.keyed_by, "prefix": prefix}
         attributes: dict[str, Any] = {tags.ORIGIN: origin}
         for key, setting in (item for group in self.groups for item in group.items()):
-            if isinstance(setting, StoredTensor):
+            if isinstance(setting, StoredTensor) and key not in _MEMBERS:
                 attributes[f"{tags.SETTING_DTYPE}{key}"] = setting.dtype.name
+        if not any("step" in entries for entries in self.state.values()):
+            origin["step"] = "group"  # If there is one, it is copied from there.
         if self.others:
             attributes[tags.OTHER_STATE] = _inline(self.others)
         scalars: dict[str, dict[str, Any]] = {}
         for key, entries in self.state.items():
             parameter = names.get(key, key)
-            if isinstance(entries.get("step"), StoredTensor):
-                attributes[tags.STEP_DTYPE] = entries["step"].dtype.name
-            step = {"step": as_step(entries.pop("step"))} if "step" in entries else {}
+            count = entries.get("step")
+            is_count = not isinstance(count, StoredTensor) or count.shape in ((), (1,))
+            if is_count and isinstance(count, StoredTensor):
+                attributes[tags.STEP_DTYPE] = count.dtype.name
+                origin |= {"step": "vector"} if count.shape else {}
+            step = {"step": as_step(entries.pop("step"))} if "step" in entries and is_count else {}
             notes = notes_on_tensors(entries)
             for path, stored in take_tensors(entries):
                 inventory.add_slot(
@@ -102,7 +107,7 @@ class OptimizerState:
                 scalars[parameter] = kept
         # A tied parameter is listed under each of its names, and those may have become one.
         members = [list(dict.fromkeys(names.get(k, k) for k in keys)) for keys in self.members]
-        made = optimizer_of(self.groups, members, scalars)
+        made = optimizer_of(list(map(_with_tags, self.groups)), members, scalars)
         inventory.optimizers[name] = replace(made, attributes=attributes)
 
     def _shape(self, key: str) -> Shape | None:
@@ -165,6 +170,19 @@ def _of_no_parameter(groups: list[dict[Any, Any]], state: dict[Any, Any]) -> dic
     }
     nbytes = sum(stored.nbytes for _, stored in tensors_in(others))
     return others if keys.isdisjoint(map(str, others)) and nbytes <= _MOST_OTHER_BYTES else None
+
+
+def _with_tags(group: dict[Any, Any]) -> dict[Any, Any]:
+    """A setting that is one number stays one, for other tools to read. Other tensors are tagged."""
+
+    def kept(key: Any, setting: Any) -> Any:
+        is_tensor = isinstance(setting, StoredTensor)
+        if is_tensor and key == "lr" and setting.shape == (1,):
+            return setting.read().item()
+        is_plain = key in ("betas", "step") or (is_tensor and not setting.shape)
+        return setting if is_plain else _inline(setting)
+
+    return {key: kept(key, setting) for key, setting in group.items()}
 
 
 def _inline(tree: Any) -> Any:

@@ -14,6 +14,7 @@ import numpy as np
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, TensorInfo
 from anyshard._documents.conventions import ACCUMULATION, Accumulation
+from anyshard._documents.tags import without_hints
 from anyshard._errors import Code, Error, list_some
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
@@ -104,12 +105,12 @@ class _Plan:
             if any(group.hyperparameters for group in optimizer.groups.values()):
                 lost.append(f"the hyperparameters of {name!r}")
             held = {key for scalars in optimizer.state.values() for key in scalars}
-            others = (held - _SCALARS) | (optimizer.attributes.keys() - {DETAILS})
+            others = (held - _SCALARS) | (without_hints(optimizer.attributes).keys() - {DETAILS})
             lost += [f"the {key!r} of {name!r}" for key in sorted(others)]
         return lost + [
             f"the attributes of {name!r}"
             for name, info in catalog.tensors.items()
-            if info.attributes.keys() - {ID_ATTRIBUTE}
+            if without_hints(info.attributes).keys() - {ID_ATTRIBUTE}
         ]
 
     def _model(self) -> Builder | None:

@@ -64,6 +64,11 @@ def is_zero(optimizer: Optimizer) -> bool:
     return zero is not None and isinstance(optimizer, zero.ZeroRedundancyOptimizer)
 
 
+def overrides_zero(optimizer: Optimizer) -> bool:
+    methods = optimizer.state_dict, optimizer.load_state_dict
+    return not all(each.__module__.startswith("torch.") for each in methods)
+
+
 def inner_optimizers(optimizer: Optimizer) -> list[tuple[str, Optimizer]]:
     """The optimizers among its attributes whose state is not its own."""
     found = []

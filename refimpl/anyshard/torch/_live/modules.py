@@ -87,6 +87,12 @@ class Models:
             or self._in_objects.get(_memory_of(parameter))
         )
 
+    def with_gradients(self) -> list[ModelTensor]:
+        """Each parameter, even if a hook has split or hidden it."""
+        listed = [each for each in self.tensors if each.parameter is not None]
+        hidden = [each for key, each in self.by_attribute.items() if key not in self._by_identity]
+        return listed + hidden
+
     def check_gradients_are_visible(self) -> None:
         for each in (each for state in self.states for each in state.submodules):
             for parameter in _internals.with_hidden_gradients(each.module):
@@ -103,7 +109,8 @@ class Models:
         owners = {each.raw: each for each in submodules}
         broadcast = {id(buffer) for each in submodules for buffer in _broadcast_by(each.module)}
         items = {}
-        for key, item in state_dict.items():
+        for given, item in state_dict.items():
+            key = str(given)
             cut = key.rfind(".") + 1
             while key[:cut] not in owners:  # A hook has made the key up.
                 cut = key.rfind(".", 0, cut - 1) + 1
@@ -113,9 +120,11 @@ class Models:
                 parameter = item if isinstance(item, nn.Parameter) else None
                 if parameter is None:
                     parameter = _internals.own_parameters(owner.module).get(key[cut:])
-                new = ModelTensor(entry.key, [name], item, parameter, id(item) in broadcast)
+                own = getattr(owner.module, key[cut:], item) if broadcast else item
+                is_broadcast = id(item) in broadcast or id(own) in broadcast
+                new = ModelTensor(entry.key, [name], item, parameter, is_broadcast)
                 tensor = self._add_tensor(new)
-            items[key] = ModuleItem(name, owner, tensor)
+            items[given] = ModuleItem(name, owner, tensor)
         self.states.append(ModuleState(entry, submodules, state_dict, items))
 
     def _add_tensor(self, new: ModelTensor) -> ModelTensor:

@@ -15,7 +15,7 @@ from anyshard._documents.tags import EXTRA_STATE
 from anyshard._errors import Code, Error, log
 from anyshard._state.shards import Shard
 from anyshard._state.trees import members_in
-from anyshard.torch._live.custom_classes import has_own, is_zero, with_wrapped
+from anyshard.torch._live.custom_classes import has_own, is_zero, overrides_zero, with_wrapped
 from anyshard.torch._live.entries import Entry, join_name
 from anyshard.torch._live.modules import Models
 
@@ -40,11 +40,18 @@ class LiveGroup(NamedTuple):
 class Stepper:
     """An optimizer that holds state on this rank, and what its own `state_dict` makes of that."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, name: str) -> None:
-        self.optimizer = optimizer
+    def __init__(self, given: torch.optim.Optimizer, name: str) -> None:
+        self.optimizer = optimizer = _inside_zero(given)
         self.extra_name = name
-        self.has_own_dict = has_own(optimizer, "state_dict")
-        self.is_custom = self.has_own_dict or has_own(optimizer, "load_state_dict")
+        is_asked = optimizer is given  # ZeRO's own methods go around those of its optimizer too.
+        self.has_own_dict = is_asked and has_own(optimizer, "state_dict")
+        self.is_custom = self.has_own_dict or (is_asked and has_own(optimizer, "load_state_dict"))
+        if not is_asked and overrides_zero(given):
+            log.warning(
+                "%s has a state_dict or load_state_dict of its own, and for ZeRO neither is called;"
+                " put what they add in the state by itself",
+                type(given).__name__,
+            )
 
     @cached_property
     def state_dict(self) -> Any:
@@ -122,7 +129,7 @@ class LiveOptimizer:
         self.entry, self.name, self._models = entry, entry.name, models
         self._outer = [with_wrapped(each)[-1] for each in entry.item]
         self.steppers = [
-            Stepper(_inside_zero(each), join_name(self.name, EXTRA_STATE, *([n] if n else [])))
+            Stepper(each, join_name(self.name, EXTRA_STATE, *([n] if n else [])))
             for n, each in enumerate(self._outer)
         ]
         self.kind = type(self.steppers[0].optimizer)

@@ -19,11 +19,13 @@ from anyshard._errors import Code, Error
 from anyshard._job.ownership import Layouts, RankShare, Spread
 from anyshard._layout.layout import Layout
 from anyshard._layout.steps import Split
-from anyshard._state.resolve import as_shards
+from anyshard._state.resolve import as_shards, view_of
 from anyshard._state.shards import Shard
 from anyshard._state.snapshot import copy_of
 from anyshard.torch import _internals
 from anyshard.torch._team import TorchTeam
+
+EMPTY_SHARD = "[empty "
 
 
 class Placements:
@@ -51,12 +53,14 @@ class Placements:
         return layout.local_shape(share.shape, self._rank)
 
     def shard_name(self, share: RankShare) -> str:
-        """Such as `[0:4,0:8]`, for a DTensor's share. It is "" if that is all of it."""
-        if share.spread is None or not share.spread.steps:
+        """Such as `[0:4,0:8]`, for a DTensor's or a Shard's share. It is "" if nothing is cut."""
+        _, axes, steps = share.spread or ((), (), ())
+        if not share.is_placed and all(dict(axes)[step.axes[0]] == 1 for step in steps):
             return ""
-        layout = self._layouts.shard(share).layout
-        assert isinstance(layout, Layout)
-        return shard_suffix(layout.region(share.shape, self._rank))
+        shard = self._layouts.shard(share)
+        region = view_of(tuple(shard.shape or ()), shard.layout, shard.region, self._rank).region
+        # Ranks whose shards are empty are not each other's replicas.
+        return shard_suffix(region) if region.size else f"{EMPTY_SHARD}{self._rank}]"
 
     def share_of(self, tensor: torch.Tensor) -> RankShare:
         if not isinstance(tensor, DTensor):
@@ -125,7 +129,7 @@ def _check_sections(tensor: DTensor, step: Split, cuts: int) -> None:
     assert isinstance(step.sections, int)
     strided = next(each for each in tensor.placements if _internals.split_factor(each))
     is_even = not tensor.shape[step.dim] % (step.sections * cuts)
-    if not is_even and not _internals.strides_by_sections(type(strided)):
+    if not is_even and not _internals.strides_by_sections():
         cause = f"torch {torch.__version__} cuts the uneven sections of {strided!r} its own way"
         raise Error(Code.INVALID_ARGUMENT, f"{cause}; redistribute() it first")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from anyshard._devices.device import Access
 from anyshard._documents import tags
 from anyshard._documents.tags import TreePath, tag_of, tagged
 from anyshard._errors import Code, Error
-from anyshard._job.rebuilding import Rebuilder
+from anyshard._job.rebuilding import LiveTree, Rebuilder
 from anyshard._state.shards import Shard
 from anyshard._state.snapshot import copy_of
 from anyshard._state.trees import encode_tree
@@ -68,11 +69,13 @@ def from_value(
             case tags.DTYPE, str(name):
                 return dtype_named(name)
             case tags.DEVICE, str(name):
-                return torch.device(name)
+                with suppress(RuntimeError):
+                    return torch.device(name)
         cause = f"a value holds a {tag and tag[0]!r:.80}, which cannot be restored"
         raise Error(Code.INVALID_DOCUMENT, cause)
 
-    return Rebuilder(live, decode, later).rebuilt(value)
+    tree = live if isinstance(live, LiveTree) else LiveTree(live)
+    return Rebuilder(tree, decode, later).rebuilt(value)
 
 
 def device_of_kind(kind: object, usual: torch.device) -> torch.device:

@@ -13,7 +13,7 @@ from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer, ParameterGroup, TensorInfo
 from anyshard._documents.routes import is_route
 from anyshard._documents.values import same
-from anyshard._job.load_plan import ABSENT, LoadPlan
+from anyshard._job.load_plan import ABSENT, FRESH, LoadPlan
 from anyshard._job.saved_trees import origin_of
 from anyshard.torch._live.optimizers import (
     NOT_HYPERPARAMETERS,
@@ -164,7 +164,11 @@ class OptimizerTargets:
         settings = self._slots.rebuilt(self._live.name, wanted, live) or {}
         for key, value in settings.items():
             dtype = self._saved.attributes.get(tags.SETTING_DTYPE + key)
-            if dtype and not (key in ("lr", "betas") and key in live):  # The job chooses for those.
+            if isinstance(value, np.ndarray) and isinstance(live.get(key), torch.Tensor):
+                settings[key] = to_tensor(value)
+            elif dtype and not (
+                key in ("lr", "betas") and key in live
+            ):  # The job chooses for those.
                 settings[key] = _as_tensor(value, dtype_named(dtype))
         self._restored[id(group.stepper)].settings[group.number] = settings
         if live is not group.stepper.optimizer.param_groups[group.number]:
@@ -188,9 +192,12 @@ class OptimizerTargets:
                 plan.value(name)  # An empty one is no loss.
             return {}
         present = stepper.extra if isinstance(stepper.state_dict, Mapping) else {}
-        if (value := plan.value(name)) is ABSENT and not self._is_native:
+        value = plan.value_of_any_kind(name) if stepper.has_own_dict else plan.value(name)
+        if value is FRESH:
+            return present
+        if value is ABSENT and not self._is_native:
             value = plan.value(name := self._live.name)
-        extra = self._values.restored(name, value, present)
+        extra = self._values.restored(name, value, present, is_beside_optimizer=True)
         if extra is ABSENT and present and (self._is_native or origin_of(self._saved)):
             plan.missing.append(stepper.extra_name)
         return extra if isinstance(extra, dict) else {}
@@ -202,6 +209,4 @@ def _difference(first: Mapping[str, Any], second: Mapping[str, Any]) -> str | No
 
 
 def _as_tensor(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, np.ndarray):
-        return to_tensor(value)
     return torch.tensor(value, dtype=dtype) if isinstance(value, int | float) else value

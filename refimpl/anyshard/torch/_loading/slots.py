@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,8 +14,8 @@ from anyshard._documents.catalog import Optimizer, TensorInfo, slot_name
 from anyshard._documents.tags import MASTER_SLOT, TreePath
 from anyshard._job.imported_values import Retagger
 from anyshard._job.job_names import SavedTensor
-from anyshard._job.rebuilding import at
-from anyshard._job.saved_trees import saved_state
+from anyshard._job.rebuilding import LiveTree
+from anyshard._job.saved_trees import origin_of, saved_state
 from anyshard._state.matching import mismatch
 from anyshard.torch._live.forms import has_form, new_like
 from anyshard.torch._live.optimizers import GroupMember, LiveGroup, LiveOptimizer
@@ -53,9 +54,11 @@ class SlotTargets:
         self.masters: dict[int, TensorInfo] = {}
         self._live, self._name, self._stand_ins = live, name, stand_ins
         self._targets, self._values, self._plan = targets, values, targets.plan
-        self._attributes = self._plan.saved.optimizers.get(name, Optimizer()).attributes
+        saved = self._plan.saved.optimizers.get(name, Optimizer())
+        self._attributes = saved.attributes
         self._is_stock = live.kind.__module__.startswith("torch.optim.")
         self._is_native = tags.FROM_TORCH in self._attributes
+        self._step_form = origin_of(saved).get("step")
         self._taken: set[object] = set()
 
     def model_of(self, member: GroupMember) -> torch.Tensor:
@@ -71,16 +74,18 @@ class SlotTargets:
             self._plan.passed_over.add((master := slots[MASTER_SLOT].info).name)
             if (torch_dtype(master.dtype), master.shape) == (model.dtype, model.shape):
                 self.masters[id(member.parameter)] = master
+        if self._step_form == "group" and not self._counts_in_tensors():
+            value.pop("step", None)  # The import has copied it here, for those that want it.
         if not member.is_ours or not value:
             return {}
         self._check_is_whole(member, value)
-        present = group.stepper.optimizer.state.get(member.parameter)
+        present = LiveTree(group.stepper.optimizer.state.get(member.parameter))
 
         def fetch(path: TreePath, slot: str) -> Any:
             if slot not in slots:
                 raise mismatch(f"its optimizer state lacks the tensor {slot!r:.80}")
             own = slot_name(member.names[0], slot, self._live.name)
-            return self._tensor(own, slots[slot], member, at(present, path))
+            return self._tensor(own, slots[slot], member, present.at(path))
 
         state = (
             self.rebuilt(member.names[0], value, present, fetch=fetch, device=model.device) or {}
@@ -88,7 +93,7 @@ class SlotTargets:
         if "step" in state and "step" not in slots:
             state["step"] = self._step(state["step"], model, group.settings)
         for slot, new in state.items():  # A captured step goes on using the live tensor.
-            old = at(present, (slot,))
+            old = present.at((slot,))
             if slot not in slots and type(old) is torch.Tensor and self._can_refill(old, new):
                 self._plan.afterwards.append(partial(old.copy_, new))
                 state[slot] = old
@@ -102,7 +107,9 @@ class SlotTargets:
             self._plan.refuse(f"{cause} can hold; have its state_dict give plain data", name)
 
         if not self._is_native:
-            value = Retagger(is_tensor, lambda _: None, False, unknown).retagged(value, live)
+            root = live.root if isinstance(live, LiveTree) else live
+            root = {k: v for k, v in root.items() if k in value} if isinstance(root, dict) else root
+            value = Retagger(is_tensor, lambda _: None, True, unknown).retagged(value, root)
         return self._values.rebuilt(name, value, live, **options)
 
     def _check_is_whole(self, member: GroupMember, state: Mapping[str, Any]) -> None:
@@ -116,8 +123,12 @@ class SlotTargets:
     def _tensor(self, name: str, saved: SavedTensor, member: GroupMember, old: Any) -> Any:
         model, targets = self.model_of(member), self._targets
         if not is_plain(saved):
-            return targets.assembled(name, saved, model, old, in_place=True)
+            placed = member.placed and replace(member.placed, shape=self._whole_shape(member))
+            return targets.assembled(name, saved, placed or model, old, in_place=True)
         dtype, shape, form = dtype_in(saved), saved.info.shape, form_in(saved)
+        if "uncut" in form and local_tensor(model).shape != shape:
+            cause = "it was a plain tensor on a mesh that cut nothing, so it may be the shard's own"
+            self._plan.refuse(f"{cause} or the whole parameter's; load it on such a mesh", name)
         is_scalar = not shape and bool(model.ndim)
         converts = self._is_stock and (self._plan.cast or not self._is_native) and not is_scalar
         if converts and dtype.is_floating_point and model.is_floating_point():
@@ -149,7 +160,11 @@ class SlotTargets:
             dtype = "float32"
         if dtype is None or not isinstance(value, int | float):
             return value
-        return torch.tensor(value, dtype=dtype_named(dtype), device=device)
+        return torch.tensor(
+            [value] if self._step_form == "vector" else value,
+            dtype=dtype_named(dtype),
+            device=device,
+        )
 
     def _can_refill(self, old: torch.Tensor, new: Any) -> bool:
         is_alike = isinstance(new, torch.Tensor) and (old.shape, old.dtype) == (

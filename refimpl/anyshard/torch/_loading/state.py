@@ -10,9 +10,10 @@ import torch
 from anyshard._documents import tags
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.tags import KEY_ATTRIBUTE
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, log
 from anyshard._job.collective_load import unclaimed
-from anyshard._job.load_plan import ABSENT, LoadPlan, value_named
+from anyshard._job.job_names import whole_name
+from anyshard._job.load_plan import ABSENT, FRESH, LoadPlan, value_named
 from anyshard._job.rebuilding import refill_in_place
 from anyshard._state.shards import Shard
 from anyshard._state.trees import members_in
@@ -53,20 +54,26 @@ def add_state(plan: LoadPlan, entries: Entries, team: TorchTeam, placements: Pla
             plan.missing.append(entry.name)
         else:
             targets.fill(entry.name, saved, entry.item)
-    for entry in entries.values:
-        _add_value(targets, values, entry)
+    before_objects = len(plan.afterwards)
     for entry in (*objects, *entries.objects):
         _add_object(plan, values, entry)
-    modules.offer(unclaimed(team, plan))
+    # A None or an empty dict may only stand in for what another pipeline stage has.
+    free = unclaimed(team, plan)
+    for_objects, plan.afterwards[before_objects:] = plan.afterwards[before_objects:], []
+    for entry in entries.values:
+        _add_value(targets, values, entry, free)
+    plan.afterwards += for_objects
+    used = plan.used()
+    modules.offer({name for name in free if whole_name(plan.saved.tensors[name]) not in used})
     if not team.rank:
         plan.afterwards.append(warn_of_empty_buffers(models, plan.saved))
 
 
 def _add_gradients(targets: Targets, models: Models, modules: ModuleLoads) -> None:
-    for each in models.tensors:
-        if each.parameter is not None:
-            given = modules.stand_ins.get(id(each.parameter), each.tensor)
-            add_gradient(targets, each.names, each.parameter, given)
+    for each in models.with_gradients():
+        assert each.parameter is not None
+        given = modules.stand_ins.get(id(each.parameter), each.tensor)
+        add_gradient(targets, each.names, each.parameter, given)
     for entry in models.loose:
         tensor = entry.item.array if isinstance(entry.item, Shard) else entry.item
         if is_dense(tensor) and tensor.requires_grad and tensor.is_leaf:
@@ -74,38 +81,41 @@ def _add_gradients(targets: Targets, models: Models, modules: ModuleLoads) -> No
 
 
 def _add_object(plan: LoadPlan, values: SavedValues, entry: Entry) -> None:
-    if (value := _value_of(plan, entry)) is _FRESH:
+    if (value := _value_of(plan, entry)) is FRESH:
         return
     if entry.per_rank and value is not ABSENT and not _needs_example(value):
         state = values.rebuilt(
             entry.name, value, None
         )  # Asking a loader for its state has effects.
     else:
-        state = values.restored(entry.name, value, entry.item.state_dict())
+        state = values.restored(entry.name, value, present := entry.item.state_dict())
+        if state is ABSENT and values.is_imported and isinstance(present, dict) and not present:
+            log.warning("nothing was saved of %r, as by DCP if its state was empty", entry.name)
+            return
     if state is ABSENT:
         plan.missing.append(entry.name)
     else:
         plan.afterwards.append(partial(entry.item.load_state_dict, state))
 
 
-def _add_value(targets: Targets, values: SavedValues, entry: Entry) -> None:
+def _add_value(targets: Targets, values: SavedValues, entry: Entry, free: set[str]) -> None:
     plan, (_, name, live, _, replace, _) = targets.plan, entry
     if replace is None and not isinstance(live, torch.Tensor):
         cause = f"{name!r} cannot be replaced where it is; keep it in a dict or a list"
         raise Error(Code.INVALID_ARGUMENT, cause)
-    if (value := _value_of(plan, entry)) is _FRESH:
+    if (value := _value_of(plan, entry)) is FRESH:
         return
     saved = plan.names.tensor(name) if not isinstance(live, torch.Tensor) else None
     if saved and (value is ABSENT or saved.info.attributes.get(KEY_ATTRIBUTE) == entry.key):
         new = targets.new(name, saved, None)  # Such as a best loss, which began as a number.
     elif value is ABSENT and isinstance(live, dict) and live and _has_no_routes(plan, entry):
         for member in members_of(entry):
-            _add_value(targets, values, member)
+            _add_value(targets, values, member, free)
         return
     elif isinstance(live, torch.Tensor):
         new = value if value is ABSENT else values.rebuilt(name, value, None)
     else:
-        new = values.restored(name, value, live, is_for_code=False)
+        new = values.restored(name, value, live, among=free)
     if new is ABSENT:
         plan.missing.append(name)
     elif not isinstance(live, torch.Tensor):
@@ -117,16 +127,13 @@ def _add_value(targets: Targets, values: SavedValues, entry: Entry) -> None:
         plan.refuse("this rank saved it with another shape or dtype", name)
 
 
-_FRESH = object()
-
-
 def _value_of(plan: LoadPlan, entry: Entry) -> Any:
-    """It is _FRESH if the load's policy leaves this rank's entries as they are."""
+    """It is FRESH if the load's policy leaves this rank's entries as they are."""
     value = plan.value(entry.name)
     if value is not ABSENT or not entry.per_rank:
         return value
     own = plan.rank_values()
-    return _FRESH if own is None else value_named(own, plan.names.renamed(entry.name))
+    return FRESH if own is None else value_named(own, plan.names.renamed(entry.name))
 
 
 def _has_no_routes(plan: LoadPlan, entry: Entry) -> bool:
@@ -138,7 +145,7 @@ def _has_no_routes(plan: LoadPlan, entry: Entry) -> bool:
 def _needs_example(value: Any) -> bool:
     kind, _ = tags.tag_of(value) or (None, None)
     return (
-        kind in (tags.ENUM, tags.OBJECT, tags.STATEFUL, tags.CODE)
+        kind in (tags.ENUM, tags.OBJECT, tags.STATEFUL, tags.CODE, tags.PARTIAL, tags.PAIRS)
         or (isinstance(value, dict) and tags.CLASS_KEY in value)
         or any(map(_needs_example, (members_in(value) or {}).values()))
     )

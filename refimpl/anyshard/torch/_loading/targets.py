@@ -71,7 +71,8 @@ class Targets:
         if not is_plain(saved):
             return self.assembled(name, saved, model, None, in_place=False)
         form, dtype = form_in(saved), dtype or dtype_in(saved)
-        if "like" in form and not is_dense(model):
+        is_free = not is_dense(model) or ("own" in form and not isinstance(model, DTensor))
+        if "like" in form and is_free:
             tensor = self._sharded_again(name, saved, dtype)
         else:
             tensor = new_like(_bare(model), saved.info.shape, dtype, form)
@@ -96,13 +97,17 @@ class Targets:
     ) -> Any:
         """From parts: a subclass, or what was stored by shard. `model` says how it is sharded."""
         with blame(tensor=name):
-            if is_dense(model) or not in_place:
-                made = self._assembled(
-                    name, saved, model if is_dense(model) else None, live, in_place
-                )
-                if made is not None:
-                    return made
-        self.plan.passed_over.update(info.name for info in saved.parts.values())
+            if isinstance(model, Shard):
+                shard = self._placements.shard_name(self._placements.shares_of(model)[0])
+                made = self._plain_shard(name, saved, shard, model.array, live)
+            elif is_dense(model) or not in_place:
+                model = model if is_dense(model) else None
+                made = self._assembled(name, saved, model, live, in_place)
+            else:
+                made = None
+        if made is not None:
+            return made
+        self.plan.passed_over.add(saved.name)
         self.plan.refuse(
             f"it was saved as {_described(saved)}, which cannot be cut in another way or made"
             " plain; load it into a job that holds and shards it as the one that saved it did",
@@ -116,14 +121,8 @@ class Targets:
         whole = None if model is None else self._placements.share_of(model)
         shard = "" if whole is None else self._placements.shard_name(whole)
         own = local_tensor(live) if is_dense(live) else None
-        if shard and shard in saved.parts:  # a plain shard
-            info = saved.parts[shard]
-            device = model.device if own is None else own.device
-            local = _fitting(own if in_place else None, info.shape, torch_dtype(info.dtype), device)
-            self.add(name + shard, local, info)
-            if local is own:
-                return live
-            return local if "plain" in form_in(saved) else _spread_like(model, local)
+        if shard and shard in saved.parts:
+            return self._plain_shard(name, saved, shard, model, live if in_place else None)
         prefix = shard if any(suffix.startswith(f"{shard}.") for suffix in saved.parts) else ""
         parts = {
             k[len(prefix) + 1 :]: v for k, v in saved.parts.items() if k.startswith(f"{prefix}.")
@@ -169,6 +168,14 @@ class Targets:
         for component, array in subclasses.tensors_in(local_tensor(made), structure).items():
             self.add(f"{name}{prefix}.{component}", share(component, array), parts[component])
         return made
+
+    def _plain_shard(self, name: str, saved: SavedTensor, shard: str, model: Any, live: Any) -> Any:
+        if (info := saved.parts.get(shard)) is None:
+            return None
+        own, form = local_tensor(live) if is_dense(live) else None, form_in(saved)
+        local = _fitting(own, info.shape, torch_dtype(info.dtype), model.device)
+        self.add(name + shard, local, info)
+        return live if local is own else local if "plain" in form else _spread_like(model, local)
 
     def _sharded_again(self, name: str, saved: SavedTensor, dtype: torch.dtype) -> torch.Tensor:
         """It was a DTensor, and the job has none in its place yet."""

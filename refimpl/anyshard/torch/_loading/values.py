@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,8 @@ from anyshard._documents.tags import FROM_TORCH, KEY_ATTRIBUTE, TreePath
 from anyshard._errors import Code, Error, log
 from anyshard._job.imported_values import Retagger
 from anyshard._job.load_plan import ABSENT
-from anyshard._job.rebuilding import at
-from anyshard._job.saved_trees import saved_tree
+from anyshard._job.rebuilding import LiveTree
+from anyshard._job.saved_trees import saved_tree, with_optimizers
 from anyshard._state.names import require_tensor
 from anyshard.torch._live.entries import join_name
 from anyshard.torch._live.placements import is_dense, is_tensor
@@ -24,13 +25,25 @@ class SavedValues:
     def __init__(self, targets: Targets) -> None:
         self._targets, self._plan = targets, targets.plan
 
-    def restored(self, name: str, value: Any, live: Any, *, is_for_code: bool = True) -> Any:
+    def restored(
+        self,
+        name: str,
+        value: Any,
+        present: Any,
+        *,
+        among: Container[str] | None = None,
+        is_beside_optimizer: bool = False,
+    ) -> Any:
         """All that was saved under `name`, of which `value` is the part among the values.
 
-        It is ABSENT if there is nothing. Its tensors are filled later. `is_for_code` says that a
-        `load_state_dict` will get it, which needs objects where an import has left dicts.
+        It is ABSENT if there is nothing. Its tensors are filled later.
+
+        Args:
+            among: for a plain value, the saved tensors that it may take. Any other goes to a
+                `load_state_dict`, which needs objects where an import has left dicts.
+            is_beside_optimizer: leave out the optimizer that an import found right there.
         """
-        plan = self._plan
+        plan, live, is_for_code = self._plan, LiveTree(present), among is None
 
         def imported(path: TreePath) -> str | None:
             saved = plan.names.tensor(join_name(name, *path))
@@ -41,18 +54,22 @@ class SavedValues:
             log.warning("%r was a %s, and the job gets it as a dict", join_name(name, *path), kind)
 
         def fetch(path: TreePath, saved_name: str) -> Any:
-            saved, present = plan.names.stored(saved_name), at(live, path)
+            saved, old = plan.names.stored(saved_name), live.at(path)
             if saved is None:
                 require_tensor(plan.saved, saved_name)
                 raise AssertionError
             own = join_name(name, *path)
-            if isinstance(present, DTensor) or (is_tensor(present) and not is_dense(present)):
-                return self._targets.filled(own, saved, present)
-            return self._targets.new(own, saved, present)
+            if isinstance(old, DTensor) or (is_tensor(old) and not is_dense(old)):
+                return self._targets.filled(own, saved, old)
+            return self._targets.new(own, saved, old)
 
-        retagger = Retagger(is_tensor, imported, self.is_imported, unknown if is_for_code else None)
-        tree = retagger.retagged(saved_tree(plan, name, value, live, is_tensor), live)
-        return ABSENT if tree is ABSENT else self.rebuilt(name, tree, live, fetch=fetch)
+        is_imported = self.is_imported and (is_for_code or bool(plan.saved.tensors))
+        retagger = Retagger(is_tensor, imported, is_imported, unknown if is_for_code else None)
+        tree = saved_tree(plan, name, value, live, is_tensor, among)
+        tree = with_optimizers(plan, name, tree, live, own=not is_beside_optimizer)
+        if (tree := retagger.retagged(tree, present)) is ABSENT:
+            return ABSENT
+        return self.rebuilt(name, tree, live, fetch=fetch)
 
     def rebuilt(self, name: str, value: Any, live: Any, **options: Any) -> Any:
         """A value that does not fit the job is listed with the load's other faults."""

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
-from anyshard._devices import torch_intake
+from anyshard._devices import intake, torch_intake
 from anyshard._devices.device import Access
 from anyshard._documents.packed import fp4_attributes, subclass_attributes
 from anyshard._documents.tags import PART
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error, blame
 from anyshard._job.ownership import RankShare
+from anyshard._layout.view import View
+from anyshard._state.whole_arrays import stream_to_host
 from anyshard.torch._live import subclasses
 from anyshard.torch._live.placements import Placements
 
@@ -27,6 +29,8 @@ class HeldTensor:
     shares: list[RankShare]  # several if it is placed by regions
     details: dict[str, Any]  # for its Shard
     whole: str  # the name of the job's tensor, of which it may be a part
+    shard_of: RankShare | None = None  # the sharded tensor whose shard it belongs to, or may
+    is_by_shard: bool = False
 
 
 class Holdings:
@@ -48,19 +52,29 @@ class Holdings:
             else:
                 self._add_part(name, "", shares, details, {})
 
-    def add_local(self, name: str, tensor: torch.Tensor, beside: DTensor, **details: Any) -> None:
-        """A plain tensor that belongs to this rank's shard of `beside`."""
-        shard = self._placements.shard_name(self._placements.share_of(beside))
-        self._add_part(name, shard, [self._placements.share_of(tensor)], details, {PART: shard})
+    def add_beside(self, name: str, tensor: torch.Tensor, sharded: Any, **details: Any) -> None:
+        """A plain tensor that is kept for a sharded one. It may be each shard's own."""
+        self.add(name, tensor, **details)
+        if self._placements.shard_name(share := self._placements.shares_of(sharded)[0]):
+            self.by_name[name].shard_of = share._replace(array=None)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Of those that are to be stored by shard if the ranks' differ."""
+        doubtful = {n: h for n, h in self.by_name.items() if h.shard_of and not h.is_by_shard}
+        return {name: _fingerprint(held.shares[0].array) for name, held in doubtful.items()}
+
+    def claims(self) -> dict[str, RankShare]:
+        """A shard's own name is left out, or the claims would grow with the square of the job."""
+        whole = {n: held.shares[0] for n, held in self.by_name.items() if not held.is_by_shard}
+        return whole | {f"{h.whole}[]": h.shard_of for h in self.by_name.values() if h.shard_of}
 
     def store_by_shard(self, names: list[str]) -> None:
-        """As another rank must: its shard is a subclass, though ours is too small to be one."""
+        """For those that differ between ranks, or of which another rank's shard is a subclass."""
         for name in filter(self.by_name.__contains__, names):
             held = self.by_name.pop(name)
-            shard, array = self._placements.shard_name(held.shares[0]), held.shares[0].array
-            self._add_part(
-                name, shard, [RankShare(array, array.shape, None)], held.details, {PART: shard}
-            )
+            whole, array = held.shard_of or held.shares[0], held.shares[0].array
+            shard, share = self._placements.shard_name(whole), RankShare(array, array.shape, None)
+            self._add_part(name, shard, [share], held.details, {PART: shard}, whole)
 
     def replace_with_copies(
         self, copy: Callable[..., list[Array]], threads: int, names: Container[str]
@@ -82,7 +96,7 @@ class Holdings:
             shares = {key: self._placements.share_of(each) for key, each in inner.items()}
         for component, share in shares.items():
             label = subclass_attributes(name, structure, shape, component, shard)
-            self._add_part(name, label[PART], [share], details, label)
+            self._add_part(name, label[PART], [share], details, label, whole if shard else None)
 
     def _cut_as_one(
         self, whole: RankShare, structure: subclasses.Structure, inner: Mapping[str, Any]
@@ -91,8 +105,8 @@ class Holdings:
         for component, array in inner.items():
             if whole.spread is None:
                 yield component, self._placements.share_of(array)
-            elif not whole.spread.steps:
-                yield component, RankShare(array, array.shape, whole.spread)
+            elif not self._placements.shard_name(whole):
+                yield component, RankShare(array, array.shape, whole.spread._replace(steps=()))
             elif subclasses.is_in_blocks_everywhere(whole):
                 rows = len(array) * whole.shape[0] // whole.array.shape[0]
                 if share := subclasses.block_share(whole, structure, component, array, rows):
@@ -105,6 +119,7 @@ class Holdings:
         shares: list[RankShare],
         details: dict[str, Any],
         label: Mapping[str, Any],
+        shard_of: RankShare | None = None,
     ) -> None:
         name = whole + suffix
         if name in self.by_name:
@@ -118,7 +133,16 @@ class Holdings:
             details = details | {"attributes": {**details.get("attributes", {}), **label}}
             details["aliases"] = [alias + suffix for alias in details.get("aliases", ())]
             details |= {"slot": details["slot"] + suffix} if "slot" in details else {}
-        self.by_name[name] = HeldTensor(shares, details, whole)
+        self.by_name[name] = HeldTensor(
+            shares, details, whole, shard_of and shard_of._replace(array=None), bool(shard_of)
+        )
+
+
+def _fingerprint(array: Any) -> str:
+    memory, crc = intake.readable(array), 0
+    for batch in stream_to_host(memory, everything := View.whole(memory.shape), everything):
+        crc = zlib.crc32(batch.view("u1").data, crc)
+    return f"{memory.shape} {crc}"
 
 
 def _as_numpy(tensor: Any) -> Any:

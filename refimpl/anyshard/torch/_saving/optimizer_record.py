@@ -104,9 +104,10 @@ class OptimizerRecord:
 
     def _plain(self, key: str, value: Any) -> Any:
         """A learning rate is saved as a number, even where it is held in a tensor."""
-        if isinstance(value, torch.Tensor) and value.numel() == 1:
+        is_tensor = isinstance(value, torch.Tensor)
+        if is_tensor and (not value.ndim or (key in ("lr", "betas") and value.numel() == 1)):
             self._attributes[tags.SETTING_DTYPE + key] = dtype_name(value.dtype)
             return value.item()
-        if isinstance(value, tuple):
+        if isinstance(value, tuple) and key == "betas":
             return tuple(self._plain(key, each) for each in value)
         return to_value(value)
