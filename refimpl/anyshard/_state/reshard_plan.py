@@ -21,7 +21,7 @@ from anyshard._layout.layout import Layout, as_layout
 from anyshard._layout.region import Region
 from anyshard._state.deliver import all_padding
 from anyshard._state.matching import Matching, Padding, Wanted, mismatch, require_match
-from anyshard._state.names import Rename, SavedNames
+from anyshard._state.names import Rename, SavedNames, report_idle_renames
 from anyshard._state.resolve import (
     Resolved,
     describe_tensor,
@@ -53,8 +53,10 @@ class ReshardPlan:
     ) -> None:
         held = _Sources(sources)
         work: defaultdict[Copier, _Work] = defaultdict(_Work)
-        for rank, state in _by_rank(targets, "targets"):
-            matching = _matched(held.catalog, rank, state, rename)
+        names = SavedNames(held.catalog, rename)
+        matchings = [_matched(names, rank, state) for rank, state in _by_rank(targets, "targets")]
+        report_idle_renames(key for key, matched in names.rename_keys().items() if not matched)
+        for matching in matchings:
             for first, second in matching.twins:
                 if held.origins(first) != held.origins(second):
                     cause = f"its target is also that of {first.name!r}, but its source is not"
@@ -190,10 +192,10 @@ def _by_rank(states: StatesByRank, what: str) -> list[tuple[int, State]]:
     return [(integer(rank, "rank", code=Code.INVALID_ARGUMENT), states[rank]) for rank in states]
 
 
-def _matched(catalog: Catalog, rank: int, state: State, rename: Rename | None) -> Matching:
+def _matched(names: SavedNames, rank: int, state: State) -> Matching:
     take = partial(intake.for_copier, access=Access.WRITE)
     matching = Matching(rank, cast=None, take=take, origin="is its source's")
-    matching.add_state(state, SavedNames(catalog, rename))
+    matching.add_state(state, names)
     if matching.missing:
         raise mismatch(f"no source for {list_some(map(repr, dict.fromkeys(matching.missing)))}")
     require_match(matching.report(()), matching.problems, strict=False, partial=True, file=None)

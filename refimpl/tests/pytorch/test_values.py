@@ -144,6 +144,8 @@ def test_a_rename_that_does_nothing_is_reported(path, caplog):
     caplog.clear()
     anyshard.open(path).load_into({"0.bias": torch.ones(6)}, rename={"b": "0.bias"}, partial=True)
     assert "no effect for 'b':" in caplog.text
+    anyshard.ReshardPlan([{"a": np.ones(1)}], [{"a": np.ones(1)}], rename={"c": "a"})
+    assert "no effect for 'c':" in caplog.text
 
 
 def test_a_base_that_supplies_nothing_is_reported(tmp_path, caplog):

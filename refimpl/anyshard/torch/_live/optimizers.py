@@ -68,10 +68,10 @@ class Stepper:
             sizes = [len(group["params"]) for group in given["param_groups"]]
         except (KeyError, TypeError, IndexError):
             return False
-        return sizes == [len(group["params"]) for group in groups] and all(
-            isinstance(state, Mapping) and all(type(slot) is str and slot for slot in state)
-            for state in states
-        )
+        if not all(issubclass(kind, Mapping) for kind in set(map(type, states))):
+            return False
+        is_named = all(type(slot) is str and slot for slot in set().union(*states))
+        return is_named and sizes == [len(group["params"]) for group in groups]
 
     @property
     def extra(self) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from anyshard.torch import _internals
 from anyshard.torch._team import TorchTeam
 
 EMPTY_SHARD = "[empty "
+_USUAL_TYPES = frozenset([torch.Tensor, torch.nn.Parameter, DTensor])
 
 
 class Placements:
@@ -38,10 +39,10 @@ class Placements:
 
     def shares_of(self, tensor: Any) -> list[RankShare]:
         """For a Shard, a list of them or a ShardedTensor too. Some have several on one rank."""
+        if is_dense(tensor):
+            return [self.share_of(tensor)]
         if _internals.is_sharded_tensor(tensor):
             tensor = _as_shards(tensor)
-        if isinstance(tensor, torch.Tensor):
-            return [self.share_of(tensor)]
         return [
             RankShare(each.array, getattr(each.array, "shape", ()), None, _without_array(each))
             for each in as_shards(tensor)
@@ -94,6 +95,8 @@ def is_tensor(item: Any) -> bool:
 
 def is_dense(item: Any) -> bool:
     """Whether it is a tensor or a DTensor, and not a ShardedTensor, which few operations take."""
+    if type(item) in _USUAL_TYPES:
+        return True
     return isinstance(item, torch.Tensor) and not _internals.is_sharded_tensor(item)
 
 

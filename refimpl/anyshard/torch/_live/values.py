@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -103,6 +104,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@cache
 def torch_dtype(dtype: _dtypes.DType) -> torch.dtype:
     return dtype_named(_dtypes.name_of(dtype))
 

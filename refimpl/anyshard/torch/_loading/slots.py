@@ -87,9 +87,11 @@ class SlotTargets:
             own = slot_name(member.names[0], slot, self._live.name)
             return self._tensor(own, slots[slot], member, present.at(path))
 
-        state = (
-            self.rebuilt(member.names[0], value, present, fetch=fetch, device=model.device) or {}
-        )
+        if all(type(each) is int or slot in slots for slot, each in value.items()):  # as for Adam
+            state = {k: fetch((k,), k) if k in slots else each for k, each in value.items()}
+        else:
+            options = {"fetch": fetch, "device": model.device}
+            state = self.rebuilt(member.names[0], value, present, **options) or {}
         if "step" in state and "step" not in slots:
             state["step"] = self._step(state["step"], model, group.settings)
         for slot, new in state.items():  # A captured step goes on using the live tensor.

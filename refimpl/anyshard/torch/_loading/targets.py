@@ -54,9 +54,9 @@ class Targets:
 
     def filled(self, name: str, saved: SavedTensor, live: Any) -> Any:
         """`live`, or a tensor to `copy_` into it."""
-        local = local_tensor(live) if is_dense(live) else None
         if not is_plain(saved):
             return self.assembled(name, saved, live, live, in_place=True)
+        local = local_tensor(live) if is_dense(live) else None
         if local is not None and (subclasses.is_composite(local) or _is_lazy_view(local)):
             # A quantized weight takes a full one through its own `copy_`.
             bare = torch.empty(local.shape, dtype=live.dtype, device=live.device)

@@ -204,7 +204,8 @@ class JobDescription:
         owner, parameter = member.names[0], member.parameter
         sharded = parameter if isinstance(parameter, DTensor) else member.placed
         for slot, tensor in slots.items():
-            name, placed = slot_name(owner, slot, optimizer), placed_like(member.placed, tensor)
+            name = slot_name(owner, slot, optimizer)
+            placed = tensor if member.placed is None else placed_like(member.placed, tensor)
             details = {"parameter": owner, "slot": slot, "optimizer": optimizer}
             if sharded is not None and type(placed) is torch.Tensor:
                 self._held.add_beside(name, tensor, sharded, **details)

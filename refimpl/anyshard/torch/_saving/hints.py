@@ -46,7 +46,7 @@ class Hints:
                 self.by_tensor[first].setdefault(tags.MEMBERS, {})[each.name] = list(each.route)
 
     def add_form(self, name: str, tensor: Any, parameter: torch.Tensor | None = None) -> None:
-        if not is_dense(tensor) or is_subclass(tensor):
+        if _is_like(tensor, parameter) or not is_dense(tensor) or is_subclass(tensor):
             return
         mesh = getattr(parameter, "device_mesh", None)
         if not isinstance(tensor, DTensor) or tensor.device_mesh == mesh:
@@ -71,6 +71,19 @@ class Hints:
         return {
             (m.tensor.device_mesh, m.tensor.placements, m.tensor.shape): m.names[0] for m in spread
         }
+
+
+def _is_like(slot: Any, parameter: Any) -> bool:
+    """As nearly all slots are. The training loop waits for this."""
+    if type(slot) is DTensor and type(parameter) is DTensor:
+        is_cut_alike = slot.placements == parameter.placements and slot.shape == parameter.shape
+        return is_cut_alike and slot.device_mesh is parameter.device_mesh
+    is_plain = type(slot) is torch.Tensor and type(parameter) is torch.nn.Parameter
+    if not is_plain or slot.layout is not torch.strided:
+        return False
+    return bool(
+        slot.is_cpu == parameter.is_cpu and slot.is_contiguous() and parameter.is_contiguous()
+    )
 
 
 def has_route(entry: Entry) -> bool:

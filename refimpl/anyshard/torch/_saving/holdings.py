@@ -21,10 +21,11 @@ from anyshard._state.whole_arrays import stream_to_host
 from anyshard.torch._live import subclasses
 from anyshard.torch._live.placements import Placements
 
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _QUICK_DTYPES = (torch.float32, torch.float16)
 
 
-@dataclass
+@dataclass(slots=True)
 class HeldTensor:
     shares: list[RankShare]  # several if it is placed by regions
     details: dict[str, Any]  # for its Shard
@@ -45,6 +46,9 @@ class Holdings:
         self._placements = placements
 
     def add(self, name: str, tensor: Any, **details: Any) -> None:
+        if type(tensor) in _PLAIN_TYPES:
+            self._add_part(name, "", [RankShare(tensor, tensor.shape, None)], details, {})
+            return
         with blame(tensor=name):
             shares = self._placements.shares_of(tensor)
             if subclasses.is_composite(shares[0].array) and shares[0].placed is None:
@@ -147,7 +151,7 @@ def _fingerprint(array: Any) -> str:
 
 def _as_numpy(tensor: Any) -> Any:
     """A view, for the tensors that a snapshot can then take by its quickest way."""
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
+    is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
     if is_plain and torch_intake.is_on_host(tensor) and tensor.dtype in _QUICK_DTYPES:
         try:
             return torch_intake.as_array(tensor, Access.READ)

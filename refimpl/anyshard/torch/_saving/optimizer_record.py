@@ -96,6 +96,8 @@ class OptimizerRecord:
             elif slot == "step" and not item.ndim:
                 values[slot] = self._counts[item.device, item.dtype][name] = local_tensor(item)
                 self._attributes[tags.STEP_DTYPE] = dtype_name(item.dtype)
+            elif item.ndim:
+                slots[slot] = item
             elif not keep((slot,), item):
                 values[slot] = to_value(item, home=parameter.device.type)
         self.slots.append((member, slots))
