@@ -141,3 +141,13 @@ def test_settings_and_counts_keep_their_shapes_and_types(path, route):
     write(route, other := path.with_name("other"), first)
     load(other, second)
     assert_equal(second["optimizer"].state[second["model"][0].bias]["step"], torch.ones(1))
+
+
+def test_state_that_is_no_dict_comes_back_and_a_mere_value_is_no_optimizer(path):
+    first, second = (with_optimizer(mlp(), Bare) for _ in range(2))
+    first["optimizer"].state[first["model"][0].bias] = torch.ones(6)
+    save(path, first)
+    load(path, second)
+    assert_equal(second["optimizer"].state[second["model"][0].bias], torch.ones(6))
+    save(path, first | {"optimizer": {"kind": "adamw"}}, overwrite=True)
+    assert load(path, with_optimizer(mlp()), strict=False).missing == ("optimizer",)

@@ -13,7 +13,7 @@ from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer, ParameterGroup, TensorInfo
 from anyshard._documents.routes import is_route
 from anyshard._documents.values import same
-from anyshard._job.load_plan import ABSENT, FRESH, LoadPlan
+from anyshard._job.load_plan import ABSENT, FRESH, LoadPlan, value_named
 from anyshard._job.saved_trees import origin_of
 from anyshard.torch._live.optimizers import (
     NOT_HYPERPARAMETERS,
@@ -46,6 +46,19 @@ def saved_name_of(live: LiveOptimizer, plan: LoadPlan, *, alone: bool) -> str | 
     if all(each.is_by_parameter for each in live.steppers):
         return None if isinstance(value, dict) and "param_groups" in value else name
     return None if value is not None or keys[0] == wanted else name
+
+
+def can_take_whole(live: LiveOptimizer, plan: LoadPlan) -> bool:
+    """Whether the value of its name, if there is one, may go to its `load_state_dict`."""
+    first = live.steppers[0]
+    if first.has_own_dict and not first.is_by_parameter:
+        return True
+    match value_named(plan.saved.values, plan.names.renamed(live.name)):
+        case {"param_groups": [*groups]}:
+            lists = [each.get("params") if isinstance(each, dict) else None for each in groups]
+            sizes = [len(each) if isinstance(each, list) else None for each in lists]
+            return sizes == [len(each["params"]) for each in first.optimizer.param_groups]
+    return False
 
 
 class OptimizerTargets:

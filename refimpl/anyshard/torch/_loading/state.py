@@ -23,7 +23,7 @@ from anyshard.torch._live.optimizers import LiveOptimizer
 from anyshard.torch._live.placements import Placements, is_dense
 from anyshard.torch._live.unsaved_buffers import warn_of_empty_buffers
 from anyshard.torch._loading.modules import ModuleLoads, add_gradient
-from anyshard.torch._loading.optimizers import OptimizerTargets, saved_name_of
+from anyshard.torch._loading.optimizers import OptimizerTargets, can_take_whole, saved_name_of
 from anyshard.torch._loading.targets import Targets
 from anyshard.torch._loading.values import SavedValues
 from anyshard.torch._team import TorchTeam
@@ -40,8 +40,10 @@ def add_state(plan: LoadPlan, entries: Entries, team: TorchTeam, placements: Pla
     for live in (LiveOptimizer(entry, models) for entry in entries.optimizers):
         if name := saved_name_of(live, plan, alone=len(entries.optimizers) == 1):
             masters |= OptimizerTargets(live, name, targets, values, modules.stand_ins).masters
-        else:
+        elif can_take_whole(live, plan):
             objects += live.as_objects()
+        else:
+            plan.missing.append(live.name)
     # The modules go first, as in any training script: an optimizer's own load may read them.
     for_optimizers, plan.afterwards[:] = plan.afterwards[:], []
     modules.add_entries(masters)
