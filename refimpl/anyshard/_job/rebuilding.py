@@ -157,8 +157,8 @@ class Rebuilder:
                 return partial(call[0], *call[1], **call[2])
             case tags.CODE, name:
                 if code_name(live) is None or name not in (None, code_name(live)):
-                    raise _unlike(path, f"it was the function or class {name!r:.80}; code is not"
-                                  " saved, so the job must have the same there")  # fmt: skip
+                    cause = f"it was the function or class {name!r:.80}, and code is not saved"
+                    raise _unlike(path, f"{cause}; the job must have the same there")
                 return live
         return self._decode_tag(path, leaf)
 
@@ -169,8 +169,8 @@ class Rebuilder:
         for found in (self._examples.get(name), of_that_sort):
             if found is not None:
                 return found
-        raise _unlike(path, f"it was a {name:.80}, and a load takes classes only from the job;"
-                      " put one in this value before the load")  # fmt: skip
+        cause = f"it was a {name:.80}, and a load takes classes only from the job"
+        raise _unlike(path, f"{cause}; put one in this value before the load")
 
     @cached_property
     def _examples(self) -> dict[str, Any]:

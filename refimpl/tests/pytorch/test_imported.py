@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 import anyshard
 from anyshard.torch import load, save
 from support.helpers import REPOSITORY, refused
-from support.resuming import Holder, write
+from support.resuming import Holder, with_optimizer, write
 from support.torch_ranks import assert_equal, layers, state_by_name, take_steps
 
 FIXTURES = REPOSITORY / "refimpl/tests/fixtures"
@@ -225,3 +225,15 @@ def test_an_imported_state_may_have_grown_or_shrunk(path):
     fresh = Holder({"by name": {"a": torch.zeros(1)}, "recent": [torch.zeros(1)] * 2})
     load(path, {"model": layers(), "object": fresh})
     assert_equal(fresh.state, saved)
+
+
+def test_an_empty_state_may_be_absent_only_from_what_dcp_wrote(path, tmp_path, caplog):
+    def make():
+        return with_optimizer(layers()) | {"scaler": torch.amp.GradScaler("cpu", enabled=False)}
+
+    write("dcp", path, make())
+    load(path, make())
+    assert "nothing was saved of 'scaler'" in caplog.text
+    write("torch.save", tmp_path / "other", with_optimizer(layers()))
+    with refused("mismatch", "not in the checkpoint: 'scaler'"):
+        load(tmp_path / "other", make())

@@ -96,3 +96,16 @@ def test_conjugate_and_negative_views_are_saved_and_loaded_as_they_read(path, ro
     assert {k: v.tolist() for k, v in loaded.items()} == {
         k: v.tolist() for k, v in views(1).items()
     }
+
+
+@pytest.mark.parametrize("route", ROUTES[:3])
+def test_a_subclass_inside_a_subclass(path, route):
+    def make():
+        return Packed(torch.randint(9, (2,), dtype=torch.int8), Packed.of(torch.rand(2)), 7)
+
+    write(route, path, {"model": mlp(), "live": (saved := make()), "new": Holder([saved])})
+    assert "live.scale.codes" in anyshard.open(path).tensors
+    load(path, state := {"model": mlp(), "live": make(), "new": Holder([])})
+    assert_equal(
+        [flattened(state["live"]), flattened(state["new"].state[0])], [flattened(saved)] * 2
+    )

@@ -78,7 +78,11 @@ def tensors_in(tensor: Any, structure: Structure) -> dict[str, Any]:
 
 
 def assembled(
-    structure: Structure, shape: tuple[int, ...], leaf: Callable[[str, Any], Any], live: Any
+    structure: Structure,
+    shape: tuple[int, ...],
+    leaf: Callable[[str, Any], Any],
+    live: Any,
+    above: str = "",
 ) -> Any:
     """A subclass around the tensors that `leaf(component, its live one)` gives.
 
@@ -90,10 +94,9 @@ def assembled(
     for name, nested in structure["inner"].items():
         own = getattr(live, name, None)
         if nested is None:
-            inner[name] = leaf(name, own)
+            inner[name] = leaf(above + name, own)
         else:
-            below = lambda rest, each, name=name: leaf(f"{name}.{rest}", each)  # noqa: E731
-            inner[name] = assembled(nested, tuple(nested["shape"]), below, own)
+            inner[name] = assembled(nested, tuple(nested["shape"]), leaf, own, f"{above}{name}.")
     device = next(iter(inner.values())).device
     if "context" in structure:
         example = None if live is None else live.__tensor_flatten__()[1]

@@ -86,12 +86,11 @@ def _add_object(plan: LoadPlan, values: SavedValues, entry: Entry) -> None:
     if (value := _value_of(plan, entry)) is FRESH:
         return
     if entry.per_rank and value is not ABSENT and not _needs_example(value):
-        state = values.rebuilt(
-            entry.name, value, None
-        )  # Asking a loader for its state has effects.
+        # Without its present state, since asking a data loader for that may start it.
+        state = values.rebuilt(entry.name, value, None)
     else:
         state = values.restored(entry.name, value, present := entry.item.state_dict())
-        if state is ABSENT and values.is_imported and isinstance(present, dict) and not present:
+        if state is ABSENT and values.is_from_dcp and isinstance(present, dict) and not present:
             log.warning("nothing was saved of %r, as by DCP if its state was empty", entry.name)
             return
     if state is ABSENT:

@@ -11,9 +11,10 @@ from torch.distributed.tensor import DTensor
 from anyshard._documents.tags import FROM_TORCH, KEY_ATTRIBUTE, TreePath
 from anyshard._errors import Code, Error, log
 from anyshard._job.imported_values import Retagger
+from anyshard._job.job_names import SavedTensor
 from anyshard._job.load_plan import ABSENT
 from anyshard._job.rebuilding import LiveTree
-from anyshard._job.saved_trees import saved_tree, with_optimizers
+from anyshard._job.saved_trees import origin_of, saved_tree, with_optimizers
 from anyshard._state.names import require_tensor
 from anyshard.torch._live.entries import join_name
 from anyshard.torch._live.placements import is_dense, is_tensor
@@ -55,9 +56,7 @@ class SavedValues:
 
         def fetch(path: TreePath, saved_name: str) -> Any:
             saved, old = plan.names.stored(saved_name), live.at(path)
-            if saved is None:
-                require_tensor(plan.saved, saved_name)
-                raise AssertionError
+            saved = saved or SavedTensor(saved_name, {"": require_tensor(plan.saved, saved_name)})
             own = join_name(name, *path)
             if isinstance(old, DTensor) or (is_tensor(old) and not is_dense(old)):
                 return self._targets.filled(own, saved, old)
@@ -80,6 +79,12 @@ class SavedValues:
                 raise
             self._plan.refuse(error.cause, error.tensor or name)
             return None
+
+    @property
+    def is_from_dcp(self) -> bool:
+        """As far as its optimizers show, whose parameters only DCP's helpers name."""
+        origins = map(origin_of, self._plan.saved.optimizers.values())
+        return any(each.get("keys") in ("names", "flat") for each in origins)
 
     @cached_property
     def is_imported(self) -> bool:
