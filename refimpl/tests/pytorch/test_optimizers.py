@@ -151,3 +151,11 @@ def test_state_that_is_no_dict_comes_back_and_a_mere_value_is_no_optimizer(path)
     assert_equal(second["optimizer"].state[second["model"][0].bias], torch.ones(6))
     save(path, first | {"optimizer": {"kind": "adamw"}}, overwrite=True)
     assert load(path, with_optimizer(mlp()), strict=False).missing == ("optimizer",)
+
+
+def test_numbered_state_goes_by_the_imports_names_if_the_job_has_reordered_it(path):
+    train(first := with_optimizer(mlp()), range(1))
+    write("torch.save", path, first)
+    backwards = optim.AdamW([*(model := mlp()).parameters()][::-1])
+    load(path, {"model": model, "optimizer": backwards})
+    assert_equal(backwards.state[model[0].bias], first["optimizer"].state[first["model"][0].bias])

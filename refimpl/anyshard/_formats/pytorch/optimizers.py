@@ -113,7 +113,7 @@ class OptimizerState:
     def _shape(self, key: str) -> Shape | None:
         """The parameter's shape, where all of its slots agree on one."""
         entries = {slot: held for slot, held in self.state.get(key, {}).items() if slot != "step"}
-        shapes = {stored.shape for path, stored in tensors_in(entries) if len(path) == 1}
+        shapes = {stored.shape for _, stored in tensors_in(entries)}
         shapes = shapes - {()} or shapes
         return shapes.pop() if len(shapes) == 1 else None
 

@@ -75,7 +75,7 @@ class OptimizerTargets:
         stand_ins: Mapping[int, torch.Tensor],
     ) -> None:
         self.masters: dict[int, TensorInfo] = {}
-        self._live, self._values = live, values
+        self._live, self._name, self._values = live, name, values
         self._plan = plan = targets.plan
         plan.optimizers.add(name)
         self._saved = saved = plan.saved.optimizers.get(name, Optimizer())
@@ -125,8 +125,11 @@ class OptimizerTargets:
             return {}
         for member, name in zip(members, self._group_of, strict=False):
             guessed = None if name.isdecimal() else self._plan.saved.find(name)
-            if guessed and guessed.shape != self._slots.model_of(member).shape:
-                return {}
+            shapes = {
+                each.shape for each in self._plan.saved.slots.get((self._name, name), {}).values()
+            }
+            if guessed and guessed.shape in shapes - {tuple(self._slots.model_of(member).shape)}:
+                return {}  # The job has reordered them, so the import's guess is all there is.
         return {
             id(each.parameter): name for each, name in zip(members, self._group_of, strict=False)
         }
