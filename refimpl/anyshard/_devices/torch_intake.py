@@ -13,7 +13,7 @@ from anyshard._devices import host, torch_device
 from anyshard._devices.device import Access, Memory
 from anyshard._errors import Code, Error
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:
@@ -71,7 +71,7 @@ def unwrap(tensor: torch.Tensor, access: Access) -> tuple[torch.Tensor, _dtypes.
     if tensor.layout is not torch.strided:
         raise Error(Code.INVALID_ARGUMENT, f"a tensor of layout {tensor.layout} is not supported")
     dtype = _dtype_of(tensor.dtype)
-    if type(tensor) not in _PLAIN_TYPES:
+    if type(tensor) not in PLAIN_TYPES:
         tensor = _wrapped_by(tensor, dtype, access)
     if not has_memory(tensor):
         raise Error(Code.INVALID_ARGUMENT, "the tensor has no memory: its storage was freed")

@@ -55,8 +55,11 @@ def structure_of(info: TensorInfo) -> dict[str, Any] | None:
     return None if label is None else label["settings"].get(_STRUCTURE)
 
 
-def label_in(info: TensorInfo) -> Mapping[str, Any]:
-    return info.attributes[QUANTIZED]  # type: ignore[no-any-return]
+def labelled(details: Mapping[str, Any], label: Mapping[str, Any], suffix: str) -> dict[str, Any]:
+    """A whole tensor's details, for the part of it whose name ends with `suffix`."""
+    own = {**details, "attributes": {**details.get("attributes", {}), **label}}
+    own["aliases"] = tuple(alias + suffix for alias in details.get("aliases", ()))
+    return own | ({"slot": details["slot"] + suffix} if "slot" in details else {})
 
 
 def components_of(structure: Mapping[str, Any]) -> Iterator[str]:

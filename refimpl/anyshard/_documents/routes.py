@@ -27,6 +27,10 @@ def route_to(tree: Any, path: TreePath) -> Route:
     return route
 
 
+def keys_in(route: Route) -> TreePath:
+    return tuple(key for _, key in route)
+
+
 def is_route(saved: Any) -> bool:
     return isinstance(saved, list) and all(
         isinstance(step, tuple) and len(step) == 2 and _is_step(*step) for step in saved
@@ -36,7 +40,7 @@ def is_route(saved: Any) -> bool:
 def route_ending(route: Any, tail: str) -> Route | None:
     """The last steps of a saved route, whose keys spell `tail`. None if it has no such end."""
     ends = (route[start:] for start in range(len(route) if is_route(route) else 0))
-    return next((end for end in ends if ".".join(str(key) for _, key in end) == tail), None)
+    return next((end for end in ends if ".".join(map(str, keys_in(end))) == tail), None)
 
 
 def with_leaf(tree: Any, route: Route, leaf: Any) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from anyshard._documents.catalog import Catalog
+from anyshard._documents.catalog import Catalog, Optimizer
 
 TAG = "anyshard.torch"
 
@@ -63,6 +63,11 @@ def without_hints(attributes: Mapping[str, Any]) -> dict[str, Any]:
     hints = [ROUTE, MEMBERS, ROOT, FORM, UNSAVED, ORIGIN, *([STEP_DTYPE] * (ORIGIN in attributes))]
     kept = (key for key in attributes if key not in hints and not key.startswith(SETTING_DTYPE))
     return {key: attributes[key] for key in kept}
+
+
+def origin_of(optimizer: Optimizer) -> Mapping[str, Any]:
+    origin = optimizer.attributes.get(ORIGIN)
+    return origin if isinstance(origin, dict) else {}
 
 
 def model_extra_state(catalog: Catalog) -> list[str]:

@@ -30,11 +30,10 @@ def inherited_names(
     shards = {name: shard for name, shard in state.items() if isinstance(shard, Shard)}
     if names is not None:
         own = dict.fromkeys(names, True)
-        for info in saved.tensors.values():  # A tensor that is stored in parts stands for them.
-            if info.name != whole_name(info) and whole_name(info) in own:
-                own[info.name] = True
-        for name in {whole_name(info) for info in saved.tensors.values()} - saved.tensors.keys():
-            own.pop(name, None)
+        parts = {i.name: whole_name(i) for i in saved.tensors.values() if i.name != whole_name(i)}
+        own |= {part: True for part, whole in parts.items() if whole in own}
+        for whole in set(parts.values()) - saved.tensors.keys():  # Its parts stand for it.
+            own.pop(whole, None)
         for name in own.keys() & shards.keys():
             if not _is_alike(saved, name, shards[name]):
                 cause = "the base does not have it with this shape, dtype and ties"

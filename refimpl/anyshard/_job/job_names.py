@@ -91,15 +91,15 @@ class JobNames(SavedNames):
 
     def owners(self, names: Iterable[str]) -> list[str]:
         """DCP names an optimizer's parameters without wrappers, even where the model has them."""
-        names = list(names)
         owners = super().owners(names)
         return [*owners, *map(without_wrappers, owners)] if self._saved_as else owners
 
     def drop_prefix(self, raw: str, clean: str) -> None:
         """The job has a wrapper whose prefix an imported checkpoint may have kept."""
-        for tail, saved_name, _ in list(self._starting_with(raw)):
-            self._respell(saved_name, clean + tail)
-        del self._by_job_name
+        if found := list(self._starting_with(raw)):
+            for tail, saved_name, _ in found:
+                self._respell(saved_name, clean + tail)
+            del self._by_job_name
 
     def tensor(self, name: str) -> SavedTensor | None:
         """By a name in the job."""

@@ -14,8 +14,8 @@ import numpy as np
 from anyshard import _dtypes
 from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer
-from anyshard._documents.routes import Route, is_route, route_ending, with_leaf
-from anyshard._documents.tags import STORED_TENSOR, TreePath, tagged
+from anyshard._documents.routes import Route, is_route, keys_in, route_ending, with_leaf
+from anyshard._documents.tags import STORED_TENSOR, TreePath, origin_of, tagged
 from anyshard._job.job_names import SavedTensor, part_suffix
 from anyshard._job.load_plan import ABSENT, LoadPlan
 from anyshard._job.rebuilding import LiveTree
@@ -52,7 +52,7 @@ def saved_tree(
         route = known or _route_of_weight(saved, tail, live.root)
         if not route or (among is not None and saved.info.name not in among):
             continue
-        if (known and plan.needs_all) or not is_anothers(_keys(route)):
+        if (known and plan.needs_all) or not is_anothers(keys_in(route)):
             tree = with_leaf(tree, route, tagged(STORED_TENSOR, saved.name))
             depth = len(whole) - len(known) if whole and known else 0
             for member, its_route in _members_beside(saved, whole[:depth] if whole else []):
@@ -69,12 +69,11 @@ def with_optimizers(plan: LoadPlan, name: str, tree: Any, live: LiveTree, *, own
     """
     saved_name = plan.names.renamed(name)
     for label, optimizer in plan.saved.optimizers.items():
-        whole = origin_of(optimizer).get("route")
-        whole = whole if isinstance(whole, list) and is_route(whole) else []
+        whole = origin_route(optimizer)
         for depth in range(1, len(whole) + own):
             if route_ending(whole[:depth], saved_name) == whole[:depth]:
                 plan.optimizers.add(label)
-                path = _keys(whole[depth:])
+                path = keys_in(whole[depth:])
                 beside, made = LiveTree(tree).at(path), _state_dict(plan, label, live.at(path))
                 made = beside | made if isinstance(beside, dict) else made
                 tree = with_leaf(tree, whole[depth:], made)
@@ -108,9 +107,10 @@ def saved_state(
     return state, slots
 
 
-def origin_of(optimizer: Optimizer) -> Mapping[str, Any]:
-    origin = optimizer.attributes.get(tags.ORIGIN)
-    return origin if isinstance(origin, dict) else {}
+def origin_route(optimizer: Optimizer) -> Route:
+    """Where an import found its state dict. It is empty if that is not known."""
+    route = origin_of(optimizer).get("route")
+    return route if route and is_route(route) else []
 
 
 def _slots_in(tree: Any) -> Iterator[str]:
@@ -198,7 +198,3 @@ def _scalar(value: Any, dtype: Any) -> Any:
     if not isinstance(dtype, str) or not isinstance(value, int | float | np.ndarray):
         return value
     return tagged(tags.TENSOR, np.array(value, _dtypes.named(dtype)))
-
-
-def _keys(route: Route) -> tuple[Any, ...]:
-    return tuple(key for _, key in route)

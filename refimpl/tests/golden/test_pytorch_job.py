@@ -8,17 +8,7 @@ import numpy as np
 import torch
 
 import anyshard.torch
-
-
-class Holder:
-    def __init__(self, state=None):
-        self.state = state
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
+from support.resuming import Holder
 
 
 def fresh():

@@ -4,24 +4,15 @@ Commit ce9a57d wrote the fixture, from `trained()`.
 """
 
 import torch
-from torch import nn, optim
+from torch import optim
 
 import anyshard
 from anyshard.torch import load
 from support.helpers import REPOSITORY
+from support.resuming import WithExtra
 from support.torch_ranks import assert_equal
 
 FIXTURE = REPOSITORY / "refimpl/tests/fixtures/anyshard-pytorch"
-
-
-class WithExtra(nn.Linear):
-    extra = None
-
-    def get_extra_state(self):
-        return self.extra
-
-    def set_extra_state(self, state):
-        self.extra = state
 
 
 class Halving(optim.SGD):

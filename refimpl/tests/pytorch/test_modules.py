@@ -9,7 +9,7 @@ from torch import nn
 import anyshard
 from anyshard.torch import load, save
 from support.helpers import refused
-from support.resuming import mlp, write
+from support.resuming import WithExtra, mlp, write
 from support.torch_ranks import assert_equal
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -113,24 +113,12 @@ def test_a_lazy_module_that_never_ran_stays_lazy(path):
         load(path, {"other": make()})
 
 
-class WithExtra(nn.Linear):
-    def __init__(self, extra=None):
-        super().__init__(2, 2)
-        self.extra = extra
-
-    def get_extra_state(self):
-        return self.extra
-
-    def set_extra_state(self, state):
-        self.extra = state
-
-
 @pytest.mark.parametrize("extra", [torch.arange(3), {"count": 2, "history": torch.ones(2)}, 7])
 def test_extra_state_is_exported_as_pytorch_has_it_and_needs_a_place(path, tmp_path, extra):
-    save(path, first := nn.Sequential(WithExtra(extra)))
+    save(path, first := nn.Sequential(WithExtra(2, 2, extra=extra)))
     anyshard.export(path, tmp_path / "dcp", to="dcp")
     blank = torch.utils._pytree.tree_map(lambda each: each * 0, extra)
-    state = {"model": nn.Sequential(WithExtra(blank)).state_dict()}
+    state = {"model": nn.Sequential(WithExtra(2, 2, extra=blank)).state_dict()}
     dcp.load(state, checkpoint_id=tmp_path / "dcp")
     assert_equal(state["model"], first.state_dict())
     if isinstance(extra, torch.Tensor):

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 import anyshard
 from anyshard.torch import _internals, load, save, save_async
 from support.helpers import refused
-from support.resuming import Holder, flattened
+from support.resuming import Holder, WithExtra, flattened
 from support.subclasses import Packed
 from support.torch_ranks import assert_equal, layers, needs_torch, on_ranks, take_steps
 
@@ -169,24 +169,14 @@ def test_an_object_that_is_filled_lazily_gets_dtensors(path):
     on_ranks(2, filled_lazily, path)
 
 
-class Noting(nn.Linear):
-    note = None
-
-    def get_extra_state(self):
-        return self.note
-
-    def set_extra_state(self, state):
-        self.note = state
-
-
 def state_in_other_forms(rank, path):
     def make():
-        model = fully_shard(nn.Sequential(Noting(4, 7), nn.Linear(7, 1)), mesh=world())
+        model = fully_shard(nn.Sequential(WithExtra(4, 7), nn.Linear(7, 1)), mesh=world())
         return {"model": model, "optimizer": optim.SGD(model.parameters())}
 
     first, second, mesh = make(), make(), world()
     weight, head = first["model"][0].weight, first["model"][1].weight
-    first["model"][0].note = {"largest": torch.tensor(rank)}
+    first["model"][0].extra = {"largest": torch.tensor(rank)}
     first["optimizer"].state[head] = {"local": torch.rand(head.to_local().shape)}
     first["optimizer"].state[weight] = saved = {
         "whole": distribute_tensor(torch.rand(7, 4), mesh, [Replicate()]),
@@ -198,7 +188,7 @@ def state_in_other_forms(rank, path):
     loaded = second["optimizer"].state[second["model"][0].weight]
     assert_equal(*(each["optimizer"].state_dict()["state"] for each in (second, first)))
     assert all(loaded[key].placements == saved[key].placements for key in ("whole", "rows"))
-    assert second["model"][0].note == {"largest": rank}
+    assert second["model"][0].extra == {"largest": rank}
     assert "optimizer/0.weight/common" in anyshard.open(path).tensors
 
     def stage(seed):

@@ -30,6 +30,18 @@ class Holder:
         self.state = state
 
 
+class WithExtra(nn.Linear):
+    def __init__(self, *shape, extra=None):
+        super().__init__(*shape)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        self.extra = state
+
+
 def mlp(width=6):
     return nn.Sequential(nn.Linear(4, width), nn.Tanh(), nn.Linear(width, width))
 

@@ -16,12 +16,12 @@ from anyshard._documents.tags import (
     EXTRA_STATE,
     KEY_ATTRIBUTE,
     MODEL,
-    ORIGIN,
     OTHER_STATE,
     STEP_DTYPE,
     TAG,
     TreePath,
     model_extra_state,
+    origin_of,
     tag_of,
 )
 from anyshard._dtypes import Array
@@ -125,7 +125,7 @@ def _optimizer_state(job: ExportJob, optimizer: Optimizer) -> dict[str, Any]:
     other = attributes.get(OTHER_STATE)
     made = {key: value for key, value in attributes.items() if not key.startswith(TAG)}
     made["state"] = state | (other if isinstance(other, dict) else {})
-    if not isinstance(origin := attributes.get(ORIGIN), dict) or origin.get("keys") != "flat":
+    if origin_of(optimizer).get("keys") != "flat":
         return made | {"param_groups": groups}
     return made | {  # as `flatten_optimizer_state_dict` had it
         f"param_groups.{name}.{key}": setting

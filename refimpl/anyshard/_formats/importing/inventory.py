@@ -15,7 +15,7 @@ from anyshard._documents.catalog import (
     everywhere,
     slot_name,
 )
-from anyshard._documents.packed import fp4_attributes, subclass_attributes
+from anyshard._documents.packed import fp4_attributes, labelled, subclass_attributes
 from anyshard._documents.routes import route_to
 from anyshard._documents.tags import FORM, PART, ROUTE, TreePath
 from anyshard._formats.importing.file_source import FileSource, StoredTensor
@@ -38,15 +38,12 @@ class Inventory:
             label = {PART: shard}
             if component:
                 label = subclass_attributes(name, structure, shape, component, shard)
-            own = details | {"attributes": details.get("attributes", {}) | label}
-            own |= {"slot": own["slot"] + label[PART]} if "slot" in own else {}
-            self.add(name + label[PART], part, **own)
+            self.add(name + label[PART], part, **labelled(details, label, label[PART]))
         if stored.parts:
             return
         if stored.is_fp4:
-            details["attributes"] = fp4_attributes(name, stored.shape) | details.get(
-                "attributes", {}
-            )
+            attributes = details.get("attributes", {})
+            details["attributes"] = fp4_attributes(name, stored.shape) | attributes
         if name in self.tensors:
             raise malformed("two tensors have this name", tensor=name)
         self.tensors[name] = TensorInfo(name, stored.shape, stored.dtype, layout, **details)

@@ -8,7 +8,7 @@ from typing import Any
 
 from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer, ParameterGroup
-from anyshard._documents.routes import Route, kind_of
+from anyshard._documents.routes import Route, keys_in, kind_of
 from anyshard._documents.tags import TreePath
 from anyshard._documents.values import same
 from anyshard._formats.importing.file_source import StoredTensor
@@ -32,7 +32,6 @@ _MOST_OTHER_BYTES = 2**20  # They go into the manifest.
 class OptimizerState:
     """Parameters go by their keys as text: names, or the numbers that `state_dict()` gives."""
 
-    path: TreePath
     groups: list[dict[Any, Any]]
     state: dict[str, dict[Any, Any]]
     route: Route
@@ -40,10 +39,16 @@ class OptimizerState:
     others: dict[Any, Any]  # the entries of `state` that belong to no parameter
 
     @property
+    def path(self) -> TreePath:
+        return keys_in(self.route)
+
+    @property
     def keyed_by(self) -> str:
         """How it refers to parameters. With "listed" they are numbered, and have names beside."""
-        if self.is_flat or all(isinstance(k, str) for g in self.groups for k in g["params"]):
-            return "flat" if self.is_flat else "names"
+        if self.is_flat:
+            return "flat"
+        if all(isinstance(key, str) for group in self.groups for key in group["params"]):
+            return "names"
         return "numbers" if self.given_names() is None else "listed"
 
     @property
@@ -146,11 +151,10 @@ def take_optimizers(tree: Any, route: Route = ()) -> Iterator[OptimizerState]:
             and len(set(map(str, state))) == len(state)
             and (others := _of_no_parameter(groups, state)) is not None
         ):
-            state = {key: held for key, held in state.items() if key not in others}
             del tree["param_groups"]
             tree.pop("state", None)
-            path, by_text = tuple(key for _, key in route), {str(k): v for k, v in state.items()}
-            yield OptimizerState(path, groups, by_text, route, is_flat, others)
+            by_text = {str(key): held for key, held in state.items() if key not in others}
+            yield OptimizerState(groups, by_text, route, is_flat, others)
     for key, child in children(tree):
         found = list(take_optimizers(child, (*route, (kind_of(tree), key))))
         is_emptied = all(isinstance(held, dict) and not held for _, held in children(child))

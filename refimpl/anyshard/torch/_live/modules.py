@@ -13,6 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from anyshard._devices.torch_intake import PLAIN_TYPES
 from anyshard._documents.tags import EXTRA_STATE, TreePath
 from anyshard._errors import Code, Error
 from anyshard._state.shards import Shard
@@ -136,9 +137,8 @@ class Models:
             self.tensors.append(new)
         elif name not in known.names:
             known.names.append(name)
-        if (
-            known.parameter is not new.parameter
-        ):  # Two parameters over one memory have a state each.
+        # Two parameters over one memory have a state each.
+        if known.parameter is not new.parameter:
             new.names = [name, *known.names[:-1]]
         if new.parameter is not None:
             own = known if known.parameter is new.parameter else new
@@ -222,7 +222,7 @@ def _tensors_in(tree: Any, path: TreePath) -> Iterator[tuple[TreePath, Any]]:
 
 def _place_of(tensor: Any) -> object:
     """Equal for tied tensors. A DTensor's shard may be empty, so only its identity counts."""
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    is_plain = type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided
     if not is_plain or not tensor.numel():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 from torch.distributed.tensor import Shard as ShardPlacement
 
+from anyshard._devices.torch_intake import PLAIN_TYPES
 from anyshard._documents.packed import shard_suffix
 from anyshard._errors import Code, Error
 from anyshard._job.ownership import Layouts, RankShare, Spread
@@ -26,7 +27,7 @@ from anyshard.torch import _internals
 from anyshard.torch._team import TorchTeam
 
 EMPTY_SHARD = "[empty "
-_USUAL_TYPES = frozenset([torch.Tensor, torch.nn.Parameter, DTensor])
+_USUAL_TYPES = frozenset([*PLAIN_TYPES, DTensor])
 
 
 class Placements:

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from anyshard._devices import torch_intake
 from anyshard._devices.device import Access
+from anyshard._devices.torch_intake import PLAIN_TYPES
 from anyshard._documents import tags
 from anyshard._documents.packed import components_of
 from anyshard._documents.tags import tag_of, tagged
@@ -21,6 +22,7 @@ from anyshard._documents.values import encode
 from anyshard._errors import Code, Error
 from anyshard._job.imported_values import Retagger
 from anyshard._job.ownership import RankShare
+from anyshard._layout.integers import ceil_div
 from anyshard._state.trees import members_in
 from anyshard.torch import _internals
 from anyshard.torch._live.values import dtype_name, dtype_named, from_value, to_value
@@ -29,7 +31,6 @@ Structure = Mapping[str, Any]  # as `packed.subclass_attributes` describes it
 
 FP4 = getattr(torch, "float4_e2m1fn_x2", None)  # from torch 2.8
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _DERIVED = "_precomputed_scale"  # of torchao's float8 weight, which its own load leaves alone
 _OWN_SHAPE, _OWN_DEVICE = "own shape", "own device"  # In a context, these differ between ranks.
 
@@ -41,7 +42,7 @@ _LEAST_QUANTIZED = 4096  # A smaller shard stays a plain tensor.
 
 def is_subclass(tensor: Any) -> bool:
     return (
-        type(tensor) not in _PLAIN_TYPES
+        type(tensor) not in PLAIN_TYPES
         and hasattr(tensor, "__tensor_flatten__")
         and not isinstance(tensor, DTensor)
     )
@@ -126,7 +127,7 @@ def block_share(
         return RankShare(array, array.shape, spread._replace(steps=()))
     step, *others = spread.steps
     cuts = dict(spread.axes)[step.axes[0]]
-    unit = Fraction(-(-whole.shape[0] // cuts) * rows, whole.shape[0])
+    unit = Fraction(ceil_div(whole.shape[0], cuts) * rows, whole.shape[0])
     if others or step.dim or step.sections != 1 or unit.denominator > 1 or not in_blocks(structure):
         return None
     steps = (replace(step, unit=int(unit)),)
@@ -138,15 +139,15 @@ def in_blocks(structure: Structure) -> bool:
     return module.startswith("torchao.") and name in _IN_BLOCKS
 
 
-def is_in_blocks_everywhere(whole: RankShare) -> bool:
+def is_in_blocks_everywhere(whole: RankShare, structure: Structure) -> bool:
     """Whether the other ranks' shards are quantized as this one is. They all answer alike."""
     assert whole.spread is not None
     local, (step, *others) = whole.array, whole.spread.steps
-    if others or step.dim or not local.numel() or not in_blocks(structure_of(local)):
+    if others or step.dim or not local.numel() or not in_blocks(structure):
         return False
     rows, row = whole.shape[0], local.numel() // local.shape[0]
     cuts = dict(whole.spread.axes)[step.axes[0]]
-    most = -(-rows // cuts)
+    most = ceil_div(rows, cuts)
     least, block = rows - most * (cuts - 1), local.numel() // local.scale.numel()
     return least == most or (
         least * row >= _LEAST_QUANTIZED and not (least * row % block or most * row % block)

@@ -16,6 +16,7 @@ from anyshard._devices import torch_intake
 from anyshard._documents.catalog import Catalog
 from anyshard._documents.tags import UNSAVED
 from anyshard._errors import list_some, log
+from anyshard._layout.integers import ceil_div
 from anyshard.torch import _internals
 from anyshard.torch._live.entries import join_name
 from anyshard.torch._live.modules import Models
@@ -69,7 +70,7 @@ def _samples(models: Models, wanted: Callable[[torch.Tensor], bool]) -> dict[str
                 if _can_sample(buffer) and wanted(buffer):
                     name = join_name(state.entry.name, each.clean + key)
                     sizes[name], flat = buffer.numel(), buffer.reshape(-1)
-                    picked = flat[:: -(-len(flat) // _SAMPLES)]
+                    picked = flat[:: ceil_div(len(flat), _SAMPLES)]
                     by_device[buffer.device][name] = (
                         picked.real if picked.is_complex() else picked
                     ).float()

@@ -19,7 +19,7 @@ from anyshard._job.load_plan import ABSENT, FRESH, value_named
 from anyshard.torch._internals import CHECKPOINTED, own_parameters
 from anyshard.torch._live.custom_classes import loads_its_own_way
 from anyshard.torch._live.entries import join_name
-from anyshard.torch._live.modules import Models, ModelTensor, ModuleState, Submodule
+from anyshard.torch._live.modules import ModelTensor, ModuleState, Submodule
 from anyshard.torch._live.placements import is_dense, local_tensor
 from anyshard.torch._live.subclasses import is_subclass
 from anyshard.torch._live.values import dtype_name, from_value, to_value
@@ -53,7 +53,7 @@ class ModuleCall:
         items = self._state.items.values() if self._custom else ()
         return [item.tensor for item in items if item.tensor and id(item.owner) in self._custom]
 
-    def add_entries(self, given: Mapping[int, Any], models: Models) -> None:
+    def add_entries(self, given: Mapping[int, Any]) -> None:
         handed = self._state.state_dict  # It has `_metadata`, with the modules' versions.
         for key, (name, owner, tensor) in self._state.items.items():
             if tensor is None:
@@ -70,7 +70,7 @@ class ModuleCall:
                 self._plan.missing.append(tensor.names[0] if tensor else name)
                 if tensor is None:
                     del handed[key]
-        self._plan.afterwards.append(partial(self._run, models))
+        self._plan.afterwards.append(self._run)
 
     def offer(self, unclaimed: Container[str]) -> None:
         """Its own code may know what to do with what was saved under other keys."""
@@ -110,7 +110,7 @@ class ModuleCall:
     def _was_lazy(self, name: str) -> bool:
         return tag_of(self._plan.value(name)) == (tags.LAZY, None)
 
-    def _run(self, models: Models) -> None:
+    def _run(self) -> None:
         plan, withheld = self._plan, set(self._withheld)
         try:
             result = self._state.module.load_state_dict(self._state.state_dict, strict=False)
@@ -131,11 +131,11 @@ class ModuleCall:
         )
         plan.missing += [self._names[k] for k in missing if k in withheld and self._names[k]]
         plan.declined += [self._offered[key] for key in unexpected if key in self._offered]
-        self._check_unwritten([key for key in missing if key not in self._live], models)
+        self._check_unwritten([key for key in missing if key not in self._live])
         self._check_dtypes()
         self._check_unread([k for k in unexpected if k in self._live and k not in withheld])
 
-    def _check_unwritten(self, keys: list[str], models: Models) -> None:
+    def _check_unwritten(self, keys: list[str]) -> None:
         """Its `state_dict` leaves these out, though its load asks for them."""
         if not keys:
             return

@@ -53,7 +53,7 @@ class ModuleLoads:
                 self._add_twins(found, self._given[id(each)])
             take_own_buffer(self._targets, found[0][1], self._given[id(each)])
         for load in self._loads:
-            load.add_entries(self._given, self._models)
+            load.add_entries(self._given)
 
     def offer(self, unclaimed: Container[str]) -> None:
         for load in self._loads:

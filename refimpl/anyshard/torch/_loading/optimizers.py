@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from anyshard._documents import tags
-from anyshard._documents.catalog import Optimizer, ParameterGroup, TensorInfo
-from anyshard._documents.routes import is_route
+from anyshard._documents.catalog import Optimizer, ParameterGroup
+from anyshard._documents.routes import keys_in
+from anyshard._documents.tags import origin_of
 from anyshard._documents.values import same
 from anyshard._job.load_plan import ABSENT, FRESH, LoadPlan, value_named
-from anyshard._job.saved_trees import origin_of
+from anyshard._job.saved_trees import origin_route
 from anyshard.torch._live.optimizers import (
     NOT_HYPERPARAMETERS,
     GroupMember,
@@ -26,7 +27,6 @@ from anyshard.torch._live.optimizers import (
 from anyshard.torch._live.values import dtype_named, to_tensor
 from anyshard.torch._loading.handing_over import Restored, hand_over
 from anyshard.torch._loading.slots import SlotTargets
-from anyshard.torch._loading.targets import Targets
 from anyshard.torch._loading.values import SavedValues
 
 # These say how a step is computed on the machine at hand, so they stay as the job set them.
@@ -38,9 +38,8 @@ def saved_name_of(live: LiveOptimizer, plan: LoadPlan, *, alone: bool) -> str | 
     saved, wanted = plan.saved, plan.names.renamed(live.name)
     known = {*saved.optimizers, *(name for name, _ in saved.slots if name)}
     name = wanted if wanted in known else next(iter(known)) if alone and len(known) == 1 else None
-    route = origin_of(saved.optimizers.get(name or "", Optimizer())).get("route")
-    keys = [key for _, key in route] if route and is_route(route) else [name]
-    if keys == [wanted]:
+    keys = keys_in(origin_route(saved.optimizers.get(name or "", Optimizer()))) or (name,)
+    if keys == (wanted,):
         return name
     value = saved.values.get(wanted)
     if all(each.is_by_parameter for each in live.steppers):
@@ -62,33 +61,17 @@ def can_take_whole(live: LiveOptimizer, plan: LoadPlan) -> bool:
 
 
 class OptimizerTargets:
-    """Attributes:
-    masters: by a parameter's id, the float32 copy to load in place of its rounded value.
-    """
-
-    def __init__(
-        self,
-        live: LiveOptimizer,
-        name: str,
-        targets: Targets,
-        values: SavedValues,
-        stand_ins: Mapping[int, torch.Tensor],
-    ) -> None:
-        self.masters: dict[int, TensorInfo] = {}
-        self._live, self._name, self._values = live, name, values
-        self._plan = plan = targets.plan
-        plan.optimizers.add(name)
-        self._saved = saved = plan.saved.optimizers.get(name, Optimizer())
-        self._is_native = tags.FROM_TORCH in saved.attributes
-        if self._is_native and not self._is_of_saved_kind():
+    def __init__(self, slots: SlotTargets, values: SavedValues, plan: LoadPlan) -> None:
+        self._slots, self._values, self._plan = slots, values, plan
+        self._live, self._saved = live, saved = slots.live, slots.saved
+        plan.optimizers.add(slots.name)
+        if slots.is_native and not self._is_of_saved_kind():
             return
-        self._slots = SlotTargets(live, name, targets, values, stand_ins)
-        self.masters = self._slots.masters
         self._group_of = {p: group for group in saved.groups.values() for p in group.parameters}
         self._known = {
             *self._group_of,
             *saved.state,
-            *(p for o, p in plan.saved.slots if o == name),
+            *(p for o, p in plan.saved.slots if o == slots.name),
         }
         self._unmatched = {id(group): group for group in saved.groups.values()}
         self._restored = {id(each): Restored({}, {}, {}) for each in live.steppers}
@@ -115,7 +98,7 @@ class OptimizerTargets:
         """Where a state dict only numbered its parameters, PyTorch goes by their order."""
         keys = origin_of(self._saved).get("keys")
         is_numbered = keys == "numbers" or (
-            not self._is_native and all(name.isdecimal() for name in self._group_of)
+            not self._slots.is_native and all(name.isdecimal() for name in self._group_of)
         )
         members = [member for group in self._live.groups for member in group.members]
         if not is_numbered and (keys != "listed" or any(map(self._named, members))):
@@ -126,7 +109,8 @@ class OptimizerTargets:
         for member, name in zip(members, self._group_of, strict=False):
             guessed = None if name.isdecimal() else self._plan.saved.find(name)
             shapes = {
-                each.shape for each in self._plan.saved.slots.get((self._name, name), {}).values()
+                each.shape
+                for each in self._plan.saved.slots.get((self._slots.name, name), {}).values()
             }
             if guessed and guessed.shape in shapes - {tuple(self._slots.model_of(member).shape)}:
                 return {}  # The job has reordered them, so the import's guess is all there is.
@@ -180,11 +164,10 @@ class OptimizerTargets:
         settings = self._slots.rebuilt(self._live.name, wanted, live) or {}
         for key, value in settings.items():
             dtype = self._saved.attributes.get(tags.SETTING_DTYPE + key)
+            is_the_jobs_choice = key in ("lr", "betas") and key in live
             if isinstance(value, np.ndarray) and isinstance(live.get(key), torch.Tensor):
                 settings[key] = to_tensor(value)
-            elif dtype and not (
-                key in ("lr", "betas") and key in live
-            ):  # The job chooses for those.
+            elif dtype and not is_the_jobs_choice:
                 settings[key] = _as_tensor(value, dtype_named(dtype))
         self._restored[id(group.stepper)].settings[group.number] = settings
         if live is not group.stepper.optimizer.param_groups[group.number]:
@@ -197,7 +180,7 @@ class OptimizerTargets:
         other = self._saved.attributes.get(tags.OTHER_STATE, {})
         restored.others.update(self._slots.rebuilt(self._live.name, other, present) or {})
         extra = self._extra_for(stepper)
-        is_converted = tags.CONVERTED in self._saved.attributes or not self._is_native
+        is_converted = tags.CONVERTED in self._saved.attributes or not self._slots.is_native
         plan.afterwards.append(partial(hand_over, stepper, restored, extra, is_converted))
 
     def _extra_for(self, stepper: Stepper) -> dict[str, Any]:
@@ -211,10 +194,10 @@ class OptimizerTargets:
         value = plan.value_of_any_kind(name) if stepper.has_own_dict else plan.value(name)
         if value is FRESH:
             return present
-        if value is ABSENT and not self._is_native:
+        if value is ABSENT and not self._slots.is_native:
             value = plan.value(name := self._live.name)
         extra = self._values.restored(name, value, present, is_beside_optimizer=True)
-        if extra is ABSENT and present and (self._is_native or origin_of(self._saved)):
+        if extra is ABSENT and present and (self._slots.is_native or origin_of(self._saved)):
             plan.missing.append(stepper.extra_name)
         return extra if isinstance(extra, dict) else {}
 

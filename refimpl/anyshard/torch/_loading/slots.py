@@ -11,11 +11,11 @@ import torch
 
 from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer, TensorInfo, slot_name
-from anyshard._documents.tags import MASTER_SLOT, TreePath
+from anyshard._documents.tags import MASTER_SLOT, TreePath, origin_of
 from anyshard._job.imported_values import Retagger
 from anyshard._job.job_names import SavedTensor
 from anyshard._job.rebuilding import LiveTree
-from anyshard._job.saved_trees import origin_of, saved_state
+from anyshard._job.saved_trees import saved_state
 from anyshard._state.matching import mismatch
 from anyshard.torch._live.forms import has_form, new_like
 from anyshard.torch._live.optimizers import GroupMember, LiveGroup, LiveOptimizer
@@ -43,6 +43,11 @@ _NEEDED = {
 
 
 class SlotTargets:
+    """Attributes:
+    name, saved: the optimizer in the checkpoint that `live` is to get.
+    masters: by a parameter's id, the float32 copy to load in place of its rounded value.
+    """
+
     def __init__(
         self,
         live: LiveOptimizer,
@@ -52,13 +57,12 @@ class SlotTargets:
         stand_ins: Mapping[int, torch.Tensor],
     ) -> None:
         self.masters: dict[int, TensorInfo] = {}
-        self._live, self._name, self._stand_ins = live, name, stand_ins
+        self.live, self.name, self._stand_ins = live, name, stand_ins
         self._targets, self._values, self._plan = targets, values, targets.plan
-        saved = self._plan.saved.optimizers.get(name, Optimizer())
-        self._attributes = saved.attributes
+        self.saved = self._plan.saved.optimizers.get(name, Optimizer())
         self._is_stock = live.kind.__module__.startswith("torch.optim.")
-        self._is_native = tags.FROM_TORCH in self._attributes
-        self._step_form = origin_of(saved).get("step")
+        self.is_native = tags.FROM_TORCH in self.saved.attributes
+        self._step_form = origin_of(self.saved).get("step")
         self._taken: set[object] = set()
 
     def model_of(self, member: GroupMember) -> torch.Tensor:
@@ -66,7 +70,7 @@ class SlotTargets:
 
     def state_for(self, group: LiveGroup, member: GroupMember, name: str) -> dict[str, Any]:
         """`name` is the parameter's in the checkpoint."""
-        value, slots = saved_state(self._plan, self._name, name, by_slot=True)
+        value, slots = saved_state(self._plan, self.name, name, by_slot=True)
         model = self.model_of(member)
         # PyTorch's own optimizers keep no master copy, and want slots of the parameter's dtype.
         if self._is_stock and MASTER_SLOT in slots:
@@ -84,7 +88,7 @@ class SlotTargets:
         def fetch(path: TreePath, slot: str) -> Any:
             if slot not in slots:
                 raise mismatch(f"its optimizer state lacks the tensor {slot!r:.80}")
-            own = slot_name(member.names[0], slot, self._live.name)
+            own = slot_name(member.names[0], slot, self.live.name)
             return self._tensor(own, slots[slot], member, present.at(path))
 
         if all(type(each) is int or slot in slots for slot, each in value.items()):  # as for Adam
@@ -105,22 +109,22 @@ class SlotTargets:
         """A step would fail on a dict that an import has left in the place of an object."""
 
         def unknown(path: TreePath, kind: str) -> None:
-            cause = f"optimizer {self._live.name!r} had a {kind} in its state, which only a pickle"
+            cause = f"optimizer {self.live.name!r} had a {kind} in its state, which only a pickle"
             self._plan.refuse(f"{cause} can hold; have its state_dict give plain data", name)
 
-        if not self._is_native:
+        if not self.is_native:
             root = live.root if isinstance(live, LiveTree) else live
             root = {k: v for k, v in root.items() if k in value} if isinstance(root, dict) else root
             value = Retagger(is_tensor, lambda _: None, True, unknown).retagged(value, root)
         return self._values.rebuilt(name, value, live, **options)
 
     def _check_is_whole(self, member: GroupMember, state: Mapping[str, Any]) -> None:
-        if self._is_stock and not self._is_native:
-            needed = _NEEDED.get(self._live.labels[0], ()) if state.keys() - {"step"} else ()
-            if self._live.labels[0] == "Adafactor" and "row_var" not in state:
+        if self._is_stock and not self.is_native:
+            needed = _NEEDED.get(self.live.labels[0], ()) if state.keys() - {"step"} else ()
+            if self.live.labels[0] == "Adafactor" and "row_var" not in state:
                 needed = (*needed, "variance")
             lacking = [slot for slot in needed if slot not in state]
-            self._plan.missing += [slot_name(member.names[0], s, self._live.name) for s in lacking]
+            self._plan.missing += [slot_name(member.names[0], s, self.live.name) for s in lacking]
 
     def _tensor(self, name: str, saved: SavedTensor, member: GroupMember, old: Any) -> Any:
         model, targets = self.model_of(member), self._targets
@@ -132,7 +136,7 @@ class SlotTargets:
             cause = "it was a plain tensor on a mesh that cut nothing, so it may be the shard's own"
             self._plan.refuse(f"{cause} or the whole parameter's; load it on such a mesh", name)
         is_scalar = not shape and bool(model.ndim)
-        converts = self._is_stock and (self._plan.cast or not self._is_native) and not is_scalar
+        converts = self._is_stock and (self._plan.cast or not self.is_native) and not is_scalar
         if converts and dtype.is_floating_point and model.is_floating_point():
             dtype = model.dtype
         if member.placed is not None and shape == self._whole_shape(member):
@@ -142,7 +146,7 @@ class SlotTargets:
             if is_usable and self._is_free(old):
                 targets.add(name, placed_like(member.placed, old), saved.info)
                 return old
-        if member.placed is None and not (is_scalar and not self._is_native):
+        if member.placed is None and not (is_scalar and not self.is_native):
             return targets.new(name, saved, model, dtype)
         tensor = new_like(model, shape, dtype, {**form, "plain": True})
         targets.add(name, placed_like(member.placed, tensor), saved.info)
@@ -157,8 +161,8 @@ class SlotTargets:
 
     def _step(self, value: Any, model: torch.Tensor, settings: Mapping[str, Any]) -> Any:
         device = model.device if settings.get("fused") or settings.get("capturable") else HOST
-        dtype = self._attributes.get(tags.STEP_DTYPE)
-        if dtype is None and not self._is_native and self._counts_in_tensors():
+        dtype = self.saved.attributes.get(tags.STEP_DTYPE)
+        if dtype is None and not self.is_native and self._counts_in_tensors():
             dtype = "float32"
         if dtype is None or not isinstance(value, int | float):
             return value
@@ -184,7 +188,7 @@ class SlotTargets:
         return is_free
 
     def _counts_in_tensors(self) -> bool:
-        return self._live.kind is not torch.optim.SparseAdam and any(
+        return self.live.kind is not torch.optim.SparseAdam and any(
             kind.__module__.startswith("torch.optim.") and kind is not torch.optim.Optimizer
-            for kind in self._live.kind.__mro__
+            for kind in self.live.kind.__mro__
         )

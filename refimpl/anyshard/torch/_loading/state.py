@@ -24,6 +24,7 @@ from anyshard.torch._live.placements import Placements, is_dense
 from anyshard.torch._live.unsaved_buffers import warn_of_empty_buffers
 from anyshard.torch._loading.modules import ModuleLoads, add_gradient
 from anyshard.torch._loading.optimizers import OptimizerTargets, can_take_whole, saved_name_of
+from anyshard.torch._loading.slots import SlotTargets
 from anyshard.torch._loading.targets import Targets
 from anyshard.torch._loading.values import SavedValues
 from anyshard.torch._team import TorchTeam
@@ -39,7 +40,9 @@ def add_state(plan: LoadPlan, entries: Entries, team: TorchTeam, placements: Pla
     masters: dict[int, TensorInfo] = {}
     for live in (LiveOptimizer(entry, models) for entry in entries.optimizers):
         if name := saved_name_of(live, plan, alone=len(entries.optimizers) == 1):
-            masters |= OptimizerTargets(live, name, targets, values, modules.stand_ins).masters
+            slots = SlotTargets(live, name, targets, values, modules.stand_ins)
+            OptimizerTargets(slots, values, plan)
+            masters |= slots.masters
         elif can_take_whole(live, plan):
             objects += live.as_objects()
         else:

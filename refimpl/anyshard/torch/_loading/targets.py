@@ -11,8 +11,10 @@ from torch.distributed import tensor as distributed
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from anyshard._devices.torch_intake import PLAIN_TYPES
 from anyshard._documents import packed
 from anyshard._documents.catalog import TensorInfo
+from anyshard._documents.conventions import label_of
 from anyshard._documents.tags import FORM
 from anyshard._errors import Code, Error, blame
 from anyshard._job.job_names import SavedTensor
@@ -133,7 +135,7 @@ class Targets:
             return None
         if live is model and live is not None and not subclasses.is_subclass(own):
             return None
-        shape = tuple(packed.label_in(next(iter(parts.values())))["shape"])
+        shape = tuple(label_of(next(iter(parts.values())))[0].shape)
         device = HOST if model is None else model.device
 
         def share(component: str, array: Any) -> Any:
@@ -216,9 +218,7 @@ def _described(saved: SavedTensor) -> str:
 
 
 def _is_lazy_view(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and (
-        tensor.is_conj() or tensor.is_neg()
-    )
+    return type(tensor) in PLAIN_TYPES and (tensor.is_conj() or tensor.is_neg())
 
 
 def _fitting(present: Any, shape: tuple[int, ...], dtype: torch.dtype, device: Any) -> Any:

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch.distributed.tensor import DTensor
 
-from anyshard._documents.tags import FROM_TORCH, KEY_ATTRIBUTE, TreePath
+from anyshard._documents.tags import FROM_TORCH, KEY_ATTRIBUTE, TreePath, origin_of
 from anyshard._errors import Code, Error, log
 from anyshard._job.imported_values import Retagger
 from anyshard._job.job_names import SavedTensor
 from anyshard._job.load_plan import ABSENT
 from anyshard._job.rebuilding import LiveTree
-from anyshard._job.saved_trees import origin_of, saved_tree, with_optimizers
+from anyshard._job.saved_trees import saved_tree, with_optimizers
 from anyshard._state.names import require_tensor
 from anyshard.torch._live.entries import join_name
 from anyshard.torch._live.placements import is_dense, is_tensor

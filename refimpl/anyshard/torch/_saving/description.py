@@ -117,7 +117,7 @@ class JobDescription:
             layouts.claims(self._held.claims()),
             {record.live.name: record.claims() for record in self._records},
             {name: encode(hints) for name, hints in self._hints.by_tensor.items()},
-            sorted(self._held.by_shard),
+            self._held.by_shard(),
             self._held.fingerprints()
             | {n: zlib.crc32(repr(v).encode()) for n, v in extras.items()},
         ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,8 @@ import torch
 
 from anyshard._devices import intake, torch_intake
 from anyshard._devices.device import Access
-from anyshard._documents.packed import fp4_attributes, subclass_attributes
+from anyshard._devices.torch_intake import PLAIN_TYPES
+from anyshard._documents.packed import fp4_attributes, labelled, subclass_attributes
 from anyshard._documents.tags import PART
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error, blame
@@ -21,7 +22,6 @@ from anyshard._state.whole_arrays import stream_to_host
 from anyshard.torch._live import subclasses
 from anyshard.torch._live.placements import Placements
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _QUICK_DTYPES = (torch.float32, torch.float16)
 
 
@@ -37,16 +37,14 @@ class HeldTensor:
 class Holdings:
     """Attributes:
     by_name: by the names in the checkpoint.
-    by_shard: the DTensors whose shards are stored each by itself, since no layout joins them.
     """
 
     def __init__(self, placements: Placements) -> None:
         self.by_name: dict[str, HeldTensor] = {}
-        self.by_shard: set[str] = set()
         self._placements = placements
 
     def add(self, name: str, tensor: Any, **details: Any) -> None:
-        if type(tensor) in _PLAIN_TYPES:
+        if type(tensor) in PLAIN_TYPES:
             self._add_part(name, "", [RankShare(tensor, tensor.shape, None)], details, {})
             return
         with blame(tensor=name):
@@ -61,6 +59,10 @@ class Holdings:
         self.add(name, tensor, **details)
         if self._placements.shard_name(share := self._placements.shares_of(sharded)[0]):
             self.by_name[name].shard_of = share._replace(array=None)
+
+    def by_shard(self) -> list[str]:
+        """The DTensors whose shards are stored each by itself, since no layout joins them."""
+        return sorted({held.whole for held in self.by_name.values() if held.is_by_shard})
 
     def fingerprints(self) -> dict[str, str]:
         """Of those that are to be stored by shard if the ranks' differ."""
@@ -93,9 +95,8 @@ class Holdings:
     def _add_subclass(self, name: str, whole: RankShare, details: dict[str, Any]) -> None:
         structure, shard, shape = subclasses.structure_of(whole.array), "", whole.shape
         inner = subclasses.tensors_in(whole.array, structure)
-        shares = dict(self._cut_as_one(whole, structure, inner))
+        shares = self._cut_as_one(whole, structure, inner)
         if len(shares) < len(inner):
-            self.by_shard.add(name)
             shard, shape = self._placements.shard_name(whole), whole.array.shape
             shares = {key: self._placements.share_of(each) for key, each in inner.items()}
         for component, share in shares.items():
@@ -104,17 +105,20 @@ class Holdings:
 
     def _cut_as_one(
         self, whole: RankShare, structure: subclasses.Structure, inner: Mapping[str, Any]
-    ) -> Iterator[tuple[str, RankShare]]:
+    ) -> dict[str, RankShare]:
         """The components that are shares of those that the unsharded tensor would have."""
-        for component, array in inner.items():
-            if whole.spread is None:
-                yield component, self._placements.share_of(array)
-            elif not self._placements.shard_name(whole):
-                yield component, RankShare(array, array.shape, whole.spread._replace(steps=()))
-            elif subclasses.is_in_blocks_everywhere(whole):
+        if whole.spread is None:
+            return {key: self._placements.share_of(array) for key, array in inner.items()}
+        if not self._placements.shard_name(whole):
+            uncut = whole.spread._replace(steps=())
+            return {key: RankShare(array, array.shape, uncut) for key, array in inner.items()}
+        shares = {}
+        if subclasses.is_in_blocks_everywhere(whole, structure):
+            for key, array in inner.items():
                 rows = len(array) * whole.shape[0] // whole.array.shape[0]
-                if share := subclasses.block_share(whole, structure, component, array, rows):
-                    yield component, share
+                if share := subclasses.block_share(whole, structure, key, array, rows):
+                    shares[key] = share
+        return shares
 
     def _add_part(
         self,
@@ -134,9 +138,7 @@ class Holdings:
             label = fp4_attributes(name, (placed and placed.shape) or shares[0].shape) | dict(label)
             shares = [each._replace(array=each.array.view(torch.uint8)) for each in shares]
         if label:
-            details = details | {"attributes": {**details.get("attributes", {}), **label}}
-            details["aliases"] = [alias + suffix for alias in details.get("aliases", ())]
-            details |= {"slot": details["slot"] + suffix} if "slot" in details else {}
+            details = labelled(details, label, suffix)
         self.by_name[name] = HeldTensor(
             shares, details, whole, shard_of and shard_of._replace(array=None), bool(shard_of)
         )
@@ -151,7 +153,7 @@ def _fingerprint(array: Any) -> str:
 
 def _as_numpy(tensor: Any) -> Any:
     """A view, for the tensors that a snapshot can then take by its quickest way."""
-    is_plain = type(tensor) in _PLAIN_TYPES and tensor.layout is torch.strided
+    is_plain = type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided
     if is_plain and torch_intake.is_on_host(tensor) and tensor.dtype in _QUICK_DTYPES:
         try:
             return torch_intake.as_array(tensor, Access.READ)
