@@ -18,6 +18,7 @@ class Case:
     Attributes:
         features: what a reader has to implement to read the files.
         optional: the spec leaves this to choice, so `unsupported` is a fair reply.
+        mixed: the reference writes every other rank, and this says who commits first.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Case:
     steps: list[Json] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
     optional: bool = False
+    mixed: str | None = None
 
     def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
         """Hypothesis would otherwise spell out every file of a failing example."""
@@ -41,6 +43,7 @@ class Case:
             "requirements": json.dumps(self.requirements),
             **({"features": json.dumps(self.features)} if self.features else {}),
             **({"optional": "true"} if self.optional else {}),
+            **({"mixed": json.dumps(self.mixed)} if self.mixed else {}),
             "files": _block(
                 "{}", (f"{json.dumps(key)}: {_file(key, data)}" for key, data in self.files.items())
             ),

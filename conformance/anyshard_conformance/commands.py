@@ -10,12 +10,14 @@ from pathlib import Path
 
 import click
 
+from anyshard_conformance import mixed
 from anyshard_conformance.cases import Case, fixed_cases, read_case, unpack
-from anyshard_conformance.contract import LEVELS, Crashed, Hung, Process
+from anyshard_conformance.contract import Crashed, Hung, Process
 from anyshard_conformance.example import core_reader
+from anyshard_conformance.levels import LEVELS
 from anyshard_conformance.report import Report
 from anyshard_conformance.resources import SCHEMAS
-from anyshard_conformance.runner import PROPERTY_HEADINGS, Runner, matches
+from anyshard_conformance.runner import PROPERTY_HEADINGS, SHRINK_SECONDS, Runner, matches
 
 _INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 _OUTPUT = click.Path(dir_okay=False, path_type=Path)
@@ -43,6 +45,12 @@ def group() -> None:
     type=click.Choice(LEVELS),
     help="Test this level, in place of those that the implementation claims. Repeatable.",
 )
+@click.option(
+    "--mixed",
+    "is_mixed",
+    is_flag=True,
+    help="Also test a writer in saves of which the reference writes every other rank.",
+)
 @click.option("--seed", default=0, help="Chooses the random examples.")
 @click.option(
     "--examples", default=500, type=click.IntRange(0), help="How many random examples, in all."
@@ -61,6 +69,12 @@ def group() -> None:
 @click.option("-x", "--fail-fast", is_flag=True, help="Stop after the first case that fails.")
 @click.option("--no-shrink", is_flag=True, help="Report a failing example as it was first found.")
 @click.option(
+    "--shrink-seconds",
+    default=SHRINK_SECONDS,
+    type=click.FloatRange(0),
+    help="How long to look for a smaller one, for each property.",
+)
+@click.option(
     "--failures",
     default="conformance-failures",
     type=_FOLDER,
@@ -71,6 +85,7 @@ def group() -> None:
 def run(
     impl: str,
     levels: tuple[str, ...],
+    is_mixed: bool,
     seed: int,
     examples: int,
     only: tuple[str, ...],
@@ -79,17 +94,33 @@ def run(
     timeout: float,
     fail_fast: bool,
     no_shrink: bool,
+    shrink_seconds: float,
     failures: Path,
     json_file: Path | None,
     junit: Path | None,
 ) -> None:
     """Run the fixed cases, and then the properties."""
-    fixed = fixed_cases()
-    skips = _read_skips(skip, [*fixed, *PROPERTY_HEADINGS]) if skip else []
-    cases = [_given_case(file) for file in files] or _selected(fixed, only)
-    properties = [] if files else [heading.name for heading in _selected(PROPERTY_HEADINGS, only)]
+    known = [*fixed_cases(), *PROPERTY_HEADINGS]
+    variants = list(mixed.variants(known))
+    skips = _read_skips(skip, known + variants) if skip else []
+    chosen = [_given_case(file) for file in files]
+    chosen = chosen or _selected(known + (variants if is_mixed else []), only)
+    cases = [each for each in chosen if each.steps]
+    properties = [each.name for each in chosen if not each.steps]
+
+    def write(example: Case) -> Path:
+        with _blaming(failures):
+            return example.write(failures)
+
+    def found(example: Case) -> None:
+        _progress("", is_brief=True)
+        click.echo(f"{example.name} fails on the example in {write(example)}", err=True)
+
     with _started(impl, timeout) as process:
-        runner = Runner(process, levels, skips, shrink=not no_shrink)
+        seconds = 0 if no_shrink else shrink_seconds
+        runner = Runner(process, levels, skips, shrink_seconds=seconds, mixed=is_mixed, found=found)
+        if is_mixed and not any(level.endswith("writer") for level in runner.levels):
+            raise CannotRun("--mixed tests a writer, and no writer's level is under test")
         report = Report(impl, runner.levels, seed)
         for result in runner.cases(cases):
             report.results.append(result)
@@ -100,7 +131,7 @@ def run(
             for result in runner.properties(examples, seed, properties, _examples_passed):
                 report.results.append(result)
                 if result.is_failure:
-                    report.replays[result.case.name] = result.case.write(failures)
+                    report.replays[result.case.name] = write(result.case)
     _progress("", is_brief=True)
     if not report.results:
         raise CannotRun(f"nothing was chosen at the levels under test: {', '.join(runner.levels)}")

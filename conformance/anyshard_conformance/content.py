@@ -173,7 +173,7 @@ def _canonical_value(value: Json) -> Json:  # MOD-7
         case {"tuple": list(items)}:
             return {"tuple": _canonical_value(items)}
         case {"map": list(pairs)}:
-            return {"map": sorted(_canonical_value(pairs), key=json.dumps)}
+            return {"map": _canonical_value(pairs)}
         case {"array": {"dtype": dtype, "shape": shape, "data": data}}:
             return {"array": [dtype, shape, base64.b64decode(data, validate=True).hex()]}
     raise ValueError(f"{value!r} is not one of the forms of a value (MOD-7)")
@@ -184,7 +184,7 @@ def _canonical_tensor(tensor: Json) -> Json:
     if "layout" in tensor:
         result["layout"] = canonical_layout(tensor["layout"], tensor["shape"])
     return result | {
-        "aliases": sorted(tensor.get("aliases", [])),
+        "aliases": tensor.get("aliases", []),
         "attributes": canonical_values(tensor.get("attributes", {})),
         "inherited": tensor.get("inherited", False),
     }
@@ -193,12 +193,13 @@ def _canonical_tensor(tensor: Json) -> Json:
 def _canonical_optimizer(optimizer: Json) -> Json:
     def group(each: Json) -> Json:
         values = canonical_values(each.get("hyperparameters", {}))
-        return {"parameters": sorted(each["parameters"]), "hyperparameters": values}
+        return {"parameters": each["parameters"], "hyperparameters": values}
 
     state = optimizer.get("state", {})
     return {
         "algorithm": optimizer.get("algorithm", ""),
         "groups": _by_name(optimizer.get("groups", []), group),
+        "order of groups": [each["name"] for each in optimizer.get("groups", [])],
         "state": {parameter: canonical_values(values) for parameter, values in state.items()},
         "attributes": canonical_values(optimizer.get("attributes", {})),
     }

@@ -16,7 +16,6 @@ from anyshard_conformance.oracle import Json
 # From a request to its reply. A function will do in place of a process.
 Implementation = Callable[[Json], Json]
 
-LEVELS = ("core", "full", "writer", "resharder")
 FEATURES = ("compression", "base")
 _STATUSES = ("accepted", "rejected", "unsupported")
 

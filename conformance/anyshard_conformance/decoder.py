@@ -27,6 +27,9 @@ class Breach(Exception):
 def decode(path: Path, *, schemas: bool = True, replica_crcs: bool = False) -> Json:
     """Check every byte of a checkpoint, and return its content.
 
+    That also has the manifest's `replaces`, and `compressed`: whether each rank that stores
+    anything has a compressed array.
+
     Args:
         schemas: also check the documents against their schemas, which is slow.
         replica_crcs: the ranks were given their replicas separately, so WRI-5 applies.
@@ -42,6 +45,15 @@ def _require(condition: object, message: str) -> None:
         raise Breach(message)
 
 
+def _is_portable(tree: Json, depth: int) -> bool:
+    if isinstance(tree, dict | list):
+        items = [*tree, *tree.values()] if isinstance(tree, dict) else tree
+        return depth > 0 and all(_is_portable(item, depth - 1) for item in items)
+    if isinstance(tree, str):
+        return tree.encode(errors="replace").decode() == tree
+    return not isinstance(tree, Decimal) or math.isfinite(tree)
+
+
 class _Decoder:
     def __init__(self, path: Path, schemas: bool) -> None:
         self._path = path
@@ -52,6 +64,7 @@ class _Decoder:
             f"{self._save}/zarr.json", "manifest", self._root["manifest_sha256"]
         )
         self._declared: dict[str, set[str]] = {}
+        self._compresses: defaultdict[str, bool] = defaultdict(bool)  # by the part's folder
 
     def run(self, replica_crcs: bool) -> Json:
         manifest = self._manifest
@@ -80,6 +93,8 @@ class _Decoder:
             "optimizers": manifest.get("optimizers", []),
             "values": manifest.get("values", {}),
             "rank_values": self._rank_values(parts),
+            "replaces": manifest.get("replaces"),
+            "compressed": all(self._compresses.values()),
         }
 
     def _tensor(self, listed: Json, pieces: list[Json]) -> Json:
@@ -168,6 +183,7 @@ class _Decoder:
         counts = listed["chunks"], len(listed["objects"])
         _require(counts == (chunks, math.ceil(chunks / slots)), f"{key} is miscounted (DOC-3)")
         compressors = [codec["name"] for codec in sharding["codecs"][1:-1]]
+        self._compresses[key.rpartition("/")[0]] |= bool(compressors)
         is_announced = not compressors or "compression" in self._root["features"]
         _require(is_announced, f"{key} is compressed, and the root does not say so (DOC-4)")
         data = b""
@@ -216,15 +232,21 @@ class _Decoder:
             _require(len(result := dict(pairs)) == len(pairs), f"{key} repeats a key (DOC-1)")
             return result
 
+        def integer(digits: str) -> int:
+            _require(digits != "-0" and abs(int(digits)) < 2**53, f"{key} has {digits} (LIM-2)")
+            return int(digits)
+
         text = self._bytes(key, pinned).decode()
         # A schema takes the float 2.0 for an integer, but not a Decimal (DOC-1).
-        document = json.loads(
-            text, object_pairs_hook=unique, parse_constant=refuse, parse_float=Decimal
-        )
+        hooks: Json = {"parse_constant": refuse, "parse_float": Decimal, "parse_int": integer}
+        document = json.loads(text, object_pairs_hook=unique, **hooks)
+        _require(_is_portable(document, 127), f"{key} is beyond some JSON parsers (LIM-2)")
         _require(type(document["zarr_format"]) is int, f"{key}: its format is no integer (DOC-1)")
         is_array = kind in ("array", "index")
         if self._schemas and (fault := schema_fault(kind, document)):
             raise Breach(f"{key} breaks its schema at {fault} ({'ARR-1' if is_array else 'DOC-2'})")
+        if self._schemas and (fault := schema_fault("portable", document)):
+            raise Breach(f"{key} is not valid Zarr at {fault} (LIM-2)")
         return document if is_array else document["attributes"]["anyshard"]
 
     def _bytes(self, key: str, pinned: str | None) -> bytes:

@@ -11,7 +11,8 @@ from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.contract import Implementation
 from anyshard_conformance.oracle import Json
-from anyshard_conformance.session import Failure, Session, Tally
+from anyshard_conformance.session import Failure, Session
+from anyshard_conformance.shrinking import Tally
 from anyshard_conformance.strategies import contents, placed, write_hints
 from anyshard_conformance.strategies.contents import following
 
@@ -39,9 +40,12 @@ class _Save:
 class Lifecycle(RuleBasedStateMachine):
     """The model is the save that each location has committed, and the saves still open."""
 
-    def __init__(self, ask: Implementation, levels: Collection[str], tally: Tally) -> None:
+    def __init__(
+        self, ask: Implementation, heading: Case, levels: Collection[str], tally: Tally
+    ) -> None:
+        tally.begin()
         super().__init__()
-        self._session = Session(ask, HEADING, quick=True)
+        self._session = Session(ask, heading, quick=True)
         self._levels = levels
         self._tally = tally
         self._committed: dict[str, _Save] = {}
@@ -95,7 +99,7 @@ class Lifecycle(RuleBasedStateMachine):
             self._session.take(steps.request("gc", path))
         except Failure as failure:
             if failure.outcome != "unsupported":
-                self._tally.failure = failure
+                self._tally.note(failure)
                 raise
             failure.case.steps.pop()  # A writer need not have a collector.
             return

@@ -21,6 +21,7 @@ from anyshard_conformance.strategies.layouts import WORLD_SIZES, mesh_over
 
 Example = tuple[Files, list[Json]]
 Features = Collection[str]
+Drawing = Callable[[st.DrawFn, Features], Example]
 
 
 @dataclass(frozen=True)
@@ -30,21 +31,20 @@ class Property:
     Attributes:
         heading: a case with no files or steps, which gives the name, level and requirements.
         share: its weight when a number of examples is shared out.
-        example: draws one, given the features that the implementation has.
+        example: draws one, given the features that the implementation has. None for the
+            stateful property, which draws each step after the one before.
     """
 
     heading: Case
     share: int
-    example: Callable[[st.DrawFn, Features], Example]
+    example: Drawing | None
 
 
 PROPERTIES: list[Property] = []
 
 
-def _property(
-    level: str, share: int, requirements: str
-) -> Callable[[Callable[[st.DrawFn, Features], Example]], None]:
-    def register(example: Callable[[st.DrawFn, Features], Example]) -> None:
+def _property(level: str, share: int, requirements: str) -> Callable[[Drawing], None]:
+    def register(example: Drawing) -> None:
         name = f"property/{example.__name__.replace('_', '-')}"
         heading = Case(name, example.__doc__ or name, level, requirements.split())
         PROPERTIES.append(Property(heading, share, example))
@@ -101,13 +101,16 @@ def load_any_layout(draw: st.DrawFn, features: Features) -> Example:
     return files, taken
 
 
-@_property("writer", 4, "MOD-9 IDX-3 WRI-4 WRI-5 ARR-2 ARR-3 DOC-3 DOC-4")
+@_property("split-writer", 4, "MOD-9 IDX-3 WRI-4 WRI-5 ARR-2 ARR-3 DOC-3")
+def write_splits(draw: st.DrawFn, features: Features) -> Example:
+    """Tensors that are replicated, or cut by rows as FSDP does, are each stored once."""
+    return _saved(draw, draw(contents(splits_only=True)))
+
+
+@_property("writer", 4, "MOD-9 IDX-3 WRI-4 WRI-5 ARR-2 ARR-3 DOC-3")
 def write_once(draw: st.DrawFn, features: Features) -> Example:
     """Ranks that save in any order store each element once, where the oracle says."""
-    content = draw(contents())
-    parts = steps.save_parts(content, flat=not one_in(draw, 4), hints=draw(write_hints()))
-    parts = several(draw, parts, len(parts)) if one_in(draw, 4) else parts
-    return {}, [*parts, steps.commit(), steps.inspect(content, replica_crcs=True)]
+    return _saved(draw, draw(contents()))
 
 
 @_property("resharder", 2, "RES-1 RES-4 MOD-9 IDX-3")
@@ -149,6 +152,12 @@ def steps_follow_the_mesh(draw: st.DrawFn, features: Features) -> Example:
     if codes:
         return files, [steps.rejected(step, *codes), steps.inspect(None, "b")]
     return files, [step, steps.inspect(target, "b")]
+
+
+def _saved(draw: st.DrawFn, content: Json) -> Example:
+    parts = steps.save_parts(content, flat=not one_in(draw, 4), hints=draw(write_hints()))
+    parts = several(draw, parts, len(parts)) if one_in(draw, 4) else parts
+    return {}, [*parts, steps.commit(), steps.inspect(content, replica_crcs=True)]
 
 
 def _hop(hints: Json, target: Json, path: str, destination: str) -> list[Json]:

@@ -1,4 +1,4 @@
-"""The reference implementation behind the contract, at all four levels.
+"""The reference implementation behind the contract, at every level.
 
     anyshard-conformance run --impl "python -m anyshard_conformance.reference"
 
@@ -17,7 +17,8 @@ from numpy.typing import NDArray
 
 import anyshard
 from anyshard._documents.values import decode_named, encode_named
-from anyshard_conformance.contract import FEATURES, LEVELS
+from anyshard_conformance.contract import FEATURES
+from anyshard_conformance.levels import LEVELS
 from anyshard_conformance.oracle import Json
 
 _HINTS = ("compression", "chunk_bytes", "object_bytes", "threads")
@@ -101,6 +102,7 @@ class Reference:
             optimizers={each["name"]: _optimizer(each) for each in request.get("optimizers", [])},
             values=decode_named(request, "values"),
             rank_values=decode_named(request, "rank_values"),
+            spread_replicas=not request.get("mixed"),
             **_options(request),
         )
         return {"receipt": receipt.sha256}

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import accumulate, pairwise
 
@@ -11,14 +11,18 @@ from hypothesis import strategies as st
 from hypothesis.errors import Flaky
 from hypothesis.stateful import run_state_machine_as_test
 
-from anyshard_conformance import lifecycle, steps
+from anyshard_conformance import lifecycle, mixed, steps
 from anyshard_conformance.cases import Case
-from anyshard_conformance.contract import FEATURES, LEVELS, Crashed, Implementation
-from anyshard_conformance.properties import PROPERTIES, Property
-from anyshard_conformance.session import Failure, Session, Tally
+from anyshard_conformance.contract import FEATURES, Crashed, Implementation
+from anyshard_conformance.levels import LEVELS, at_level, under_test
+from anyshard_conformance.properties import PROPERTIES, Drawing, Property
+from anyshard_conformance.session import Failure, Session
+from anyshard_conformance.shrinking import OutOfTime, Tally
 
-PROPERTY_HEADINGS = [*(each.heading for each in PROPERTIES), lifecycle.HEADING]
-_SHARES = [*(each.share for each in PROPERTIES), lifecycle.SHARE]
+_PROPERTIES = [*PROPERTIES, Property(lifecycle.HEADING, lifecycle.SHARE, None)]
+_MIXED = [replace(x, heading=each) for x in _PROPERTIES for each in mixed.variants([x.heading])]
+PROPERTY_HEADINGS = [each.heading for each in _PROPERTIES]
+SHRINK_SECONDS = 30.0
 _ROUND = 2000  # Hypothesis remembers each example of a run, so a long run is many short ones.
 
 
@@ -31,6 +35,7 @@ class Result:
         outcome: "passed", "failed", "unsupported", "crashed" or "hung"; or, for what is on the
             skip list, "skipped", or "stale" if it passed.
         examples: how many examples a property has passed.
+        earlier: the steps that may have changed the files before the one that failed, in words.
     """
 
     case: Case
@@ -38,6 +43,10 @@ class Result:
     message: str = ""
     seconds: float = 0.0
     examples: int = 0
+    earlier: list[str] = field(default_factory=list)
+
+    def note(self, failure: Failure) -> None:
+        self.outcome, self.message, self.earlier = failure.outcome, str(failure), failure.earlier
 
     @property
     def is_failure(self) -> bool:
@@ -54,6 +63,9 @@ class Runner:
         levels: the levels to test. By default, those that the implementation claims.
         skips: patterns for the names of cases that are known to fail, and of properties to omit.
         shrink: look for a smaller example when a property fails.
+        shrink_seconds: for at most this long.
+        mixed: also run the writers' properties in mixed jobs.
+        found: is given a property's first failing example, before it is shrunk.
     """
 
     def __init__(
@@ -63,6 +75,9 @@ class Runner:
         skips: Collection[str] = (),
         *,
         shrink: bool = True,
+        shrink_seconds: float = SHRINK_SECONDS,
+        mixed: bool = False,
+        found: Callable[[Case], None] = lambda example: None,
     ) -> None:
         hello = ask({"op": "hello"})
         claimed, features = hello.get("levels"), hello.get("features", [])
@@ -71,16 +86,18 @@ class Runner:
         ):
             raise Crashed(f"the reply to hello must list `levels` among {LEVELS}, and is {hello}")
         chosen = {*(levels or claimed)}
-        self.levels = [x for x in LEVELS if x in chosen or (x == "core" and "full" in chosen)]
+        self.levels = under_test(chosen)
         # Only a core reader may lack a feature.
         self._features = FEATURES if chosen & {"full", "resharder"} else features
         self._ask = ask
         self._skips = skips
-        self._phases = [hypothesis.Phase.generate, *([hypothesis.Phase.shrink] if shrink else [])]
+        self._shrink_seconds = shrink_seconds if shrink else 0.0
+        self._properties = _PROPERTIES + (_MIXED if mixed else [])
+        self._found = found
 
     def cases(self, cases: Collection[Case]) -> Iterator[Result]:
-        for case in cases:
-            if case.level in self.levels:
+        for each in cases:
+            if case := at_level(each, self.levels):
                 result = self._case(self._adapted(case))
                 if matches(case.name, self._skips):
                     stale = "stale", "it passes, so take it off the skip list"
@@ -97,20 +114,21 @@ class Runner:
     ) -> list[Result]:
         """Share `examples` out among the properties. Each stops at its first failure."""
         results, running = [], []
-        for heading, share in zip(PROPERTY_HEADINGS, _SHARES, strict=True):
+        for tested in self._properties:
+            heading = tested.heading
             if examples and heading.level in self.levels and matches(heading.name, only):
                 results.append(Result(heading))
                 if matches(heading.name, self._skips):
                     results[-1].outcome = "skipped"
                 else:
-                    running.append((results[-1], share))
-        shares = [share for _, share in running]
+                    running.append((results[-1], tested))
+        shares = [tested.share for _, tested in running]
         for first in range(0, examples if running else 0, _ROUND):
             totals = _shared_out(min(first + _ROUND, examples), shares)
-            for (result, _), total in zip(running, totals, strict=True):
+            for (result, tested), total in zip(running, totals, strict=True):
                 due = total - result.examples
                 if result.outcome == "passed" and due > 0:
-                    self._examples(result, due, f"{seed} {first} {result.case.name}")
+                    self._examples(tested, result, due, f"{seed} {first} {result.case.name}")
             if progress:
                 progress(sum(result.examples for result in results))
         # A property whose share came to nothing has not passed.
@@ -129,15 +147,15 @@ class Runner:
             with Session(self._ask, case) as session:
                 session.take(*case.steps)
         except Failure as failure:
-            result.outcome, result.message = failure.outcome, str(failure)
+            result.note(failure)
         result.seconds = time.perf_counter() - start
         return result
 
-    def _examples(self, result: Result, count: int, seed: str) -> None:
+    def _examples(self, tested: Property, result: Result, count: int, seed: str) -> None:
         settings = hypothesis.settings(
             max_examples=count,
             stateful_step_count=lifecycle.STEP_COUNT,
-            phases=self._phases,
+            phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
             suppress_health_check=list(hypothesis.HealthCheck),
             verbosity=hypothesis.Verbosity.quiet,
             report_multiple_bugs=False,
@@ -145,29 +163,30 @@ class Runner:
             database=None,
             deadline=None,
         )
-        tally, start = Tally(), time.perf_counter()
-        found = [each for each in PROPERTIES if each.heading is result.case]
+        tally = Tally(self._shrink_seconds, lambda failure: self._found(failure.case))
+        start = time.perf_counter()
         try:
-            if found:
-                hypothesis.seed(seed)(settings(self._test(found[0], tally)))()
+            if tested.example:
+                hypothesis.seed(seed)(settings(self._test(tested.heading, tested.example, tally)))()
             else:
                 machine = hypothesis.seed(seed)(
-                    lambda: lifecycle.Lifecycle(self._ask, self.levels, tally)
+                    lambda: lifecycle.Lifecycle(self._ask, tested.heading, self.levels, tally)
                 )
                 run_state_machine_as_test(machine, settings=settings)  # type: ignore[arg-type]
-        except (Failure, Flaky):
+        except (Failure, Flaky, OutOfTime):
             if tally.failure is None:
                 raise
-            result.case, result.outcome = tally.failure.case, tally.failure.outcome
-            result.message = str(tally.failure)
+            result.case = tally.failure.case
+            result.note(tally.failure)
         result.examples += tally.passed
         result.seconds += time.perf_counter() - start
 
-    def _test(self, tested: Property, tally: Tally) -> Callable[[], None]:
+    def _test(self, heading: Case, example: Drawing, tally: Tally) -> Callable[[], None]:
         @st.composite
         def examples(draw: st.DrawFn) -> Case:
-            files, taken = tested.example(draw, self._features)
-            return replace(tested.heading, files=files, steps=taken)
+            tally.begin()
+            files, taken = example(draw, self._features)
+            return replace(heading, files=files, steps=taken)
 
         @hypothesis.given(examples())
         def test(case: Case) -> None:

@@ -22,8 +22,14 @@ _DTYPES, _SHAPES, _VALUES = dtypes(), shapes(), named_values()
 
 
 @st.composite
-def contents(draw: st.DrawFn, *, explicit: bool = True, mixed: bool = True) -> Json:
-    """A few tensors with optimizer state, gradients, ties and values, laid out as by `placed`."""
+def contents(
+    draw: st.DrawFn, *, explicit: bool = True, mixed: bool = True, splits_only: bool = False
+) -> Json:
+    """A few tensors with optimizer state, gradients, ties and values, laid out as by `placed`.
+
+    Args:
+        splits_only: laid out instead as FSDP2, HSDP and DDP do it.
+    """
     tensors = [_tensor(draw, "a", draw(_SHAPES), draw(_DTYPES))]
     for stem in "bcd"[: pick(draw, (0, 1, 1, 2, 3))]:
         dtype = draw(_DTYPES) if one_in(draw, 3) else tensors[-1]["dtype"]
@@ -37,7 +43,10 @@ def contents(draw: st.DrawFn, *, explicit: bool = True, mixed: bool = True) -> J
         ]
     if one_in(draw, 3):
         content["values"] = draw(_VALUES)
-    result = draw(placed(content, explicit=explicit, mixed=mixed))
+    if splits_only:
+        result = _in_rows(draw, content)
+    else:
+        result = draw(placed(content, explicit=explicit, mixed=mixed))
     if one_in(draw, 4):
         ranks = range(result["world_size"])
         result["rank_values"] = [{"cursor": 10 + rank} for rank in ranks]
@@ -120,6 +129,16 @@ def write_hints(draw: st.DrawFn) -> Json:
     } | ({"compression": pick(draw, ("zstd", "blosc"))} if one_in(draw, 3) else {})
 
 
+def _in_rows(draw: st.DrawFn, content: Json) -> Json:
+    mesh = draw(meshes())
+    tensors = []
+    for tensor in content["tensors"]:
+        split = {"step": "split", "axis": [pick(draw, mesh["axes"])["name"]], "dim": 0}
+        steps = [split] if tensor["shape"] and not one_in(draw, 4) else []
+        tensors.append(tensor | {"layout": {"mesh": mesh, "steps": steps}})
+    return content | {"world_size": len(oracle.ranks_of(mesh)), "tensors": tensors}
+
+
 def _tensor(draw: st.DrawFn, stem: str, shape: list[int], dtype: str, **members: Json) -> Json:
     tensor: Json = {"name": name(draw, stem), "shape": shape, "dtype": dtype, "role": "parameter"}
     tensor |= members
@@ -147,6 +166,7 @@ def _dependent(draw: st.DrawFn, stem: str, dtype: str, role: str, earlier: list[
 
 def _optimizer(draw: st.DrawFn, optimizer: str, parameters: list[str]) -> Json:
     cut = between(draw, 0, len(parameters))
+    parameters = parameters[::-1] if one_in(draw, 3) else parameters
     return {
         "name": optimizer,
         "algorithm": pick(draw, ("", "AdamW")),

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from anyshard import _dtypes, _limits
@@ -213,8 +214,10 @@ def _check_storage(info: TensorInfo, world_size: int) -> None:
         info.layout.mesh._check_world(world_size)
         check_fit(info.shape, info.layout)
         replicas = replica_count(info.layout) if info.replica else 1
-    elif info.layout is not None and max(info.layout.ranks, default=0) >= world_size:  # LAY-2
-        raise Error(Code.INVALID_LAYOUT, f"its ranks reach past world size {world_size}")
+    elif info.layout is not None and any(
+        rank >= following for rank, following in pairwise([*info.layout.ranks, world_size])
+    ):  # LAY-2
+        raise Error(Code.INVALID_LAYOUT, f"its ranks must ascend, below world size {world_size}")
     if info.replica >= replicas:  # LAY-10
         raise Error(Code.INVALID_LAYOUT, f"replica {info.replica} of {replicas} cannot store it")
 

@@ -75,6 +75,8 @@ def parse_json(data: bytes) -> Any:  # DOC-1
     except ValueError as error:
         if data.startswith(LFS_POINTER):
             raise invalid(IS_LFS_POINTER) from None
+        if type(error) is ValueError:  # LIM-1: it is JSON, but too long for int().
+            raise Error(Code.LIMIT_EXCEEDED, "an integer has thousands of digits") from None
         if isinstance(error, json.JSONDecodeError) and error.doc.startswith(_COMMENT, error.pos):
             raise invalid(f"not valid JSON: line {error.lineno} has a comment") from None
         raise invalid(f"not valid JSON: {error}") from None

@@ -159,8 +159,8 @@ def _parse_layout(body: Object, meshes: list[Mesh], buffers: list[FlatBuffer]) -
     if "ranks" in body:
         expect_only(body, {"ranks"}, "an explicit layout")
         ranks = [count(rank, "a rank") for rank in member(body, "ranks", list)]
-        if ranks != sorted(set(ranks)):  # LAY-2
-            raise Error(Code.INVALID_LAYOUT, "the ranks of an explicit layout must ascend")
+        if len(set(ranks)) < len(ranks):  # DOC-2
+            raise Error(Code.INVALID_LAYOUT, "an explicit layout lists a rank twice")
         return Explicit(tuple(ranks))
     expect_only(body, {"mesh", "steps"}, "a layout")
     steps = [parse_step(step, buffers) for step in list_of(body, "steps", dict, required=True)]

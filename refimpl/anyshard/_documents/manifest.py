@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from anyshard._documents import envelope, keys
 from anyshard._documents.catalog import Catalog
@@ -79,6 +80,20 @@ class Manifest:
         return envelope.wrap(
             "manifest", body | encode_catalog(self.catalog) | {"parts": self.parts}
         )
+
+    def says_the_same_as(self, other: Manifest) -> bool:  # COM-9
+        """Whatever the order of the tensors, the tables and JSON's keys."""
+        return self._meaning() == other._meaning()
+
+    def _meaning(self) -> tuple[object, ...]:
+        tensors, optimizers = self.catalog.tensors, self.catalog.optimizers
+        ordered = replace(
+            self.catalog,
+            tensors={name: tensors[name] for name in sorted(tensors)},
+            optimizers={name: optimizers[name] for name in sorted(optimizers)},
+        )
+        content = json.dumps(encode_catalog(ordered), sort_keys=True)
+        return self.parts, self.replaces, self.base, content
 
     @classmethod
     def parse(cls, data: bytes, root: Root) -> Manifest:

@@ -1,4 +1,4 @@
-"""Join the ranks' declarations into one catalog, refusing any disagreement (COM-2, COM-3)."""
+"""Join the ranks' declarations into one catalog, refusing disagreements (COM-2, COM-3, COM-12)."""
 
 from __future__ import annotations
 

@@ -119,11 +119,17 @@ class AsyncSaver:
         rank: int,
         world_size: int,
         save_id: str,
+        spread_replicas: bool = True,
         **options: Unpack[PartOptions],
     ) -> PendingSave[Receipt]:
         """As `anyshard.save_part`. Commit once every rank's `wait` has returned."""
         write = partial(
-            save_part, absolute_location(path), rank=rank, world_size=world_size, save_id=save_id
+            save_part,
+            absolute_location(path),
+            rank=rank,
+            world_size=world_size,
+            save_id=save_id,
+            spread_replicas=spread_replicas,
         )
         return self._save_with(write, state, options)
 

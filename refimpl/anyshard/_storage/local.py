@@ -177,7 +177,7 @@ class LocalStore:
             os.close(descriptor)
 
     @contextmanager
-    def _staged(self, path: str, data: bytes) -> Iterator[str]:
+    def _staged(self, path: str, data: bytes) -> Iterator[str]:  # WRI-8
         folder, name = os.path.split(path)
         staged = os.path.join(folder, f".{name}.{secrets.token_hex(6)}.tmp")
         try:
@@ -208,7 +208,7 @@ def _open_new(path: str) -> int:
     return attempt()
 
 
-def _rename_if(staged: str, path: str, expected: bytes | None) -> bool:
+def _rename_if(staged: str, path: str, expected: bytes | None) -> bool:  # WRI-8
     """Compare and rename under a lock, where the file system has locks."""
     with lock_beside(path):
         current = None

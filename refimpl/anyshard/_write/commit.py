@@ -10,6 +10,7 @@ from anyshard._documents.catalog import check_catalog
 from anyshard._documents.envelope import parsing, sha256
 from anyshard._documents.manifest import (
     BASE,
+    FEATURES,
     Manifest,
     Root,
     is_tombstone,
@@ -17,7 +18,7 @@ from anyshard._documents.manifest import (
     sized_unlike,
 )
 from anyshard._errors import Advice, Code, Error, Hint, advise, list_some, option
-from anyshard._read.documents import current_root, is_save, read_if_present
+from anyshard._read.documents import current_root, is_save, read_if_present, read_pinned
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import Store
 from anyshard._write.commit_checks import assemble
@@ -41,7 +42,7 @@ def commit(
 ) -> None:
     """Check that the parts of a save are complete and agree, then publish them atomically.
 
-    Calling it again for the same save is harmless.
+    Calling it again for the same save is harmless, and finishes a commit that stopped short.
 
     Args:
         receipts: what each rank's `save_part` returned. No other parts are then accepted.
@@ -90,9 +91,9 @@ def commit_save(
     base = inheritance.base if inheritance else None
     if inheritance is not None and not is_committed:
         inheritance.secure(store)
-    manifest = Manifest(save_id, catalog, part_digests, replaces or None, base).encode()
-    if not store.create(key, manifest) and read_if_present(store, key) != manifest:  # COM-7
-        raise _lost(store, f"gc or a different commit has claimed save {save_id}")
+    if old is not None and is_committed:  # COM-9: it changes nothing, so it cannot mend this.
+        read_pinned(store, key, old.manifest_sha256)
+    manifest = _claim(store, Manifest(save_id, catalog, part_digests, replaces or None, base))
     present = written_in(store, save_id)
     if not objects <= {entry.key for entry in present}:  # COM-7
         raise _lost(store, f"gc has removed save {save_id}")  # And its tombstone, meanwhile.
@@ -141,6 +142,18 @@ def publish(store: Store, root: bytes, old: bytes | None, overwrite: bool) -> No
     done = store.create(keys.ROOT, root) if old is None else store.swap(keys.ROOT, old, root)
     if not done and read_if_present(store, keys.ROOT) != root:
         raise _lost(store, "another save was committed first") if overwrite else _occupied(store)
+
+
+def _claim(store: Store, manifest: Manifest) -> bytes:  # COM-7, COM-9
+    """Create the manifest, or take on one that says the same. Returns the bytes that are stored."""
+    key, ours = keys.manifest(manifest.save_id), manifest.encode()
+    if store.create(key, ours) or (theirs := read_if_present(store, key)) == ours:
+        return ours
+    with suppress(Error):
+        root = Root(manifest.save_id, "", FEATURES)
+        if theirs and Manifest.parse(theirs, root).says_the_same_as(manifest):
+            return theirs
+    raise _lost(store, f"gc or a different commit has claimed save {manifest.save_id}")
 
 
 def _strangers(store: Store) -> list[str]:

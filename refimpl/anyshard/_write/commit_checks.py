@@ -56,7 +56,7 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
     declarers: defaultdict[str, list[int]] = defaultdict(list)
     for part in parts:
         declarers[part.declaration].append(part.rank)
-    declarations = map_threads(
+    declarations = map_threads(  # COM-13
         lambda digest: read_declaration(store, save_id, digest), list(declarers), store.lookups
     )
 

@@ -156,7 +156,7 @@ def _bury(store: Store, save_id: str, entries: list[StoredObject]) -> bool:  # G
             return True
     if is_ours:
         store.flush()
-        _remove(store, save_id, entries)  # The tombstone stays, against a writer that is slow.
+        _remove(store, save_id, entries)  # GC-4: the tombstone stays, against a slow writer.
     return is_ours
 
 

@@ -15,7 +15,9 @@ from anyshard._documents.envelope import sha256
 from anyshard._documents.index import StoredPiece, encode_index
 from anyshard._documents.manifest import COMPRESSION, Declaration
 from anyshard._documents.part import ArrayEntry, IndexEntry, Part
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, blame
+from anyshard._layout.layout import Layout
+from anyshard._layout.padded_sizes import check_padded_size
 from anyshard._options import Meter, WriteSettings
 from anyshard._read.documents import read_if_present
 from anyshard._storage.locations import is_url
@@ -43,6 +45,11 @@ class PartContent:
 
 
 def declare(catalog: Catalog, settings: WriteSettings) -> bytes:
+    with blame() as culprit:
+        for info in catalog.tensors.values():
+            if isinstance(info.layout, Layout):
+                culprit.tensor = info.name
+                check_padded_size(info.shape, info.layout)  # LIM-2
     return Declaration(catalog, frozenset([COMPRESSION] if settings.compression else [])).encode()
 
 

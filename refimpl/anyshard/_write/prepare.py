@@ -73,6 +73,8 @@ def prepare_part(
     optimizers: Optimizers | None,
     values: Mapping[str, Any] | None,
     rank_values: Mapping[str, Any] | None,
+    *,
+    spread_replicas: bool = True,
 ) -> PartContent:
     held = resolve_state(state, rank, intake.readable, world_size)
     tensors = _tensors(held, everywhere(world_size))
@@ -81,8 +83,9 @@ def prepare_part(
         optimizers = {DEFAULT_OPTIMIZER: optimizers}
     catalog = Catalog(world_size, tensors, optimizers or {}, values or {}, world_size)
     check_catalog(catalog)
-    spread = spread_over_replicas(info for name, info in tensors.items() if name not in pinned)
-    catalog = replace(catalog, tensors=tensors | spread)
+    if spread_replicas:  # WRI-9
+        spread = spread_over_replicas(info for name, info in tensors.items() if name not in pinned)
+        catalog = replace(catalog, tensors=tensors | spread)
 
     stored, compared = [], []
     feeds = {device: ArrayFeed(device) for device in {local.memory.device for local in held}}

@@ -58,6 +58,7 @@ def save_part(
     optimizers: Optimizers | None = None,
     values: Mapping[str, Any] | None = None,
     rank_values: Mapping[str, Any] | None = None,
+    spread_replicas: bool = True,
     **options: Unpack[WriteOptions],
 ) -> Receipt:
     """Write what one rank holds, with no communication. Nothing is visible until `commit`.
@@ -68,6 +69,8 @@ def save_part(
         optimizers: an Optimizer, or several by name, as far as this rank knows them.
         values: values that all ranks agree on, such as the step.
         rank_values: values of this rank alone, such as its RNG state.
+        spread_replicas: share the writing of replicated tensors among their ranks. Pass False
+            where another implementation of the format writes some of the save's parts.
     """
     settings = WriteSettings.of(options)
     keys.check_save_id(save_id)
@@ -77,7 +80,10 @@ def save_part(
     if rank >= world_size:
         raise Error(Code.INVALID_ARGUMENT, f"rank {rank} is not below world size {world_size}")
     store = open_store(path, fsync=settings.fsync)
-    content = prepare_part(state, rank, world_size, settings, optimizers, values, rank_values)
+    described = optimizers, values, rank_values
+    content = prepare_part(
+        state, rank, world_size, settings, *described, spread_replicas=spread_replicas
+    )
     return write_part(store, save_id, content, settings, _meter(content, options))
 
 
