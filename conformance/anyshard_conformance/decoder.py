@@ -32,7 +32,8 @@ def decode(path: Path, *, schemas: bool = True, replica_crcs: bool = False) -> J
 
     Args:
         schemas: also check the documents against their schemas, which is slow.
-        replica_crcs: the ranks were given their replicas separately, so WRI-5 applies.
+        replica_crcs: the ranks were given their replicas separately, so WRI-5 applies, as does
+            the commit's rule for `value_ranks`.
     """
     try:
         return _Decoder(path, schemas).run(replica_crcs)
@@ -77,6 +78,8 @@ class _Decoder:
             _require((part["save"], part["rank"]) == (self._save, rank), f"{folder} (DOC-3)")
             for name, piece in self._pieces(folder, part):
                 pieces[name].append(piece)
+        is_idle = manifest.get("value_ranks") and not any(x.get("rank_values") for x in parts)
+        _require(not (replica_crcs and is_idle), "`value_ranks` counts no values (COM-12)")
         base = self._base()
         tensors = []
         for each in manifest["tensors"]:

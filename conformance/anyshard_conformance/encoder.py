@@ -192,7 +192,8 @@ class _Encoder:
         codec = {"name": "sharding_indexed", "configuration": sharding}
         length = len(data) // WIDTHS[dtype]
         metadata = _metadata(length, storage.chunk_length * slots, carrier(dtype), codec)
-        pinned = self._put(f"{folder}/{name}/zarr.json", _text(self._edit("array", metadata)))
+        text = self._edit("array_text", _text(self._edit("array", metadata)))
+        pinned = self._put(f"{folder}/{name}/zarr.json", text)
         return {
             "name": name,
             "metadata_sha256": pinned,
@@ -225,7 +226,7 @@ class _Encoder:
         numbers = [number for row in tables["rows"] + tables["intervals"] for number in row]
         numbers += tables["crcs"]
         metadata = _metadata(len(numbers), len(numbers), "int64", _BYTES)
-        text = _text(self._edit("index_metadata", metadata))
+        text = self._edit("index_text", _text(self._edit("index_metadata", metadata)))
         return {
             "name": "index",
             "metadata_sha256": self._put(f"{folder}/index/zarr.json", text),

@@ -131,7 +131,7 @@ def read_elements(folder: Path, entry: Any, crcs: Any, offset: int, count: int) 
     array = zarr.open_array(folder, mode="r", zarr_format=3)
     payloads = np.zeros(stop - start, array.dtype)  # Zarr leaves off the last chunk's zeros.
     try:
-        found = np.asarray(array[start:stop])  # CORE-4: Zarr checks the CRC beside each chunk.
+        found = np.asarray(array[start:stop])  # CORE-4: this library checks the stored CRCs.
     except Exception as error:  # Each codec fails with a type of its own.
         raise Refusal("corrupt", f"{folder}: {error}") from error
     payloads[: len(found)] = found
@@ -195,7 +195,7 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
         dtype, array = read_tensor(Path(request["path"]), request["name"])
     except Refusal as refusal:
         return {"status": "rejected", "code": refusal.args[0], "message": refusal.args[1]}
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         # CORE-9: a document is not JSON, or lacks a member, or has one of the wrong type.
         return {"status": "rejected", "code": "invalid_document", "message": repr(error)}
     data = little_endian(array).hex()

@@ -18,6 +18,7 @@ from anyshard_conformance.generate.kit import (
     rows,
     setting,
     split,
+    with_layout,
 )
 from anyshard_conformance.oracle import Json
 from anyshard_conformance.tables import Tables
@@ -29,6 +30,11 @@ def faults() -> Iterator[Fault]:
     dp, grid = mesh(dp=2), mesh(dp=2, tp=1)
     flat, two = ([0, 6], on(dp, FLATTEN)), ([2], on(dp, FLATTEN))
     member = bucket({"e": flat})[0]["steps"][-1]
+
+    def filling(layout: Json) -> Json:
+        step = bucket({"e": ([0, 6], on(grid, split("tp"), FLATTEN))})[0]["steps"][-1]
+        return on(layout["mesh"], *layout["steps"], FLATTEN, step)
+
     for name, cited, codes, description, layout in (
         ("no-axes", "LAY-1", EITHER, "A mesh has no axis.", on(mesh([0]))),
         (
@@ -164,6 +170,24 @@ def faults() -> Iterator[Fault]:
             "A tensor has a step that its member lacks.",
             on(dp, FLATTEN, pad("dp"), member),
         ),
+        *(
+            (
+                f"member-with-other-{name}",
+                "LAY-9 LAY-12",
+                _LAYOUT,
+                f"A tensor and its member {how}.",
+                layout,
+            )
+            for name, how, layout in (
+                ("dim", "count a dimension from other ends", filling(on(grid, split("tp", -2)))),
+                ("parts", "differ in giving `parts`", filling(on(grid, split("tp", parts=1)))),
+                (
+                    "ranks",
+                    "differ in listing ranks",
+                    filling(on(grid | {"ranks": [0, 1]}, split("tp"))),
+                ),
+            )
+        ),
         (
             "unknown-step",
             "VER-3",
@@ -197,10 +221,4 @@ def _with_idle_buffer(body: Json) -> None:
 
 
 def _with_layout(world_size: int, layout: Json) -> Files:
-    def edit(body: Json) -> None:
-        tables = Tables()
-        is_declared = body["document"] == "declaration" and "ranks" in layout
-        body["tensors"][0]["layout"] = tables.position({"ranks": []} if is_declared else layout)
-        body.update(tables.members)
-
-    return listing(edit, content(world_size, EMPTY | {"layout": rows(world_size)}))
+    return with_layout(content(world_size, EMPTY | {"layout": rows(world_size)}), layout)

@@ -83,6 +83,14 @@ def _model() -> Iterator[Fault]:
         ("list-as-key", "MOD-7", "A map's key is a list.", value({"map": [[[1], 0]]})),
         ("unpadded-base64", "MOD-7", "Bytes lack their base64 padding.", value({"bytes": "AAE"})),
         ("short-array", "MOD-7", "A small array has too few bytes.", value(short)),
+        (
+            "optimizer-name-twice",
+            "MOD-1",
+            "Two optimizers have one name.",
+            content(1, optimizers=[{"name": "o"}, {"name": "p"}, {"name": "o"}]),
+        ),
+        ("alias-twice", "MOD-1", "Two tensors have one alias.", tensors(*[{"aliases": ["a"]}] * 2)),
+        ("empty-value-name", "MOD-1", "A value's name is empty.", content(1, values={"": 1})),
     ):
         yield Fault(name, cited, _DOCUMENT, description, stored(body))
     files = listing(setting("tensors", 0, "layout", to=...))

@@ -15,6 +15,7 @@ from anyshard_conformance.generate.kit import (
     flipped,
     mesh,
     on,
+    replacing,
     setting,
     stored,
     stored_delta,
@@ -30,9 +31,6 @@ def faults() -> Iterator[Fault]:
 
 
 def _documents() -> Iterator[Fault]:
-    def replacing(old: bytes, new: bytes) -> Edit:
-        return lambda text: text.replace(old, new, 1)
-
     body = content(2, W, rank_values=[{"a": 1}, {"a": 2}])
     size = b'"world_size":2'
     for name, cited, description, stage, edit in (

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
-from anyshard_conformance.encoder import EMPTY_SLOT, Files, Storage, with_crc
-from anyshard_conformance.generate import training
+from anyshard_conformance.encoder import Files, Storage, with_crc
+from anyshard_conformance.generate import damage, training
 from anyshard_conformance.generate.kit import (
     SMALL,
     Fault,
@@ -14,27 +14,28 @@ from anyshard_conformance.generate.kit import (
     case,
     content,
     explicit,
-    flipped,
     rows,
     setting,
     stored,
     stored_delta,
     tensor,
+    without,
+    zstd_frame,
 )
 from anyshard_conformance.oracle import Json
 
 _ROOT, _SAVE = "checkpoint/zarr.json", "checkpoint/s1"
-_PART = f"{_SAVE}/rank-00000"
 
 
 def cases() -> Iterator[Case]:
     yield from _valid()
-    for name, cited, codes, description, files in (*_roots(), *damage(), *_contradictions()):
+    for name, cited, codes, description, files in (*_roots(), *damage.faults(), *_contradictions()):
         step = steps.rejected(steps.read(W), *codes.split())
         yield case(f"core/invalid/{name}", cited, description, files, step)
-    unknown = steps.rejected(steps.read(W, "W"), "unknown_tensor")
+    names = "W", "w ", "w\0", "constructor", "__proto__", "0"
+    unknown = (steps.rejected(steps.read(W, name), "unknown_tensor") for name in names)
     description = "No tensor has the name that is asked for."
-    yield case("core/invalid/unknown-name", "CORE-8 ERR-1", description, stored(SMALL), unknown)
+    yield case("core/invalid/unknown-name", "CORE-8 ERR-1", description, stored(SMALL), *unknown)
 
 
 def _valid() -> Iterator[Case]:
@@ -92,7 +93,7 @@ def _roots() -> Iterator[Fault]:
     group = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
     yield Fault("nothing-there", "CORE-1 ERR-1", "not_found", "The location does not exist.", {})
     for name, description, files in (
-        ("no-root", "A whole save is there, and was never committed.", _without(good, _ROOT)),
+        ("no-root", "A whole save is there, and was never committed.", without(good, _ROOT)),
         ("plain-zarr-group", "The root is some other Zarr group.", good | {_ROOT: group}),
         ("root-is-a-list", "The root is JSON, but not an object.", good | {_ROOT: b"[]"}),
         ("manifest-as-root", "The root is a manifest.", good | {_ROOT: good[f"{_SAVE}/zarr.json"]}),
@@ -106,53 +107,11 @@ def _roots() -> Iterator[Fault]:
     yield Fault("other-root", "VER-1", "unsupported_version", description, {_ROOT: bare})
     files = stored(SMALL, root=setting("features", to=["encryption"]))
     yield Fault("unknown-feature", "VER-2", "unsupported_feature", "A feature is new.", files)
+    files = stored(SMALL, root=setting("features", to=["constructor"]))
+    description = "A feature has the name of something that every JavaScript object has."
+    yield Fault("feature-named-constructor", "VER-2", "unsupported_feature", description, files)
     files = good | {_ROOT: good[_ROOT][:-9]}
     yield Fault("root-cut-short", "CORE-9", "invalid_document", "The root is not JSON.", files)
-
-
-def damage() -> Iterator[Fault]:
-    """What storage can do to a checkpoint after it was written."""
-    good = stored(SMALL)
-    data, others = f"{_PART}/a0/c.0", f"{_SAVE}/rank-00001/a0/c.0"
-    pinned = {
-        "manifest": f"{_SAVE}/zarr.json",
-        "part": f"{_PART}/zarr.json",
-        "array-metadata": f"{_PART}/a0/zarr.json",
-    }
-    for name, key in pinned.items():
-        description = f"The {name.replace('-', ' ')} has gained a space, so its digest is another."
-        files = good | {key: good[key] + b" "}
-        yield Fault(f"changed-{name}", "CORE-2", "corrupt", description, files)
-    index = f"{_PART}/index/c.0"
-    files = good | {index: flipped(good[index], 8)}
-    yield Fault("changed-index", "CORE-2", "corrupt", "A piece's offset has changed.", files)
-    for name, key in (pinned | {"index": index, "object": f"{_PART}/a0/c.1"}).items():
-        description = f"The {name.replace('-', ' ')} is absent."
-        yield Fault(f"no-{name}", "CORE-3", "missing_object", description, _without(good, key))
-    zeros = _without(stored(content(2, W | {"data": "00" * 15})), data)
-    description = "An object is absent, and held only the fill value."
-    yield Fault("no-object-of-zeros", "CORE-3", "missing_object", description, zeros)
-
-    stale = stored(content(2, tensor("w", [5, 3], rows(2), first=2)))
-    swapped = good[data][8:16] + good[data][:8] + good[data][16:]
-    for name, cited, description, changed in (
-        ("object-cut-short", "CORE-3", "An object has lost its last byte.", good[data][:-1]),
-        ("empty-object", "CORE-3", "An object has no bytes.", b""),
-        (
-            "longer-object",
-            "CORE-3",
-            "An object has grown, and is still valid Zarr.",
-            good[data] * 2,
-        ),
-        ("flipped-payload", "CORE-4", "One bit of an element has changed.", flipped(good[data], 1)),
-        ("flipped-crc", "CORE-4", "One bit of a chunk's CRC has changed.", flipped(good[data], 4)),
-        ("swapped-chunks", "CORE-4", "Two chunks have changed places, with their CRCs.", swapped),
-        ("object-of-other-rank", "CORE-4", "A whole object is another rank's.", good[others]),
-        ("stale-object", "CORE-4", "A whole object is from an earlier step.", stale[data]),
-    ):
-        yield Fault(name, cited, "corrupt", description, good | {data: changed})
-    files = stored(SMALL, slots=setting(1, to=[EMPTY_SLOT, EMPTY_SLOT]))
-    yield Fault("no-chunk", "CORE-3 ARR-2", "corrupt", "A chunk's slot is marked empty.", files)
 
 
 def _contradictions() -> Iterator[Fault]:
@@ -176,16 +135,14 @@ def _contradictions() -> Iterator[Fault]:
     yield Fault("undecodable-chunk", "ARR-2", "corrupt", "A chunk is not zstd data.", files)
 
     for name, length in (("short", 3), ("long", 5)):
-        # A zstd frame of one raw block. The index has the CRC of what a careless reader would get.
+        # The index has the CRC of what a careless reader would get.
         payload = bytes(range(1, length + 1))
-        frame = bytes.fromhex("28b52ffd20") + bytes([length, length << 3 | 1, 0, 0]) + payload
-        chunks, payloads = (
-            setting(0, to=with_crc(frame)),
-            setting(0, to=payload[:4].ljust(4, b"\0")),
-        )
-        files = stored(SMALL, Storage(compression="zstd"), chunks=chunks, payloads=payloads)
-        description = f"A compressed chunk decodes to {length} elements in place of 4."
-        yield Fault(f"chunk-decodes-{name}", "ARR-2", "corrupt", description, files)
+        payloads = setting(0, to=payload[:4].ljust(4, b"\0"))
+        for kind, sized in (("chunk", True), ("stream", False)):
+            chunks = setting(0, to=with_crc(zstd_frame(payload, sized=sized)))
+            files = stored(SMALL, Storage(compression="zstd"), chunks=chunks, payloads=payloads)
+            description = f"A zstd {kind} decodes to {length} elements in place of 4."
+            yield Fault(f"{kind}-decodes-{name}", "ARR-2", "corrupt", description, files)
 
     escaping = stored(SMALL, Storage(save="../outside"))
     escaping = {key.replace("checkpoint/../", ""): data for key, data in escaping.items()}
@@ -240,7 +197,3 @@ def _contradictions() -> Iterator[Fault]:
         yield Fault(
             name, "CORE-9 LAY-11 IDX-2", "invalid_document invalid_layout", description, files
         )
-
-
-def _without(files: Files, key: str) -> Files:
-    return {other: data for other, data in files.items() if other != key}

@@ -6,14 +6,17 @@ from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.content import inherited
 from anyshard_conformance.encoder import Storage, base_pin, encode, under
-from anyshard_conformance.generate import bad_layouts, bad_models, bad_storage, core, training
+from anyshard_conformance.generate import bad_layouts, bad_models, bad_storage, damage, training
 from anyshard_conformance.generate.kit import (
+    FLATTEN,
     SMALL,
     W,
+    bucket,
     case,
     content,
     explicit,
     laid_out,
+    listing,
     mesh,
     on,
     own,
@@ -24,6 +27,7 @@ from anyshard_conformance.generate.kit import (
     stored,
     stored_delta,
     tensor,
+    with_array,
 )
 from anyshard_conformance.oracle import Json
 
@@ -33,18 +37,76 @@ def cases() -> Iterator[Case]:
     yield from _deltas()
     yield from _rank_values()
     yield from _validations()
+    yield from _leeway()
 
 
 def _validations() -> Iterator[Case]:
     wanted = ("flipped-payload", "stale-object", "no-object-of-zeros", "changed-index")
     for name, cited, codes, description, files in (
-        *(fault for fault in core.damage() if fault.name in wanted),
+        *(fault for fault in damage.faults() if fault.name in wanted),
         *bad_models.faults(),
         *bad_layouts.faults(),
         *bad_storage.faults(),
     ):
         step = steps.rejected(steps.request("validate"), *codes.split())
         yield case(f"full/invalid/{name}", f"READ-1 {cited}", description, files, step)
+
+
+def _leeway() -> Iterator[Case]:
+    """What a strict validator might refuse, and may not."""
+
+    def with_unused(listed: Json) -> None:
+        listed["meshes"] += [mesh(dp=3), mesh([7, 5], dp=2), mesh(dp=2)]
+        listed["layouts"] += [{"ranks": [1, 0]}, {"ranks": [5]}, listed["layouts"][0]]
+        listed["layouts"].append({"mesh": 1, "steps": [split("dp", 9, rule="even")]})
+
+    yield case(
+        "full/valid/unused-table-entries",
+        "LAY-2",
+        "Meshes and layouts that no tensor uses need not fit the world, or be distinct.",
+        listing(with_unused, SMALL),
+        steps.request("validate"),
+        steps.read(W),
+    )
+    flat = [2], on(mesh(dp=1), pad(""), FLATTEN)
+    aligned = content(1, tensor("w", [2], bucket({"w": flat}, align=4)[0]))
+
+    def respelt(listed: Json) -> None:
+        listed["layouts"][-1]["steps"][0] = {"step": "pad", "dim": 0, "multiple": 1}
+        listed["layouts"][-1]["mesh"] = 1
+        listed["meshes"].append(listed["meshes"][0] | {"future": True})
+
+    yield case(
+        "full/valid/member-in-other-words",
+        "LAY-9 LAY-12",
+        "A tensor spells out other defaults than its member, and has its own copy of the mesh.",
+        listing(respelt, aligned),
+        steps.request("validate"),
+    )
+    whole = steps.load(aligned, 0)
+    yield case(
+        "full/valid/flat-array-without-end-padding",
+        "READ-3",
+        "A flat array stops at its last member.",
+        stored(aligned),
+        with_array(whole, shape=[2], data="eeee") | {"accepted": {"arrays": ["0102"]}},
+        optional=True,
+    )
+    yield case(
+        "full/invalid/flat-array-with-some-padding",
+        "READ-3",
+        "A flat array stops inside the padding at its end.",
+        stored(aligned),
+        steps.rejected(with_array(whole, shape=[3], data="eeeeee"), "mismatch"),
+    )
+    yield case(
+        "full/invalid/empty-folder",
+        "CORE-1",
+        "The location is a folder with nothing in it.",
+        {"checkpoint/a.txt": b""},
+        {"remove": "checkpoint/a.txt"},
+        steps.rejected(steps.read(W), "not_a_checkpoint"),
+    )
 
 
 def _loads() -> Iterator[Case]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from anyshard_conformance.cases import Case
@@ -11,11 +11,16 @@ from anyshard_conformance.contract import FEATURES
 from anyshard_conformance.encoder import Edits, Files, Storage, base_pin, encode, under
 from anyshard_conformance.oracle import Json
 from anyshard_conformance.steps import PATH
+from anyshard_conformance.tables import Tables
 
 Edit = Callable[[Any], Any]
 
 FLATTEN = {"step": "flatten"}
 EITHER = "invalid_document invalid_layout"  # For a layout that is against its schema too.
+TOMBSTONE = (
+    b'{"zarr_format":3,"node_type":"group","attributes":{"anyshard":{"document":"tombstone"}}}'
+)
+_ROOT = f"{PATH}/zarr.json"
 
 
 class Fault(NamedTuple):
@@ -34,13 +39,39 @@ def case(
     *steps: Json,
     optional: bool = False,
 ) -> Case:
-    """The level is the first part of the name, and the features are those that the root lists."""
-    root = files.get(f"{PATH}/zarr.json", b"")
-    features = [each for each in FEATURES if json.dumps(each).encode() in root]
+    """The level is the first part of the name, and the features are those that a root lists."""
+    roots = b"".join(data for key, data in files.items() if key.endswith(_ROOT))
+    features = [each for each in FEATURES if json.dumps(each).encode() in roots]
     level = name.split("/")[0]
     return Case(
         name, description, level, requirements.split(), files, list(steps), features, optional
     )
+
+
+def series(
+    name: str,
+    requirements: str,
+    description: str,
+    variants: Mapping[str, Files],
+    *steps: Json,
+    optional: bool = False,
+) -> Case:
+    """A case that takes the same steps on several checkpoints, each in a folder of its name."""
+    files: Files = {}
+    taken = []
+    for label, given in variants.items():
+        files |= under(label, given)
+        taken += [_moved(step, label) for step in steps]
+    return case(name, requirements, description, files, *taken, optional=optional)
+
+
+def _moved(step: Json, folder: str) -> Json:
+    if "request" in step:
+        request = step["request"]
+        paths = {key: f"{folder}/{request[key]}" for key in ("path", "base") if key in request}
+        return step | {"request": request | paths}
+    action, path = next(iter(step.items()))
+    return step | {action: f"{folder}/{path}"}
 
 
 def stored(body: Json, storage: Storage | None = None, **edits: Edit) -> Files:
@@ -50,6 +81,42 @@ def stored(body: Json, storage: Storage | None = None, **edits: Edit) -> Files:
 def stored_delta(body: Json, base: Json, edits: Edits | None = None, at: str = "base") -> Files:
     files = encode(base)
     return under(PATH, encode(body, None, edits, base_pin(files))) | under(at, files)
+
+
+def uncommitted(*by_rank: Files, save: str = "s1") -> Files:
+    """Each rank's part and declaration, taken from a checkpoint of its own."""
+    return {
+        key: data
+        for rank, files in enumerate(by_rank)
+        for key, data in files.items()
+        if key.startswith((f"{PATH}/{save}/rank-{rank:05d}/", f"{PATH}/{save}/declaration-"))
+    }
+
+
+def without(files: Files, *prefixes: str) -> Files:
+    return {key: data for key, data in files.items() if not key.startswith(prefixes)}
+
+
+def replacing(old: bytes, new: bytes) -> Edit:
+    """An edit of a document's text."""
+
+    def edit(text: bytes) -> bytes:
+        assert old in text, old
+        return text.replace(old, new, 1)
+
+    return edit
+
+
+def zstd_frame(payload: bytes, *, sized: bool = True) -> bytes:
+    """Of one raw block, for fewer than 32 bytes."""
+    header = [0x20, len(payload)] if sized else [0, 0]
+    return bytes.fromhex("28b52ffd") + bytes([*header, len(payload) << 3 | 1, 0, 0]) + payload
+
+
+def with_array(step: Json, **changes: Json) -> Json:
+    """The same request, with changes to its first local array."""
+    first, *others = step["request"]["arrays"]
+    return step | {"request": step["request"] | {"arrays": [first | changes, *others]}}
 
 
 def setting(*path: str | int, to: Json) -> Callable[[Json], None]:
@@ -166,3 +233,15 @@ EMPTY = tensor("e", [0, 6], on(mesh(dp=1)))
 def listing(edit: Edit, body: Json = None) -> Files:
     """With the same change to what the manifest and the declaration list."""
     return stored(body or content(1, EMPTY), manifest=edit, declaration=edit)
+
+
+def with_layout(body: Json, layout: Json) -> Files:
+    """The one tensor is listed in a layout that the oracle cannot follow, and keeps its pieces."""
+
+    def edit(listed: Json) -> None:
+        tables = Tables()
+        is_declared = listed["document"] == "declaration" and "ranks" in layout
+        listed["tensors"][0]["layout"] = tables.position({"ranks": []} if is_declared else layout)
+        listed.update(tables.members)
+
+    return listing(edit, body)

@@ -7,7 +7,7 @@ from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.content import WIDTHS, fragile
 from anyshard_conformance.encoder import Storage
-from anyshard_conformance.generate import training
+from anyshard_conformance.generate import training, traps
 from anyshard_conformance.generate.kit import (
     FLATTEN,
     bucket,
@@ -43,7 +43,7 @@ class Scenario(NamedTuple):
 
 
 def cases() -> Iterator[Case]:
-    for name, levels, cited, description, saved, target in (*_layouts(), *_training()):
+    for name, levels, cited, description, saved, target in (*_layouts(), *_training(), *_traps()):
         files, describe = stored(saved, Storage(8, 4)), steps.describe(saved)
         by_level = {
             "core": ("CORE-6", files, steps.read_all(saved)),
@@ -111,6 +111,33 @@ def _layouts() -> Iterator[Scenario]:
         [7],
         (3, rows(3, rule="balanced")),
         (3, rows(3, rule="balanced", unit=2)),
+    )
+    yield _one(
+        "short-last-unit",
+        _ABOVE_CORE,
+        "LAY-7",
+        "Five rows are three units of two, and seven are three units of three.",
+        [5, 7],
+        (2, rows(2, unit=2)),
+        (2, on(mesh(dp=2), split("dp", 1, unit=3))),
+    )
+    yield _one(
+        "short-last-unit-balanced",
+        _ABOVE_CORE,
+        "LAY-7",
+        "Each section ends in a short unit, which counts as one.",
+        [12],
+        (2, rows(2, rule="balanced", unit=2, sections=[5, 7])),
+        (3, rows(3, rule="balanced", unit=4, sections=2)),
+    )
+    yield _one(
+        "wide-options",
+        _ABOVE_CORE,
+        "LAY-6 LIM-1",
+        "A unit and a number of parts are beyond 2^31 and 2^32.",
+        [4, 4],
+        (4, on(grid, split("dp", unit=2**32 + 1), split("tp", 1, parts=2**31))),
+        (4, on(grid, split("dp", parts=2**32 + 1), split("tp", 1, unit=2**53 - 1))),
     )
     yield _one(
         "explicit-sizes",
@@ -272,6 +299,51 @@ def _layouts() -> Iterator[Scenario]:
         "A flat buffer has explicit offsets and a length.",
         _at_offsets(2),
         _at_offsets(3),
+    )
+
+
+def _traps() -> Iterator[Scenario]:
+    for name, levels, cited, description, build in (
+        ("special-names", _ALL, "MOD-1", "Names mean something to some language.", traps.names),
+        (
+            "order-kept",
+            _ABOVE_CORE,
+            "MOD-12",
+            "Maps, groups and lists keep their order.",
+            traps.orders,
+        ),
+        (
+            "wide-values",
+            _ABOVE_CORE,
+            "MOD-7",
+            "Numbers and keys are exact at any width.",
+            traps.numbers,
+        ),
+        (
+            "nothing-values",
+            _ABOVE_CORE,
+            "MOD-7",
+            "What is empty, zero or false is kept.",
+            traps.nothings,
+        ),
+        (
+            "wide-extents",
+            _ALL,
+            "LIM-1",
+            "Empty tensors have extents up to 2^53 - 1.",
+            traps.extents,
+        ),
+        ("bool-of-two", "core full resharder", "MOD-2", "A bool is neither 0 nor 1.", traps.bools),
+        ("no-tensors", _ABOVE_CORE, "", "There is nothing but the world size.", content),
+    ):
+        yield Scenario(name, levels, cited, description, build(2), build(1))
+    yield Scenario(
+        "packed-labels",
+        _ABOVE_CORE,
+        "MOD-10",
+        "FP4 words and a tensor subclass have schemes of their own, which no reader interprets.",
+        training.packed(3),
+        training.packed(2),
     )
 
 

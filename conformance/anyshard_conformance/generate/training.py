@@ -138,6 +138,27 @@ def quantized(n: int) -> Json:
     )
 
 
+def packed(n: int) -> Json:
+    def labelled(name: str, shape: list[int], dtype: str, /, **label: Json) -> Json:
+        attributes = {"anyshard.quantized": mapping(**label), "anyshard.torch.future": None}
+        return tensor(name, shape, rows(n), dtype, attributes=attributes)
+
+    fp4: Json = {
+        "weight": "a",
+        "scheme": "float4_e2m1fn_x2",
+        "shape": [3, 4],
+        "settings": mapping(),
+    }
+    subclass: Json = {"weight": "b", "scheme": "a.Class", "shape": [3, 2], "components": ["x", "y"]}
+    subclass["settings"] = mapping(structure=mapping(inner=mapping(x=None, y=None)))
+    return content(
+        n,
+        labelled("a", [3, 2], "uint8", **fp4, components=["packed"], component="packed"),
+        labelled("b.x", [3, 2], "int8", **subclass, component="x"),
+        labelled("b.y", [3], "float32", **subclass, component="y"),
+    )
+
+
 def window(**changes: Json) -> Json:
     members = {"microbatches": 3, "loss_scale": number(1024.0), "count": 3, "weight": number(2.5)}
     return {"anyshard.accumulation": mapping(**members | changes)}
