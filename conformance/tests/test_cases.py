@@ -10,10 +10,11 @@ from suite_helpers import REPOSITORY, SPEC
 
 from anyshard_conformance.cases import fixed_cases, read_case, unpack
 from anyshard_conformance.decoder import Breach, decode
-from anyshard_conformance.generate import all_cases
+from anyshard_conformance.generate import all_cases, joined_schema
 from anyshard_conformance.reference import Reference
 from anyshard_conformance.resources import CASES, schema_fault
 from anyshard_conformance.runner import PROPERTY_HEADINGS, Runner
+from anyshard_conformance.visibility import PARTLY_SEEN, UNSEEN
 
 FIXED = fixed_cases()
 REQUIREMENTS = dict(re.findall(r"^\*\*([A-Z]+-[0-9]+)\*\* (.*?)\n$", SPEC + "\n", re.M | re.S))
@@ -35,6 +36,7 @@ def test_the_files_are_what_the_generator_writes():
         """Compressed bytes depend on the compressor's version."""
         return (replace(case, files={}) if "compression" in case.features else case).text()
 
+    assert joined_schema.FILE.read_text() == joined_schema.text(), "run `make cases`"
     generated = sorted(all_cases(), key=lambda case: case.name)
     stored = sorted(FIXED, key=lambda case: case.name)
     assert [case.name for case in stored] == [case.name for case in generated], "run `make cases`"
@@ -86,6 +88,21 @@ def test_every_must_has_a_case_or_a_test():
         assert f"def {test}(" in (REPOSITORY / "refimpl/tests" / file).read_text()
 
 
+def test_the_report_and_the_spec_agree_on_what_cannot_be_seen():
+    listed = {"no": set(), "in part": set()}
+    for names, seen in re.findall(r"^\| ([A-Z0-9, -]+) \| (no|in part) \|", SPEC, re.M):
+        listed[seen].update(names.split(", "))
+    assert listed == {"no": set(UNSEEN), "in part": set(PARTLY_SEEN)}
+    cited = {name for case in [*FIXED, *PROPERTY_HEADINGS] for name in case.requirements}
+    assert REQUIREMENTS.keys() - cited == UNSEEN.keys()
+    assert TESTED_ELSEWHERE.keys() <= {*UNSEEN, *PARTLY_SEEN}
+
+
+def test_a_core_case_only_reads():
+    steps = [step for case in FIXED if case.level == "core" for step in case.steps]
+    assert {step["request"]["op"] for step in steps} == {"read"}
+
+
 def test_every_must_is_in_a_requirement():
     paragraphs = [text for text in SPEC.split("\n\n") if "MUST" in text and "RFC 2119" not in text]
     assert not [text for text in paragraphs if not re.match(r"\*\*[A-Z]+-[0-9]+\*\*", text)]
@@ -105,13 +122,28 @@ def test_the_case_in_the_spec_runs(tmp_path):
     assert result.outcome == "passed"
 
 
+def checkpoints(case, folder):
+    """Each checkpoint that a reader's case asks about, with the case steps that do."""
+    unpack(case.files, folder / case.name)
+    steps = [step for step in case.steps if "request" in step]
+    for path in dict.fromkeys(step["request"]["path"] for step in steps):
+        yield folder / case.name / path, [step for step in steps if step["request"]["path"] == path]
+
+
+def is_breach(path):
+    try:
+        decode(path)
+    except Breach:
+        return True
+    return False
+
+
 def test_the_suite_s_validator_accepts_the_valid_checkpoints(tmp_path):
     for case in FIXED:
-        if case.name.startswith("core/valid/"):
-            unpack(case.files, tmp_path / case.name)
-            content = decode(tmp_path / case.name / "checkpoint")
-            read = {step["accepted"]["data"] for step in case.steps}
-            assert {tensor["data"] for tensor in content["tensors"]} == read
+        if case.name.startswith("core/valid/") and "-beyond-" not in case.name:
+            for path, steps in checkpoints(case, tmp_path):
+                read = {step["accepted"]["data"] for step in steps}
+                assert {tensor["data"] for tensor in decode(path)["tensors"]} == read
 
 
 def test_the_suite_s_validator_refuses_what_a_writer_could_get_wrong(tmp_path):
@@ -121,14 +153,10 @@ def test_the_suite_s_validator_refuses_what_a_writer_could_get_wrong(tmp_path):
     for case in FIXED:
         families = {name.split("-")[0] for name in case.requirements}
         is_read = case.level in ("core", "full") and case.name != "core/invalid/unknown-name"
-        if is_read and "/invalid/" in case.name and families & stored_form:
-            unpack(case.files, tmp_path / case.name)
-            try:
-                decode(tmp_path / case.name / "checkpoint")
-                accepted.append(case.name)
-            except Breach:
-                pass
-    assert not accepted
+        is_faulty = is_read and "/invalid/" in case.name and families & stored_form
+        if is_faulty or (case.level == "core" and "-beyond-" in case.name):
+            accepted += [path for path, _ in checkpoints(case, tmp_path) if not is_breach(path)]
+    assert not [str(path.relative_to(tmp_path)) for path in accepted]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,11 @@
 """The reference implementation passes at every level."""
 
+import re
+from dataclasses import replace
+
 import pytest
 
+from anyshard_conformance import mixed
 from anyshard_conformance.cases import fixed_cases
 from anyshard_conformance.reference import Reference
 from anyshard_conformance.runner import Runner
@@ -22,6 +26,30 @@ EXAMPLES = {
 def test_fixed_case(case):
     (result,) = Runner(Reference()).cases([case])
     assert (result.outcome, result.message) == ("passed", "")
+
+
+def test_it_reads_all_that_is_valid_though_a_reader_may_refuse_it():
+    cases = [
+        replace(case, steps=[{key: x[key] for key in ("request", "accepted")} for x in case.steps])
+        for case in fixed_cases()
+        if re.search(r"valid/.*(-beyond-(?!limits)|tail-at)", case.name)
+        and "invalid" not in case.name
+    ]
+    results = list(Runner(Reference()).cases(cases))
+    assert len(results) == 8
+    assert [(each.case.name, each.message) for each in results if each.outcome != "passed"] == []
+
+
+def test_it_passes_as_a_split_writer():
+    runner = Runner(Reference(), ["split-writer"], mixed=True)
+    results = runner.properties(120, seed=0)
+    assert [each.outcome for each in results] == ["passed"] * 3
+
+
+def test_it_shares_saves_with_itself():
+    results = list(Runner(Reference()).cases(list(mixed.variants(fixed_cases()))))
+    assert len(results) > 300
+    assert [(each.case.name, each.message) for each in results if each.outcome != "passed"] == []
 
 
 @pytest.mark.parametrize(("name", "examples"), EXAMPLES.items())

@@ -15,7 +15,7 @@ from support.schemas import validator
 
 README = REPOSITORY / "README.md"
 MANUAL = [*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/**/*.md"))]
-PAGES = [*MANUAL, *sorted(REPOSITORY.glob("spec/*.md"))]
+PAGES = [*MANUAL, *sorted(REPOSITORY.glob("spec/*.md")), REPOSITORY / "schemas/README.md"]
 
 
 def name_of(page):

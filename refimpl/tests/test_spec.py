@@ -7,6 +7,8 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import tensorstore
+import zarr
 from jsonschema import Draft202012Validator
 
 import anyshard
@@ -17,6 +19,8 @@ from anyshard._documents.manifest import TOMBSTONE, Declaration, Manifest, Root
 from anyshard._documents.part import Part
 from anyshard._dtypes import NAMES
 from anyshard._errors import Code
+from anyshard_conformance.decoder import decode
+from anyshard_conformance.example.core_reader import read_tensor
 from support.helpers import (
     REPOSITORY,
     arange,
@@ -80,6 +84,59 @@ def test_the_worked_bytes_are_the_ones_written(path):
     )
     (index,) = path.glob("*/rank-00000/index.*/c.0")
     assert np.fromfile(index, "<i8").tolist() == list(map(int, block("index", r"^[0-9 ]+").split()))
+
+
+def test_the_whole_example_is_its_files_and_reads_as_it_says():
+    folder, page = REPOSITORY / "spec/example", (REPOSITORY / "spec/example.md").read_text()
+    shown = {}
+    for key, kind, text in re.findall(r"\(example/(\S+)\)\n\n```\w+ (\w+)\n(.*?)```", page, re.S):
+        words = re.sub("#.*", "", text)
+        if kind == "integers":
+            shown[key] = np.array(words.split(), "<i8").tobytes()
+        else:
+            shown[key] = bytes.fromhex(words) if kind == "bytes" else text.encode()
+    (declaration,) = re.findall(r"\[declaration\]\(example/(\S+)\)", page)
+    files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
+    assert shown == {key: data for key, data in files.items() if key != declaration}
+    declared, manifest = (body_of(folder / key) for key in (declaration, "s1/zarr.json"))
+    differing = {key for key in declared | manifest if declared.get(key) != manifest.get(key)}
+    assert differing == {"document", "save", "parts", "version", "features"}
+
+    anyshard.verify(folder)
+    decode(folder, replica_crcs=True)
+    checkpoint = anyshard.open(folder)
+    moment = "optimizer/w/exp_avg"
+    assert checkpoint.read(moment).tolist() == [[11, 12], [13, 14]]
+    assert read_tensor(folder, moment)[1].tolist() == [[11, 12], [13, 14]]
+    buffer = checkpoint.tensors[moment].layout.steps[-1].buffer
+    for slot, halves in (
+        ("exp_avg", [11, 12, 13, 14, 15, 0]),
+        ("exp_avg_sq", [21, 22, 23, 24, 25, 0]),
+    ):
+        for rank, half in enumerate(np.array(halves, np.float32).reshape(2, 3)):
+            flat = FlatShard(np.ones(3, np.float32), buffer, slot=slot)
+            checkpoint.load_into({"flat": flat}, rank=rank, partial=True)
+            assert_same(flat.array, half)
+
+
+@pytest.mark.parametrize("library", ["zarr", "tensorstore"])
+def test_what_a_zarr_library_checks(path, library):
+    def read():
+        if library == "zarr":
+            return zarr.open_array(file.parent, mode="r")[:].tolist()
+        spec = {"driver": "zarr3", "kvstore": {"driver": "file", "path": str(file.parent)}}
+        return tensorstore.open(spec).result().read().result().tolist()
+
+    anyshard.save(path, {"w": np.array([1, 2, 3], np.uint8)}, chunk_bytes=2)
+    (file,) = data_files(path)
+    good = file.read_bytes()
+    file.write_bytes(b"\0" + good[1:])
+    with pytest.raises(ValueError, match="hecksum"):
+        read()
+    file.write_bytes(good[6:12] + good[:6] + good[12:])
+    assert read() == [3, 0, 1]
+    file.unlink()
+    assert read() == [0, 0, 0]
 
 
 def test_requirement_ids_are_unique_and_the_code_cites_real_ones():
@@ -148,11 +205,17 @@ def documents(tmp_path_factory):
     root = Root.parse((path / "zarr.json").read_bytes())
     rank = path / save_id / "rank-00000"
     part = Part.parse((rank / "zarr.json").read_bytes(), save_id, 0)
+    metadata = (rank / part.arrays[0].name / "zarr.json").read_bytes()
+
+    def parse_part(data):
+        for entry in Part.parse(data, save_id, 0).arrays[:1]:
+            ArrayMetadata.parse(metadata, entry)  # Its counts are checked against this.
+
     found = {
         "root": (path, Root.parse),
         "manifest": (path / save_id, lambda data: Manifest.parse(data, root)),
         "declaration": (next(path.glob("*/declaration-*")), Declaration.parse),
-        "part": (rank, lambda data: Part.parse(data, save_id, 0)),
+        "part": (rank, parse_part),
         "array": (
             rank / part.arrays[0].name,
             lambda data: ArrayMetadata.parse(data, part.arrays[0]),

@@ -14,6 +14,7 @@ from anyshard_conformance.generate.kit import (
     case,
     content,
     explicit,
+    replacing,
     rows,
     setting,
     stored,
@@ -74,6 +75,11 @@ def _valid() -> Iterator[Case]:
     yield valid(
         "later-minor", "VER-3", description, stored(SMALL, root=newer, manifest=extend, part=extend)
     )
+
+    labelled = replacing(b'"attributes":{', b'"attributes":{"future":[1],')
+    array = setting("attributes", to={"future": 1})
+    files = stored(SMALL, root_text=labelled, part_text=labelled, array=array)
+    yield valid("other-attributes", "VER-3", "Groups and arrays have unknown attributes.", files)
 
     def respaced(text: bytes) -> bytes:
         return b" " + json.dumps(json.loads(text), indent=1, sort_keys=True).encode() + b"\r\n"

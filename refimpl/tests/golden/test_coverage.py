@@ -9,7 +9,9 @@ from jsonschema import Draft202012Validator
 from anyshard._documents.manifest import FEATURES
 from support.schemas import REGISTRY, SCHEMAS, validator
 
-NOT_OF_THE_FORMAT = ("case.schema.json", "rules.schema.json")
+# These define nothing that a reader has to understand. The first only joins the others.
+NOT_OF_THE_FORMAT = [f"{x}.schema.json" for x in ("anyshard", "case", "note", "portable", "rules")]
+ONLY_FORBIDDING = ("allOf", "if", "then", "else", "dependentSchemas", "no_key")
 
 
 @cache
@@ -31,6 +33,8 @@ def defined(schema, at):
     if not isinstance(schema, dict | list):
         return
     for key, inner in schema.items() if isinstance(schema, dict) else enumerate(schema):
+        if key in ONLY_FORBIDDING:
+            continue
         if key == "properties":
             yield from (f"{at}/{key}/{name}" for name in inner if inner[name] is not False)
         elif key in ("anyOf", "oneOf"):
@@ -80,6 +84,7 @@ def fits(place, text):
 def test_they_satisfy_the_schemas():
     for kind, document in documents():
         validator(kind).validate(document)
+        validator("anyshard").validate(document)
 
 
 def test_they_use_every_property_alternative_and_enum_value():
