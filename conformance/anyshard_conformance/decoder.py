@@ -19,6 +19,8 @@ from anyshard_conformance.oracle import Json
 from anyshard_conformance.resources import schema_fault
 from anyshard_conformance.tables import inline
 
+_ZSTD_MAGIC = bytes.fromhex("28b52ffd")
+
 
 class Breach(Exception):
     """What was written breaks a requirement, which the message names."""
@@ -55,6 +57,20 @@ def _is_portable(tree: Json, depth: int) -> bool:
     return not isinstance(tree, Decimal) or math.isfinite(tree)
 
 
+def _is_one_frame(data: bytes) -> bool:
+    """Walk the blocks of a Zstandard frame (RFC 8878), to see that it ends where the data does."""
+    flags = data[4]
+    is_single_segment = flags >> 5 & 1
+    at = 6 - is_single_segment + (is_single_segment, 2, 4, 8)[flags >> 6]
+    while at < len(data):
+        block = int.from_bytes(data[at : at + 3], "little")
+        at += 3 + (1 if block >> 1 & 3 == 1 else block >> 3)
+        if block & 1:
+            break
+    has_dictionary, checksum_bytes = flags & 3, flags & 4
+    return data[:4] == _ZSTD_MAGIC and not has_dictionary and at + checksum_bytes == len(data)
+
+
 class _Decoder:
     def __init__(self, path: Path, schemas: bool) -> None:
         self._path = path
@@ -76,6 +92,7 @@ class _Decoder:
             folder = f"{self._save}/rank-{rank:05d}"
             parts.append(part := self._json(f"{folder}/zarr.json", "part", pinned))
             _require((part["save"], part["rank"]) == (self._save, rank), f"{folder} (DOC-3)")
+            self._declaration(part["declaration"])
             for name, piece in self._pieces(folder, part):
                 pieces[name].append(piece)
         is_idle = manifest.get("value_ranks") and not any(x.get("rank_values") for x in parts)
@@ -103,12 +120,16 @@ class _Decoder:
     def _tensor(self, listed: Json, pieces: list[Json]) -> Json:
         name, shape = listed["name"], listed["shape"]
         tensor = listed | {"layout": inline(self._manifest, listed["layout"])}
-        whole = np.zeros(math.prod(shape), f"V{WIDTHS[listed['dtype']]}")
+        # Each number is checked before it sizes anything, so that a wild one takes no memory.
+        size, stored = math.prod(shape), sum(len(piece["data"]) for piece in pieces)
+        _require(size <= stored, f"{name!r} has {size} elements, and {stored} are stored (MOD-9)")
+        whole = np.zeros(size, f"V{WIDTHS[listed['dtype']]}")
         times, found = np.zeros(len(whole), int), []
         for piece in pieces:
             _require(piece["dtype"] == listed["dtype"], f"{name!r} has another dtype (IDX-2)")
             intervals: list[Json] = [[] for _ in shape]
             for dim, start, stop in piece["intervals"]:
+                _require(start <= stop <= shape[dim], f"an interval of {name!r} (LAY-11)")
                 intervals[dim].append([start, stop])
             found.append((piece["rank"], region := {"intervals": intervals, "flat": piece["flat"]}))
             positions = oracle.region_view(shape, region)
@@ -116,7 +137,9 @@ class _Decoder:
             whole[positions] = piece["data"]
             np.add.at(times, positions, 1)
         _require((times == 1).all(), f"{name!r} has its elements {times.tolist()} times (MOD-9)")
-        if "mesh" in tensor["layout"]:
+        if mesh := tensor["layout"].get("mesh"):
+            count = math.prod(axis["size"] for axis in mesh["axes"])
+            _require(count <= self._manifest["world_size"], f"the mesh of {name!r} (LAY-1)")
             wanted = sorted(stored_pieces(tensor), key=lambda piece: piece[0])
             _require(found == wanted, f"{name!r} has the pieces {found}, not {wanted} (IDX-3)")
         else:
@@ -165,6 +188,7 @@ class _Decoder:
         at = 5 * len(names)
         for number, name in enumerate(names):
             array, offset, start, stop, count = numbers[5 * number : 5 * number + 5]
+            _require(at + 3 * count <= len(numbers), f"{key} lacks intervals (IDX-1)")
             piece = {
                 "rank": part["rank"],
                 "dtype": part["arrays"][array]["dtype"],
@@ -182,6 +206,8 @@ class _Decoder:
         (length,), (chunk_length,) = metadata["shape"], sharding["chunk_shape"]
         slots, odd = divmod(metadata["chunk_grid"]["configuration"]["chunk_shape"][0], chunk_length)
         _require(not odd and metadata["data_type"] == carrier(listed["dtype"]), f"{key} (ARR-1)")
+        fill, is_float = str(metadata["fill_value"]), metadata["data_type"][0] in "fc"
+        _require("-" not in fill and (is_float or fill in ("0", "False")), f"{key}: {fill} (LIM-2)")
         chunks = math.ceil(length / chunk_length)
         counts = listed["chunks"], len(listed["objects"])
         _require(counts == (chunks, math.ceil(chunks / slots)), f"{key} is miscounted (DOC-3)")
@@ -202,6 +228,7 @@ class _Decoder:
                 payload = body[offset : offset + count - 4]
                 _require(body.startswith(with_crc(payload), offset), f"{file}: a CRC (ARR-2)")
                 for name in compressors:
+                    _require(name != "zstd" or _is_one_frame(payload), f"{file}: a frame (ARR-5)")
                     payload = bytes(numcodecs.get_codec({"id": name}).decode(payload))
                 _require(len(payload) == chunk_length * width, f"{file}: a chunk's size (ARR-2)")
                 crcs.append(crc(payload))

@@ -13,6 +13,7 @@ import multiprocessing
 import os
 import random
 import resource
+import signal
 import sys
 import tempfile
 from collections import Counter
@@ -29,7 +30,7 @@ from anyshard_conformance.cases import fixed_cases
 from anyshard_conformance.runner import Runner
 
 REPOSITORY = Path(__file__).resolve().parents[2]
-SECONDS, BYTES = 90, 2**33
+SECONDS, BYTES = 30, 2**32  # for one case
 
 
 class Target(NamedTuple):
@@ -89,6 +90,7 @@ def judge(file, text, levels, cases):
 
     def run():
         resource.setrlimit(resource.RLIMIT_AS, (BYTES, BYTES))
+        signal.alarm(SECONDS)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
         tempfile.tempdir, ordinary = folder, SourceFileLoader.get_code
         SourceFileLoader.get_code = lambda loader, name: (
@@ -101,6 +103,7 @@ def judge(file, text, levels, cases):
         reached.value = 0
         runner = Runner(answer, levels)
         for reached.value, case in enumerate(cases):
+            signal.alarm(SECONDS)
             if any(result.is_failure for result in runner.cases([case])):
                 os._exit(1)
         os._exit(0)
@@ -108,8 +111,6 @@ def judge(file, text, levels, cases):
     with tempfile.TemporaryDirectory() as folder:
         process = multiprocessing.get_context("fork").Process(target=run)
         process.start()
-        process.join(SECONDS)
-        process.kill()
         process.join()
     return reached.value if process.exitcode else None
 

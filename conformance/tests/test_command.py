@@ -211,7 +211,8 @@ def test_a_run_that_cannot_start_is_not_a_verdict(arguments, words):
 def test_list():
     names = [line.split()[0] for line in invoke("list", "VER-1").output.splitlines()[::2]]
     core = [f"core/invalid/{name}" for name in ("next-major", "other-root", "tenth-major")]
-    assert names == [*core, "writer/invalid/overwrite-next-major"]
+    writer = [f"writer/invalid/{name}-next-major" for name in ("overwrite", "parts-of")]
+    assert names == core + writer
 
 
 def test_copy_gives_cases_and_real_checkpoints():

@@ -131,7 +131,7 @@ def test_what_a_zarr_library_checks(path, library):
     (file,) = data_files(path)
     good = file.read_bytes()
     file.write_bytes(b"\0" + good[1:])
-    with pytest.raises(ValueError, match="hecksum"):
+    with pytest.raises(ValueError, match=r"hecksum|Digest mismatch"):
         read()
     file.write_bytes(good[6:12] + good[:6] + good[12:])
     assert read() == [3, 0, 1]
@@ -205,11 +205,11 @@ def documents(tmp_path_factory):
     root = Root.parse((path / "zarr.json").read_bytes())
     rank = path / save_id / "rank-00000"
     part = Part.parse((rank / "zarr.json").read_bytes(), save_id, 0)
-    metadata = (rank / part.arrays[0].name / "zarr.json").read_bytes()
+    metadata = [(rank / entry.name / "zarr.json").read_bytes() for entry in part.arrays]
 
     def parse_part(data):
-        for entry in Part.parse(data, save_id, 0).arrays[:1]:
-            ArrayMetadata.parse(metadata, entry)  # Its counts are checked against this.
+        for text, entry in zip(metadata, Part.parse(data, save_id, 0).arrays, strict=False):
+            ArrayMetadata.parse(text, entry)  # An entry's counts are checked against this.
 
     found = {
         "root": (path, Root.parse),

@@ -18,9 +18,11 @@ from anyshard_conformance.generate.kit import (
     on,
     pad,
     replacing,
+    rows,
     series,
     setting,
     stored,
+    tensor,
     with_array,
     with_layout,
     zstd_frame,
@@ -54,6 +56,12 @@ def _documents() -> Iterator[Case]:
     }
     description = "An unknown member goes as far as a writer may."
     yield series("core/valid/portable-json", "LIM-2 VER-3", description, variants, read)
+    for dtype, zero in (("float32", 0.0), ("complex64", [0.0, 0.0])):
+        body = content(1, tensor("w", [2], rows(1), dtype))
+        files = stored(body, array=setting("fill_value", to=zero))
+        description = f"The fill value is {zero}, as zarr-python writes it."
+        taken = steps.read_all(body)
+        yield case(f"core/valid/{dtype}-fill-value", "LIM-2 DOC-1", description, files, *taken)
     skipped = bytes.fromhex("502a4d1800000000")
     bare = setting(*_SHARDING, "codecs", 1, "configuration", to={})
     for name, cited, description, either, variants in (
@@ -86,7 +94,8 @@ def _documents() -> Iterator[Case]:
                 "beside-node-type": stored(SMALL, part_text=replacing(b"{", b'{"future":1,')),
                 "in-sharding": stored(SMALL, array=setting(*_SHARDING, "future", to=1)),
                 "dimension-names": stored(SMALL, array=setting("dimension_names", to=5)),
-                "float-fill-value": stored(SMALL, array=setting("fill_value", to=-0.0)),
+                "float-fill-value": stored(SMALL, array=setting("fill_value", to=0.0)),
+                "signed-fill-value": stored(SMALL, array=setting("fill_value", to=-0.0)),
             },
         ),
         (
