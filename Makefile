@@ -6,7 +6,7 @@ GPU_CPU ?= x86_64
 BIN := .venv/bin
 
 .PHONY: demo test test-integrations test-models test-gpu bench-gpu gpu-ready gpu-wheels
-.PHONY: conformance-long cases faults fuzz lint bench clean
+.PHONY: conformance-long cases mutants faults fuzz lint bench clean
 
 demo: .venv/.installed
 	$(BIN)/anyshard demo
@@ -14,7 +14,7 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -q -m 'not download and not integration'
 
-test-integrations: .venv/.installed-dev
+test-integrations: .venv/.installed-dev $(BIN)/ajv
 	$(BIN)/pytest -n 2 --dist worksteal -q -m integration
 
 test-models: .venv/.installed-dev
@@ -46,6 +46,10 @@ conformance-long: .venv/.installed-dev
 cases: .venv/.installed-dev
 	$(BIN)/python -m anyshard_conformance.generate
 
+mutants: .venv/.installed-dev
+	$(BIN)/pip install --quiet cosmic-ray
+	$(BIN)/python conformance/benchmarks/mutants.py
+
 faults: .venv/.installed-dev
 	ANYSHARD_FAULTS=long $(BIN)/pytest -n 2 -q refimpl/tests/faults refimpl/tests/tools/test_workers.py
 
@@ -76,6 +80,9 @@ clean:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable .
 	touch $@
+
+$(BIN)/ajv: | .venv/.installed
+	npm install --silent --no-audit --no-fund --global --prefix .venv ajv-cli@5
 
 .venv/.installed-dev: .venv/.installed requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt

@@ -1,7 +1,7 @@
 """The suite catches each broken implementation, and blames the right requirement."""
 
 import pytest
-from broken import BROKEN
+from broken_ports import BROKEN
 
 from anyshard_conformance.cases import fixed_cases
 from anyshard_conformance.runner import PROPERTY_HEADINGS, Runner
@@ -12,8 +12,9 @@ CASES = fixed_cases()
 @pytest.mark.parametrize("name", BROKEN)
 def test_a_fixed_case_catches_it(name):
     level, requirement, answer, _ = BROKEN[name]
-    chosen = [case for case in CASES if case.level == level and requirement in case.requirements]
-    assert any(result.outcome == "failed" for result in Runner(answer, [level]).cases(chosen))
+    chosen = [case for case in CASES if requirement in case.requirements]
+    results = Runner(answer, [level]).cases(chosen)
+    assert any(each.outcome == "failed" and each.case.level == level for each in results)
 
 
 @pytest.mark.parametrize("name", [name for name, each in BROKEN.items() if each.property])

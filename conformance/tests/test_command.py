@@ -3,8 +3,10 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 from xml.etree import ElementTree
@@ -33,6 +35,18 @@ for line in sys.stdin:
         {action}
 """
     return shlex.join([sys.executable, "-S", "-c", source])
+
+
+def wrapped(statements):
+    """The reference as a program, which first does this with each request."""
+    source = f"""
+from anyshard_conformance.reference import Reference, serve
+def answer(request):
+{textwrap.indent(textwrap.dedent(statements), "    ")}
+    return Reference()(request)
+serve(answer)
+"""
+    return shlex.join([sys.executable, "-c", source])
 
 
 ALWAYS_CORRUPT = fake("reply(status='rejected', code='corrupt', message='\\0\\ud800')")
@@ -158,6 +172,70 @@ def test_skip_lists_cannot_go_stale(text, status, words):
     result = run(ALWAYS_CORRUPT, *THREE_CASES, "--skip", "skip.txt")
     assert result.exit_code == status
     assert words in result.output
+
+
+def test_like_failures_are_shown_once():
+    result = run(ALWAYS_CORRUPT, "--only", "core/valid/s*", "--json", "report.json")
+    assert outcomes().count("failed") > 5
+    assert result.output.count("FAILED core/") == 1
+    assert f"{outcomes().count('failed') - 1} more like it: core/valid/s" in result.output
+
+
+def test_what_cannot_be_seen_is_never_shown_as_passed():
+    chosen = "--only", "writer/valid/overwrite", "--json", "report.json"
+    output = run(REFERENCE, *chosen).output
+    assert "GC-3 1/1" in output
+    assert "COM-10 1/1" not in output
+    assert "Seen only in part: COM-7, COM-10\nNot seen: READ-6, READ-7, WRI-7\n" in output
+    report = json.loads(Path("report.json").read_text())
+    assert report["requirements"]["COM-10"] == {"partly seen": 1}
+    assert "COM-10 0/1 FAIL" in run(fake("sys.exit(1)", ["writer"]), *chosen).output
+
+
+def test_a_writer_of_only_splits_gets_a_verdict():
+    only_splits = wrapped("""
+        if request["op"] == "hello":
+            return {"status": "accepted", "levels": ["split-writer"]}
+        for array in request.get("arrays", []):
+            steps = array["layout"]["steps"]
+            if steps and steps != [{"step": "split", "axis": steps[0]["axis"][:1], "dim": 0}]:
+                return {"status": "unsupported"}
+    """)
+    result = run(only_splits, "--examples", 20, "--json", "report.json")
+    assert result.exit_code == 0, result.output
+    assert "split-writer passed" in result.output
+    assert outcomes().count("passed") > 150
+    assert run(only_splits, "--level", "writer", "--only", "writer/valid/bal*").exit_code == 1
+
+
+def test_only_a_mixed_job_shows_a_writer_that_keeps_its_own_rule_for_replicas():
+    stubborn = wrapped('request.pop("mixed", None)')
+    chosen = "--only", "writer/valid/replicas", "--only", "writer/valid/replicas/*"
+    assert run(stubborn, *chosen).exit_code == 0
+    result = run(stubborn, *chosen, "--mixed", "--json", "report.json")
+    assert outcomes() == ["passed", "failed", "failed"]
+    assert "save_part of s1 on rank 0 by the reference" in result.output
+    assert "rejected as disagreement" in result.output
+    assert run(REFERENCE, *chosen, "--mixed").exit_code == 0
+    assert "--mixed tests a writer" in run(ALWAYS_CORRUPT, "--mixed").output
+
+
+def test_a_failure_is_written_before_it_is_shrunk_and_shrinking_can_run_out_of_time():
+    watching = fake(
+        "print(os.path.exists('conformance-failures/property/read-whole.json'), "
+        "file=open('log', 'a'), flush=True); reply(status='rejected')"
+    )
+
+    def seen(*options):
+        assert run(watching, "--only", "property/read-whole", *options).exit_code == 1
+        shutil.rmtree("conformance-failures")
+        lines = Path("log").read_text().split()
+        os.remove("log")
+        return lines
+
+    first, *later = seen()
+    assert (first, set(later)) == ("False", {"True"})
+    assert seen("--shrink-seconds", 0) == ["False"]
 
 
 def test_a_failure_is_shrunk_and_written_as_a_case_that_replays():

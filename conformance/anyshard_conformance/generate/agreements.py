@@ -22,6 +22,7 @@ from anyshard_conformance.generate.kit import (
     own,
     pad,
     rows,
+    series,
     setting,
     slot,
     split,
@@ -379,12 +380,14 @@ def _differing_documents() -> Iterator[Case]:
         *parts, _ = save_parts(body)
         taken = *parts, save_part(last, len(parts)), rejected(commit(), code), inspect(None)
         yield case(f"writer/invalid/other-{name}", cited, description, {}, *taken)
-    checked = stored(copies, part=setting("replica_crcs", to={"w": 0}))
-    yield case(
+    checked = {
+        n: stored(copies, part=setting("replica_crcs", to={"w": n})) for n in (0, 1, 2**32 - 1)
+    }
+    yield series(
         "writer/invalid/replica-crc-left-out",
         "COM-4",
-        "One replica gives the CRC 0, and the others give none.",
-        uncommitted(checked, good, good),
+        "One replica gives a CRC that might stand for none, and the others give none.",
+        {str(n): uncommitted(files, good, good) for n, files in checked.items()},
         rejected(commit(), "disagreement"),
     )
 

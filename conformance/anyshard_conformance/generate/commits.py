@@ -232,7 +232,10 @@ def _faulty_parts() -> Iterator[Case]:
             "COM-2",
             "disagreement",
             "A part's rank is not below the world size.",
-            {"rank-3": good | {part.replace("02", "03"): _as_rank(good[part], 3)}},
+            {
+                f"rank-{r}": good | {part.replace("02", f"0{r}"): _as_rank(good[part], r)}
+                for r in (3, 5)
+            },
         ),
         (
             "any-object-lost",
@@ -415,6 +418,16 @@ def _deltas() -> Iterator[Case]:
         "An inherited tensor is not trained, and gives up the name that the delta stores.",
         under("base", base),
         save_part(content(1, head), 0),
+        commit(base="base", inherit=["embed"]),
+        inspect(content(1, frozen, head)),
+        optional=True,
+    )
+    announced = stored(content(1, head), declaration=setting("features", to=["base"]))
+    yield case(
+        "writer/valid/delta-announced",
+        "COM-12 DOC-4",
+        "A declaration lists `base` already, and the root lists it once.",
+        under("base", base) | uncommitted(announced),
         commit(base="base", inherit=["embed"]),
         inspect(content(1, frozen, head)),
         optional=True,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from anyshard_conformance import oracle, steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.content import entry
+from anyshard_conformance.encoder import encode, under
 from anyshard_conformance.generate import training
 from anyshard_conformance.generate.kit import (
     FLATTEN,
@@ -158,6 +159,26 @@ def cases() -> Iterator[Case]:
         stored(SMALL),
         steps.rejected(_onto(three, None, steps.PATH)[0], "exists"),
         steps.inspect(SMALL),
+    )
+    old, notes = under("result", encode(training.BASE)), {"result/notes.txt": b"mine"}
+    wanted = laid_out(SMALL, 3, rows(3))
+    yield case(
+        "resharder/valid/overwrite",
+        "COM-8 GC-3",
+        "The destination is replaced once that is asked for, and other files there stay.",
+        stored(SMALL) | old | notes,
+        steps.rejected(_onto(three, None)[0], "exists"),
+        {"kept": "result"},
+        *_onto(three, wanted, overwrite=True),
+        {"kept": "result/notes.txt"},
+    )
+    yield case(
+        "resharder/valid/beside-other-files",
+        "GC-3",
+        "The destination holds other files. They stay, whether or not the resharder goes on.",
+        stored(SMALL) | notes,
+        _onto(three, None)[0] | {"rejected": ["exists"]},
+        {"kept": "result"},
     )
 
 

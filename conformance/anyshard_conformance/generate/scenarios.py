@@ -65,10 +65,15 @@ def cases() -> Iterator[Case]:
         }
         for level in levels.split():
             duty, given, taken = by_level[level]
-            # The layout chapter binds no core reader, which finds its regions in the index.
-            own_ids = [each for each in cited.split() if level != "core" or each in _OF_CORE]
+            own_ids = [each for each in cited.split() if _binds(each, level)]
             requirements = " ".join(dict.fromkeys([*duty.split(), *own_ids]))
             yield case(f"{level}/valid/{name}", requirements, description, given, *taken)
+
+
+def _binds(requirement: str, level: str) -> bool:
+    if level == "core":  # It finds its regions in the index, and needs no layouts.
+        return requirement in _OF_CORE
+    return level == "writer" or not requirement.startswith("WRI-")
 
 
 def _one(
@@ -97,7 +102,7 @@ def _layouts() -> Iterator[Scenario]:
     yield _one(
         "empty-last-ranks",
         _ALL,
-        "LAY-7",
+        "LAY-7 WRI-4",
         "There are more ranks than a ceil split has use for.",
         [6],
         (4, rows(4)),
@@ -235,7 +240,8 @@ def _layouts() -> Iterator[Scenario]:
         (3, regions),
         (2, rows(2)),
     )
-    hybrid = content(4, tensor("w", [3], on(grid, split("tp")), replica=1))
+    weight = tensor("w", [3], on(grid, split("tp")))
+    hybrid = content(4, weight | {"replica": 1}, weight | {"name": "v"})
     yield Scenario(
         "replicas",
         _ALL,
@@ -243,6 +249,18 @@ def _layouts() -> Iterator[Scenario]:
         "One replica of each cut stores it.",
         hybrid,
         laid_out(hybrid, 2, on(mesh(dp=2))),
+    )
+    cut, whole = bucket(
+        {"w": ([3], on(grid, split("tp"), FLATTEN)), "v": ([3], on(grid, FLATTEN))}, per_rank=3
+    )
+    apart = content(4, tensor("w", [3], cut), tensor("v", [3], whole, first=4))
+    yield Scenario(
+        "replicas-cut-apart",
+        _ALL,
+        "LAY-10 WRI-5",
+        "The member before it differs in length, so a tensor's replicas are cut in other places.",
+        apart,
+        laid_out(apart, 2, rows(2)),
     )
     shapes: Json = {"scalar": [], "one": [1], "none": [0], "hollow": [2, 0, 3]}
     tiny = content(2, *(tensor(x, shapes[x], on(mesh(dp=2)), first=7) for x in shapes))

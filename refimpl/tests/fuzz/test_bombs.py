@@ -147,7 +147,7 @@ def test_a_manifest_is_refused_or_used_quickly(path, bomb):
         (b"[" * 500_000, "limit_exceeded"),
         (b'{"a":' * 100_000, "limit_exceeded"),
         (b'{"zarr_format": 3, "zarr_format": 3}', "invalid_document"),
-        (b"9" * 500_000, "invalid_document"),
+        (b"9" * 500_000, "limit_exceeded"),
         (b" " * 2**21, "limit_exceeded"),
     ],
     ids=["arrays", "objects", "a key twice", "digits", "size"],

@@ -36,6 +36,11 @@ def save_rank(path, save_id, rank, state=None, world_size=2):
             "nonzero_padding",
             "lost",
         ),
+        (
+            Shard(arange(0), (0,), Mesh(dp=2).pad(0, 2**32 + 1, per_rank=2**32)),
+            "limit_exceeded",
+            "padded",
+        ),
         (Shard(arange(2), slot="m"), "invalid_argument", "needs its parameter"),
         (Shard(arange(2), role="weight"), "invalid_argument", "role 'weight'"),
         (Shard(arange(2), aliases=["w"]), "invalid_argument", "alias"),
@@ -82,6 +87,21 @@ def test_replicas_must_hold_the_same_bits_unless_one_is_named(path):
         save_ranks(path, [{"w": np.array([0.0])}, {"w": np.array([-0.0])}])
     save_ranks(path, [{"w": Shard(np.array([rank]), source_rank=1)} for rank in range(3)])
     assert anyshard.open(path).read("w").tolist() == [1]
+
+
+@pytest.mark.parametrize("saver", ["now", "in the background"])
+def test_replicas_are_spread_unless_the_job_is_mixed(tmp_path, saver):
+    def storers(path, **options):
+        with anyshard.AsyncSaver() as background:
+            save_part = anyshard.save_part if saver == "now" else background.save_part
+            for rank in range(2):
+                state = {"a": arange(3), "b": arange(3)}
+                save_part(path, state, rank=rank, world_size=2, save_id="s", **options)
+        anyshard.commit(path, save_id="s")
+        return [rank for rank in range(2) if data_files(path, rank)]
+
+    assert storers(tmp_path / "own") == [0, 1]
+    assert storers(tmp_path / "mixed", spread_replicas=False) == [0]
 
 
 def test_shared_values_must_agree(path):
