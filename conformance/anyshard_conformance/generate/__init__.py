@@ -1,39 +1,23 @@
 """The source of the fixed cases. `python -m anyshard_conformance.generate` writes them out."""
 
 from anyshard_conformance.cases import Case
-from anyshard_conformance.generate import (
-    agreements,
-    commits,
+from anyshard_conformance.generate import resharder, scenarios
+from anyshard_conformance.generate.readers import (
+    bad_layouts,
     compression,
     core,
     damage,
-    deletions,
     every_field,
     full,
     malformed,
-    parts,
     portability,
-    resharder,
-    scenarios,
     wide_integers,
 )
+from anyshard_conformance.generate.writers import agreements, commits, deletions, parts
 
 
 def all_cases() -> list[Case]:
-    modules = (
-        scenarios,
-        core,
-        full,
-        damage,
-        compression,
-        every_field,
-        malformed,
-        wide_integers,
-        portability,
-        parts,
-        agreements,
-        commits,
-        deletions,
-        resharder,
-    )
+    readers = core, full, damage, compression, bad_layouts, every_field, malformed, wide_integers
+    writers = parts, agreements, commits, deletions
+    modules = scenarios, *readers, portability, *writers, resharder
     return [case for module in modules for case in module.cases()]

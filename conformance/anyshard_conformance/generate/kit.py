@@ -226,6 +226,9 @@ def mapping(**items: Json) -> Json:
 # What most faults are put into. Rank 0 has three chunks in two objects, and rank 1 two in one.
 W = tensor("w", [5, 3], rows(2))
 SMALL = content(2, W)
+# Here "w" starts at element 124, in the third object, and reaches into the fourth.
+FAR = content(1, tensor("v", [124], rows(1)), tensor("w", [10, 3], rows(1)))
+FAR_STORAGE = Storage(3, 16)
 # A tensor with no elements has no pieces, so a change to its entry contradicts nothing else.
 EMPTY = tensor("e", [0, 6], on(mesh(dp=1)))
 

@@ -88,6 +88,24 @@ def _one(
     return Scenario(name, levels, cited, description, saved, target)
 
 
+def _many_splits(dp: int, tp: int, shift: int) -> Json:
+    """`shift` pairs each tensor with another layout."""
+    grid, shape = mesh(dp=dp, tp=tp), [18, 2]
+    splits = [
+        split("dp", rule=rule, unit=unit, sections=sections)
+        for rule in ("ceil", "balanced")
+        for unit in (1, 2, 5)
+        for sections in (1, [7, 3, 8])
+    ]
+    layouts = [on(grid, each, split("tp", unit=2)) for each in splits]
+    layouts += [on(grid, split("dp", rule="even", unit=unit)) for unit in (1, 3)]
+    layouts += [on(grid, split("tp dp", rule=rule)) for rule in ("ceil", "even")]
+    members = {name: (shape, on(grid, FLATTEN)) for name in "abc"}
+    layouts += bucket(members, axis="dp tp", align=5, per_rank=3)
+    layouts = layouts[shift:] + layouts[:shift]
+    return content(dp * tp, *(tensor(f"w{n}", shape, x, first=n) for n, x in enumerate(layouts)))
+
+
 def _layouts() -> Iterator[Scenario]:
     grid = mesh(dp=2, tp=2)
     yield _one(
@@ -134,6 +152,14 @@ def _layouts() -> Iterator[Scenario]:
         [12],
         (2, rows(2, rule="balanced", unit=2, sections=[5, 7])),
         (3, rows(3, rule="balanced", unit=4, sections=2)),
+    )
+    yield Scenario(
+        "many-splits",
+        _ABOVE_CORE,
+        "LAY-7 LAY-8",
+        "Each rule meets each unit and kind of section, and aligned members meet a buffer's cuts.",
+        _many_splits(3, 2, 0),
+        _many_splits(2, 3, 7),
     )
     yield _one(
         "wide-options",

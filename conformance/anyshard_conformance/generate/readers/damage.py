@@ -6,6 +6,8 @@ from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.encoder import EMPTY_SLOT, Files, Storage, with_crc
 from anyshard_conformance.generate.kit import (
+    FAR,
+    FAR_STORAGE,
     SMALL,
     Fault,
     W,
@@ -76,6 +78,8 @@ def cases() -> Iterator[Case]:
     wide = content(3, tensor("v", [3], rows(3)), tensor("w", [9], rows(3)))
     apart = stored(wide, Storage(1, 1, array_per_tensor=True))
     last = [key for key in apart if "/rank-00002/" in key and "/a0/" not in key]
+    blank = content(1, FAR["tensors"][0], FAR["tensors"][1] | {"data": "00" * 30})
+    far, later = stored(blank, FAR_STORAGE), [f"{_PART}/a0/c.{number}" for number in (2, 3)]
     for name, cited, code, description, body, variants in (
         (
             "any-chunk",
@@ -100,6 +104,22 @@ def cases() -> Iterator[Case]:
             "Chunk 256 of 258 has another element, and the CRC of that after it.",
             longer,
             _in_chunks(stored(longer, Storage(1, 258)), 1, 258, range(256, 257), mended=True),
+        ),
+        (
+            "later-object-lost",
+            "CORE-3",
+            "missing_object",
+            "A piece of zeros lies in an array's third and fourth objects. Each in turn is absent.",
+            blank,
+            {_label(key): without(far, key) for key in later},
+        ),
+        (
+            "later-object-longer",
+            "CORE-3",
+            "corrupt",
+            "A piece lies in an array's third and fourth objects. Each in turn has grown.",
+            blank,
+            {_label(key): far | {key: far[key] * 2} for key in later},
         ),
         (
             "last-part-changed",

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.encoder import Files, Storage
-from anyshard_conformance.generate.compression import with_first_chunk
 from anyshard_conformance.generate.kit import (
     EMPTY,
     FLATTEN,
@@ -27,6 +26,7 @@ from anyshard_conformance.generate.kit import (
     with_layout,
     zstd_frame,
 )
+from anyshard_conformance.generate.readers.compression import with_first_chunk
 from anyshard_conformance.oracle import Json
 
 _REFUSED = {"rejected": ["limit_exceeded", "invalid_document"]}

@@ -6,7 +6,7 @@ from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.content import inherited
 from anyshard_conformance.encoder import Storage, base_pin, encode, under
-from anyshard_conformance.generate import bad_layouts, bad_models, bad_storage, damage, training
+from anyshard_conformance.generate import training
 from anyshard_conformance.generate.kit import (
     FLATTEN,
     SMALL,
@@ -29,6 +29,7 @@ from anyshard_conformance.generate.kit import (
     tensor,
     with_array,
 )
+from anyshard_conformance.generate.readers import bad_layouts, bad_models, bad_storage, damage
 from anyshard_conformance.oracle import Json
 
 

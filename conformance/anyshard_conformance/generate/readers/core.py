@@ -6,8 +6,11 @@ from collections.abc import Iterator
 from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.encoder import Files, Storage, with_crc
-from anyshard_conformance.generate import damage, training
+from anyshard_conformance.generate import training
 from anyshard_conformance.generate.kit import (
+    EITHER,
+    FAR,
+    FAR_STORAGE,
     SMALL,
     Fault,
     W,
@@ -23,6 +26,7 @@ from anyshard_conformance.generate.kit import (
     without,
     zstd_frame,
 )
+from anyshard_conformance.generate.readers import damage
 from anyshard_conformance.oracle import Json
 
 _ROOT, _SAVE = "checkpoint/zarr.json", "checkpoint/s1"
@@ -60,6 +64,12 @@ def _valid() -> Iterator[Case]:
         ("blosc", "ARR-1 DOC-4", "Chunks are compressed with blosc.", Storage(compression="blosc")),
     ):
         yield valid(name, cited, description, stored(pair, storage), pair)
+    description = "A piece starts far into its array, in the middle of a chunk of a later object."
+    yield valid("far-piece", "IDX-1 ARR-1", description, stored(FAR, FAR_STORAGE), FAR)
+    hollow = content(1, W | {"layout": explicit((0, [[[0, 2], [4, 4], [2, 5]], [[0, 3]]]))})
+    yield valid(
+        "empty-interval", "LAY-11", "A piece has an empty interval.", stored(hollow), hollow
+    )
     zeros = content(2, W | {"data": "00" * 15})
     yield valid("all-zeros", "ARR-2", "Chunks of zeros are stored.", stored(zeros), zeros)
 
@@ -133,6 +143,9 @@ def _contradictions() -> Iterator[Fault]:
     )
     description = "Row 1 is stored twice and row 4 never, so the count of elements is right."
     yield Fault("gap-and-overlap", "CORE-5", "gap overlap", description, regions([0, 2], [1, 4]))
+    files = stored(content(1, W | {"layout": explicit((0, [[[0, 3], [2, 5]], [[0, 3]]]))}))
+    codes = f"overlap {EITHER}"
+    yield Fault("overlap-in-one-piece", "CORE-5", codes, "One piece has row 2 twice.", files)
     files = stored(SMALL, pieces=lambda pieces: pieces.pop())
     yield Fault("piece-left-out", "CORE-5 IDX-3", "gap", "Rank 1 has not stored its piece.", files)
     files = stored(SMALL, index=setting("crcs", 1, to=7))
@@ -150,6 +163,7 @@ def _contradictions() -> Iterator[Fault]:
             description = f"A zstd {kind} decodes to {length} elements in place of 4."
             yield Fault(f"{kind}-decodes-{name}", "ARR-2", "corrupt", description, files)
 
+    followed = content(2, W, tensor("v", [16], rows(2)))
     escaping = stored(SMALL, Storage(save="../outside"))
     escaping = {key.replace("checkpoint/../", ""): data for key, data in escaping.items()}
     for name, description, files in (
@@ -184,7 +198,25 @@ def _contradictions() -> Iterator[Fault]:
             "A piece's array has another dtype.",
             stored(SMALL, manifest=setting("tensors", 0, "dtype", to="int8")),
         ),
+        (
+            "other-dtype-in-part",
+            "A piece's array has another dtype, which comes earlier in the alphabet.",
+            stored(
+                content(2, W | {"dtype": "int8"}),
+                manifest=setting("tensors", 0, "dtype", to="uint8"),
+            ),
+        ),
         ("crc-left-out", "The index lacks a CRC.", stored(SMALL, index=setting("crcs", 2, to=...))),
+        (
+            "spare-crc-left-out",
+            "The index lacks a CRC that this tensor does not need.",
+            stored(followed, index=setting("crcs", -1, to=...)),
+        ),
+        (
+            "array-minus-one",
+            "A piece is in array -1, which some languages take for the last.",
+            stored(SMALL, index=setting("rows", 0, 0, to=-1)),
+        ),
     ):
         yield Fault(name, "CORE-9", "invalid_document", description, files)
     for name, description, edit in (
