@@ -325,7 +325,9 @@ def _relatives() -> dict[str, dict[str, Json]]:
             "past-length-on-last-rank": bucket(staged, offsets=[0, 0], length=1)[0],
             "member-on-other-mesh": bucket({"e": flat, "a": ([2], on(grid, FLATTEN))})[0],
             "member-does-not-fit": bucket(staged | {"a": ([4], staged["a"][1])})[0],
-            **{f"{x}-0": bucket(pair, **{x: 0})[0] for x in ("align", "multiple", "per_rank")},
+            **{
+                f"{x}-0": bucket(pair, "dp", **{x: 0})[0] for x in ("align", "multiple", "per_rank")
+            },
         },
     }
 
