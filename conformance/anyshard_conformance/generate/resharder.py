@@ -175,9 +175,11 @@ def cases() -> Iterator[Case]:
     yield case(
         "resharder/valid/beside-other-files",
         "GC-3",
-        "The destination holds other files. They stay, whether or not the resharder goes on.",
-        stored(SMALL) | notes,
-        _onto(three, None)[0] | {"rejected": ["exists"]},
+        "The destination holds other files. They stay, and are no obstacle to an overwrite.",
+        stored(SMALL) | notes | under("other", notes),
+        _onto(three, None, "other/result")[0] | {"rejected": ["exists"]},
+        *_onto(three, wanted, overwrite=True),
+        {"kept": "other"},
         {"kept": "result"},
     )
 

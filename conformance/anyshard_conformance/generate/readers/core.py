@@ -213,9 +213,9 @@ def _contradictions() -> Iterator[Fault]:
             stored(followed, index=setting("crcs", -1, to=...)),
         ),
         (
-            "array-minus-one",
-            "A piece is in array -1, which some languages take for the last.",
-            stored(SMALL, index=setting("rows", 0, 0, to=-1)),
+            "dimension-minus-one",
+            "An interval is of dimension -1, which some languages take for the last.",
+            stored(SMALL, index=setting("intervals", 1, 0, to=-1)),
         ),
     ):
         yield Fault(name, "CORE-9", "invalid_document", description, files)

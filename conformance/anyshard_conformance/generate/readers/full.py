@@ -93,6 +93,15 @@ def _leeway() -> Iterator[Case]:
         with_array(whole, shape=[2], data="eeee") | {"accepted": {"arrays": ["0102"]}},
         optional=True,
     )
+    stage = laid_out(SMALL, 3, *bucket({"w": (W["shape"], on(mesh([2, 0], dp=2), FLATTEN))}))
+    outside = with_array(steps.load(stage, 0), shape=[0], data="")
+    yield case(
+        "full/valid/flat-array-outside-mesh",
+        "READ-2",
+        "A rank that is outside a flat buffer's mesh has an empty flat array.",
+        stored(SMALL),
+        {"request": outside["request"] | {"rank": 1}, "accepted": {"arrays": [""]}},
+    )
     yield case(
         "full/invalid/flat-array-with-some-padding",
         "READ-3",
