@@ -8,6 +8,7 @@ import copy
 import hashlib
 import json
 import struct
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -22,7 +23,8 @@ from anyshard_conformance.tables import Tables
 
 Files = dict[str, bytes]
 # By stage, a function that changes its argument in place or returns new bytes. The stages are the
-# names that `_Encoder` passes to `_edit`. Each edit is made once, where its stage first comes up.
+# names that `_Encoder` passes to `_edit`. Each edit is made once: `part` where that stage first
+# comes up, `part_2` the second time, and so on.
 Edits = Mapping[str, Callable[[Any], Any]]
 T = TypeVar("T")
 
@@ -81,6 +83,7 @@ class _Encoder:
         self._content = content
         self._storage = storage
         self._edits = dict(edits)
+        self._times: Counter[str] = Counter()
         self._base = base
         self._files: Files = {}
 
@@ -227,11 +230,12 @@ class _Encoder:
         numbers += tables["crcs"]
         metadata = _metadata(len(numbers), len(numbers), "int64", _BYTES)
         text = self._edit("index_text", _text(self._edit("index_metadata", metadata)))
+        data = self._edit("index_bytes", struct.pack(f"<{len(numbers)}q", *numbers))
         return {
             "name": "index",
             "metadata_sha256": self._put(f"{folder}/index/zarr.json", text),
             "length": len(numbers),
-            "sha256": self._put(f"{folder}/index/c.0", struct.pack(f"<{len(numbers)}q", *numbers)),
+            "sha256": self._put(f"{folder}/index/c.0", data),
         }
 
     def _document(self, kind: str, body: Json) -> bytes:
@@ -244,6 +248,8 @@ class _Encoder:
         return digest(data)
 
     def _edit(self, stage: str, value: T) -> T:
+        self._times[stage] += 1
+        stage += f"_{self._times[stage]}" * (self._times[stage] > 1)
         if stage not in self._edits:
             return value
         value = copy.deepcopy(value)

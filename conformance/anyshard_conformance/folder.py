@@ -28,6 +28,10 @@ class CaseFolder:
         action, pattern = next((key, each) for key, each in step.items() if key != "to")
         if action == "kept":
             return self._first_lost(pattern)
+        if action == "link":
+            (self.path / pattern).parent.mkdir(parents=True, exist_ok=True)
+            (self.path / pattern).symlink_to(self.path / step["to"])
+            return None
         files = sorted(file for file in self.path.glob(pattern) if file.is_file())
         if action == "absent":
             return f"{files[0]} is still there" if files else None
@@ -42,21 +46,28 @@ class CaseFolder:
                 file.write_bytes(file.read_bytes()[:-1])
         return None if files else "there is no such file"
 
-    def while_locked(self, commit: Json, send: Callable[[], Json]) -> tuple[Json, str | None]:
+    def while_locked(self, step: Json, send: Callable[[], Json]) -> tuple[Json, str | None]:
         """Hold the root's lock as other commits would (WRI-8). Returns the reply, and any fault."""
-        location, has_replied = self.path / commit["path"], threading.Event()
+        location, has_replied = self.path / step["request"]["path"], threading.Event()
         root, lock = location / "zarr.json", location / ".zarr.json.lock"
-        before = root.read_bytes()
+        manifest, before = location / step["request"]["save"] / "zarr.json", root.read_bytes()
+        rewritten = []
 
         def hold(first: IO[bytes]) -> str | None:
             with first:
                 for _ in range(int(_SECONDS_FOR_MANIFEST * 100)):
-                    if (location / commit["save"] / "zarr.json").exists() or has_replied.wait(0.01):
+                    if manifest.exists() or has_replied.wait(0.01):
                         break
                 has_replied.wait(_SECONDS_LOCKED)
+                is_replaced = root.read_bytes() != before
+                if step["while_locked"] == "rewrite" and manifest.exists() and not is_replaced:
+                    rewritten.append(before + b" ")
+                    root.write_bytes(rewritten[0])
                 lock.unlink(missing_ok=True)
-                if root.read_bytes() != before:
+                if is_replaced:
                     return "the root was replaced while another commit held its lock"
+                if rewritten:
+                    return None
                 second = _locked(lock)  # So whoever waits for the first then holds a removed file.
             with second:
                 is_early = root.read_bytes() != before  # It took a new lock ahead of this one.
@@ -68,11 +79,14 @@ class CaseFolder:
             return None
 
         with ThreadPoolExecutor(1) as holder:
-            verdict = holder.submit(hold, _locked(lock))
+            # A shared lock holds back an exclusive one, and no other.
+            verdict = holder.submit(hold, _locked(lock, fcntl.LOCK_SH))
             try:
                 reply = send()
             finally:
                 has_replied.set()
+        if rewritten and (root.read_bytes() != rewritten[0] or reply["status"] == "accepted"):
+            return reply, "the root changed while the commit waited for its lock, and it went on"
         return reply, verdict.result()
 
     def remove(self) -> None:
@@ -88,7 +102,7 @@ class CaseFolder:
         return None if keys else "the case has no such file"
 
 
-def _locked(path: Path) -> IO[bytes]:
-    file = path.open("ab")
-    fcntl.flock(file, fcntl.LOCK_EX)
+def _locked(path: Path, kind: int = fcntl.LOCK_EX) -> IO[bytes]:
+    file = path.open("a+b")
+    fcntl.flock(file, kind)
     return file

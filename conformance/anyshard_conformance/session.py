@@ -16,7 +16,7 @@ from anyshard_conformance.oracle import Json
 from anyshard_conformance.steps import PATH
 
 _PATHS = ("path", "destination", "base")
-_CHANGING = ("save_part", "commit", "gc", "reshard", "move", "remove", "truncate")
+_CHANGING = ("save_part", "commit", "gc", "reshard", "link", "move", "remove", "truncate")
 
 
 class Failure(Exception):
@@ -89,7 +89,7 @@ class Session:
             if None in located["receipts"]:
                 raise _Unsupported("save_part gave no receipt")
         if step.get("while_locked"):
-            reply, fault = folder.while_locked(request, lambda: ask(located))
+            reply, fault = folder.while_locked(step, lambda: ask(located))
         else:
             reply, fault = ask(located), None
         if reply["status"] == "unsupported":

@@ -84,7 +84,7 @@ def read_index(folder: Path, part: Any) -> Iterator[tuple[Any, ...]]:
     index = folder / checked_name(part["index"]["name"], ARRAY_NAME)
     numbers = np.frombuffer(read_object(index / "c.0", part["index"]["sha256"]), "<i8")
     rows = numbers[: 5 * len(part["pieces"])].reshape(len(part["pieces"]), 5)
-    intervals = numbers[rows.size :][: 3 * rows[:, 4].sum()].reshape(-1, 3)
+    intervals = numbers[rows.size :][: 3 * sum(rows[:, 4].tolist())].reshape(-1, 3)
     crcs = numbers[rows.size + intervals.size :]
     firsts = np.cumsum([0] + [array["chunks"] for array in part["arrays"]])
     if (numbers < 0).any() or len(crcs) != firsts[-1]:  # CORE-9

@@ -11,6 +11,7 @@ from anyshard_conformance.generate.readers import (
     full,
     malformed,
     portability,
+    validation,
     wide_integers,
 )
 from anyshard_conformance.generate.writers import agreements, commits, deletions, parts
@@ -19,5 +20,5 @@ from anyshard_conformance.generate.writers import agreements, commits, deletions
 def all_cases() -> list[Case]:
     readers = core, full, damage, compression, bad_layouts, every_field, malformed, wide_integers
     writers = parts, agreements, commits, deletions
-    modules = scenarios, *readers, portability, *writers, resharder
+    modules = scenarios, *readers, validation, portability, *writers, resharder
     return [case for module in modules for case in module.cases()]

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from anyshard_conformance import oracle, steps
 from anyshard_conformance.cases import Case
-from anyshard_conformance.content import entry
+from anyshard_conformance.content import entry, inherited
 from anyshard_conformance.encoder import encode, under
 from anyshard_conformance.generate import training
 from anyshard_conformance.generate.kit import (
@@ -19,7 +19,9 @@ from anyshard_conformance.generate.kit import (
     mesh,
     on,
     own,
+    pad,
     rows,
+    split,
     stored,
     stored_delta,
 )
@@ -65,6 +67,22 @@ def cases() -> Iterator[Case]:
             laid_out(SMALL, 4, on(mesh(dp=2, tp=2), own("dp", 1))),
         ),
         (
+            "replicas-fewer",
+            "RES-2",
+            "Replica 1 stored the tensor, and now there is only one.",
+            content(2, W | {"layout": on(mesh(dp=2)), "replica": 1}),
+            mesh(dp=1),
+            laid_out(SMALL, 1, on(mesh(dp=1))),
+        ),
+        (
+            "rank-values-spread",
+            "RES-4",
+            "One part has three ranks' values, which go to two parts.",
+            training.values(1),
+            mesh(dp=2),
+            training.values(2),
+        ),
+        (
             "rank-values-kept",
             "RES-4",
             "Three ranks' values survive on one rank.",
@@ -82,6 +100,39 @@ def cases() -> Iterator[Case]:
         "A delta stays a delta on the same base.",
         stored_delta(training.delta(2), training.BASE),
         *_onto(three, training.delta(3), "far/away"),
+    )
+
+    still = content(2, inherited(training.BASE["tensors"][0]) | {"trainable": True})
+    yield case(
+        "resharder/valid/delta-entries",
+        "RES-1",
+        "An inherited tensor's entry stays as it is.",
+        stored_delta(still, training.BASE),
+        *_onto(three, still | {"world_size": 3}),
+    )
+    yield case(
+        "resharder/valid/delta-without-inheritance",
+        "RES-1",
+        "A delta inherits nothing. It is still a delta, so the result cannot replace the base.",
+        stored_delta(SMALL, training.BASE),
+        *_onto(three, laid_out(SMALL, 3, rows(3))),
+        steps.rejected(_onto(three, None, "base", overwrite=True)[0], "invalid_argument"),
+        {"kept": "base"},
+    )
+    yield case(
+        "resharder/invalid/delta-over-its-base",
+        "COM-14",
+        "The destination is the delta's base.",
+        stored_delta(training.delta(2), training.BASE),
+        steps.rejected(_onto(three, None, "base", overwrite=True)[0], "invalid_argument"),
+        {"kept": "base"},
+    )
+    yield case(
+        "resharder/valid/choices-not-needed",
+        "RES-2 RES-3",
+        "A rule and an alignment are named, and nothing needs either. All settings stay.",
+        stored(_settled(1)),
+        *_onto(mesh(dp=3, tp=2), _settled(3), rule="balanced", align=8),
     )
 
     anyhow = content(3, entry(W) | {"data": W["data"]})
@@ -113,9 +164,37 @@ def cases() -> Iterator[Case]:
             f"resharder/valid/{name}", "RES-3", description, stored(saved), *taken, optional=True
         )
 
-    refused = "RES-3", "resize_refused"
+    refused, grid = ("RES-3", "resize_refused"), mesh(dp=2, tp=1)
     for name, (cited, code), description, saved, new_mesh in (
         ("axis-lacking", refused, "The new mesh lacks a step's axis.", SMALL, mesh(tp=2)),
+        (
+            "pad-axis-lacking",
+            refused,
+            "The new mesh lacks an axis that only a pad names.",
+            laid_out(SMALL, 2, on(grid, pad("tp"))),
+            three,
+        ),
+        (
+            "owners-of-joined-axes",
+            refused,
+            "The second of an owner's two axes changes size.",
+            laid_out(SMALL, 2, on(grid, own("dp tp", 1))),
+            mesh(dp=2, tp=2),
+        ),
+        (
+            "offsets-of-cut-member",
+            refused,
+            "An axis that cuts the second member of a flat buffer with offsets changes size.",
+            laid_out(
+                SMALL,
+                2,
+                bucket(
+                    {"w": ([5, 3], on(grid, FLATTEN)), "v": ([2], on(grid, split("tp"), FLATTEN))},
+                    offsets=[0, 16],
+                )[0],
+            ),
+            mesh(dp=2, tp=2),
+        ),
         ("owners", refused, "An owner's axis changes size.", owned, three),
         ("explicit-sizes", refused, "The axis of listed sizes changes size.", sized, three),
         ("explicit-offsets", refused, "The axis of explicit offsets changes size.", placed, three),
@@ -188,6 +267,18 @@ def _onto(new_mesh: Json, target: Json, destination: str = "result", **choices: 
     size = len(oracle.ranks_of(new_mesh))
     members = {"destination": destination, "world_size": size, "mesh": new_mesh} | choices
     return [steps.request("reshard", **members), steps.inspect(target, destination)]
+
+
+def _settled(dp: int) -> Json:
+    grid = mesh(dp=dp, tp=2)
+    members = {"w": (W["shape"], on(grid, FLATTEN))}
+    layouts = (
+        on(grid, split("tp", rule=[1, 4])),
+        on(grid, split("dp", parts=3)),
+        *bucket(members, "tp", offsets=[1], length=18),
+        *bucket(members, "dp", align=4, multiple=7, per_rank=2),
+    )
+    return content(2 * dp, *(W | {"name": f"w{n}", "layout": x} for n, x in enumerate(layouts)))
 
 
 def _in_buffer(n: int, **settings: Json) -> Json:

@@ -106,6 +106,18 @@ def _many_splits(dp: int, tp: int, shift: int) -> Json:
     return content(dp * tp, *(tensor(f"w{n}", shape, x, first=n) for n, x in enumerate(layouts)))
 
 
+def _near_twins() -> Json:
+    flat = on(mesh(dp=2), FLATTEN)
+    late = on(mesh(dp=2), FLATTEN, pad("", multiple=3))
+    return content(
+        2,
+        *(tensor(f"on{rank}", [2], on(mesh([rank], dp=1))) for rank in (0, 1)),
+        *(tensor(x, [2], bucket({x: ([2], flat)})[0]) for x in "ab"),
+        tensor("empty", [0], bucket({"empty": ([0], flat)}, offsets=[0], length=0)[0]),
+        tensor("crc0", [4], late, data="ab9be09b"),
+    )
+
+
 def _layouts() -> Iterator[Scenario]:
     grid = mesh(dp=2, tp=2)
     yield _one(
@@ -287,6 +299,23 @@ def _layouts() -> Iterator[Scenario]:
         "The member before it differs in length, so a tensor's replicas are cut in other places.",
         apart,
         laid_out(apart, 2, rows(2)),
+    )
+    yield Scenario(
+        "nearly-equal-entries",
+        "writer resharder",
+        "LAY-12 WRI-5",
+        "Meshes and flat buffers differ in one thing each, and a length and a replica CRC are 0.",
+        _near_twins(),
+        _near_twins(),
+    )
+    yield _one(
+        "replicas-by-position",
+        _ABOVE_CORE,
+        "LAY-10",
+        "Replica 0 is at the first mesh position, and is the last rank.",
+        [1, 4],
+        (2, on(mesh([1, 0], dp=2))),
+        (2, on(mesh(dp=2), pad("", multiple=2), FLATTEN, split("dp", rule=[6, 2]))),
     )
     shapes: Json = {"scalar": [], "one": [1], "none": [0], "hollow": [2, 0, 3]}
     tiny = content(2, *(tensor(x, shapes[x], on(mesh(dp=2)), first=7) for x in shapes))

@@ -40,14 +40,20 @@ def names(n: int) -> Json:
     tensors = [tensor(name, [1], everywhere, first=k) for k, name in enumerate(_SPECIAL[:6], 1)]
     values = {name: k for k, name in enumerate(_SPECIAL)}
     few = {"__proto__": 1, "constructor": 2}
+    aliases = ["valueOf", "w ", " w", "\ufffd"]
+    joined = [  # Their parameters and slots differ, until they are joined by a slash.
+        slot(tensors[0] | {"name": parameter}, name, 7) | {"name": f"state.{name}"}
+        for parameter, name in (("a/b", "c"), ("a", "b/c"))
+    ]
     axes = {"axes": [{"name": "__proto__", "size": n}, {"name": "ranks", "size": 1}]}
-    cut = tensor("w", [2], on(axes, split("__proto__")), aliases=["valueOf"], attributes=few)
+    cut = tensor("w", [2], on(axes, split("__proto__")), aliases=aliases, attributes=few)
     group = {"name": "__proto__", "parameters": list(few), "hyperparameters": few}
     optimizer = {"name": "constructor", "groups": [group], "attributes": few}
     return content(
         n,
         *tensors,
         cut,
+        *joined,
         slot(tensors[0], "__proto__", 9, "constructor"),
         optimizers=[optimizer | {"state": dict.fromkeys(few, few)}],
         values=values | {"keys": {"map": [list(pair) for pair in values.items()]}},
@@ -82,6 +88,7 @@ def numbers(n: int) -> Json:
         "integers": [x if abs(x) < 2**53 else {"int": str(x)} for x in edges],
         "floats": [{"float": each} for each in spellings],
         "keys": {"map": [[key, k] for k, key in enumerate((*keys, *tuples, number(float("nan"))))]},
+        "most-digits": {"int": "-" + "9" * 4096},
         "spare-bits": {"bytes": "AB=="},
         "text": "\u2028<&>\x7f\uffff\ufffd",
     }

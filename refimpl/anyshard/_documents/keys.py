@@ -14,13 +14,14 @@ NEW_SAVE_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{16}")  # as new_save_id ma
 NODE_NAME = re.compile(r"[a-z][0-9a-z_.-]{0,127}")
 
 _PART = re.compile(r"([^/]+)/rank-([0-9]{5,7})/zarr\.json")
-_STAGED = r"(zarr\.json|\.zarr\.json\.([0-9a-f]+\.tmp|lock))"
+_RANK = r"rank-([1-9][0-9]?)?[0-9]{5}"
+_STAGED = r"(zarr\.json|\.zarr\.json\.([0-9a-f]{12}\.tmp|lock))"
 _NOTE = r"deltas-[0-9a-f]{16}"
 NOTE_OF_DELTAS = re.compile(rf"[^/]+/{_NOTE}/zarr\.json")
 # Everything that a writer can leave in a save. Nothing else is ever deleted (GC-3).
 WRITTEN_IN_SAVE = re.compile(
-    rf"((declaration-[0-9a-f]{{64}}|{_NOTE}|rank-[0-9]{{5,7}})/)?{_STAGED}"
-    rf"|rank-[0-9]{{5,7}}/{NODE_NAME.pattern}/({_STAGED}|c\.[0-9]+)"
+    rf"((declaration-[0-9a-f]{{64}}|{_NOTE}|{_RANK})/)?{_STAGED}"
+    rf"|{_RANK}/{NODE_NAME.pattern}/({_STAGED}|c\.(0|[1-9][0-9]*))"
 )
 
 

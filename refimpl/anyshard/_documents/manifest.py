@@ -161,6 +161,10 @@ def replaced_by(manifest: bytes) -> str | None:
     return _parse_replaces(envelope.unwrap(manifest, "manifest"))
 
 
+def save_named_by(manifest: bytes) -> object:
+    return envelope.unwrap(manifest, "manifest").get("save")
+
+
 def _kind_of(group: object) -> object:
     for name in ("attributes", "anyshard", "document"):
         group = group.get(name) if isinstance(group, dict) else None

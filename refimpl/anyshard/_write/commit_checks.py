@@ -70,6 +70,8 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
         needed = [keys.declaration(save_id, digest) for digest in declarers]
         for part in parts:
             needed += _checked_objects(store, part, sizes)
+            with parsing(store.locate(keys.part(save_id, part.rank))):
+                _check_part(part, catalog)
         readers = [PartReader(store, part) for part in parts]
         if any(isinstance(info.layout, Explicit) for info in catalog.tensors.values()):
             map_threads(PartReader.index, readers, store.lookups)
@@ -120,6 +122,14 @@ def _check_receipts(
         raise Error(
             Code.CONFLICT, f"the receipts do not match the stored part of rank {list_some(ranks)}"
         )
+
+
+def _check_part(part: Part, catalog: Catalog) -> None:
+    """Another implementation may have written it, and these two checks cost next to nothing."""
+    part.check_rank_values(catalog.world_size, catalog.value_ranks)
+    if strangers := set(part.pieces).difference(catalog.tensors):  # IDX-2
+        cause = "it has a piece of a tensor that no rank has declared"
+        raise Error(Code.INVALID_DOCUMENT, cause, tensor=min(strangers))
 
 
 def _checked_objects(store: Store, part: Part, sizes: dict[str, int]) -> Iterator[str]:  # COM-6

@@ -29,7 +29,7 @@ class Inheritance:
     def of(cls, base: SaveReader, store: Store, tensors: tuple[TensorInfo, ...]) -> Inheritance:
         """For a delta in `store`."""
         locator = relative_locator(store, base.store)
-        if locator == ".":
+        if locator == ".":  # COM-14
             cause = "a delta cannot replace its own base"
             raise Error(Code.INVALID_ARGUMENT, cause, file=store.location)
         if locator is not None and not is_locator(locator):  # Its readers must say where it is.

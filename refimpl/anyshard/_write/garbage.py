@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anyshard._documents import keys
 from anyshard._documents.envelope import sha256
-from anyshard._documents.manifest import TOMBSTONE, Root, is_tombstone, replaced_by
+from anyshard._documents.manifest import TOMBSTONE, Root, is_tombstone, replaced_by, save_named_by
 from anyshard._errors import Code, Error, list_some, log
 from anyshard._read.documents import current_root, read_if_present, read_pinned, require_root
 from anyshard._storage.locations import Location, open_store
@@ -132,7 +132,9 @@ def _collect(store: Store, save_id: str, entries: list[StoredObject], dry_run: b
     except Error:
         return False  # GC-3: not known to be ours.
     if not buried and (
-        not _is_overtaken(store, save_id, replaces) or deltas_on(store, save_id, entries)
+        save_named_by(manifest) != save_id  # GC-2: someone's copy of a save, under another name.
+        or not _is_overtaken(store, save_id, replaces)
+        or deltas_on(store, save_id, entries)
     ):
         return False
     if not dry_run:

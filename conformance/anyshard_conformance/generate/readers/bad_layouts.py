@@ -209,6 +209,11 @@ def faults() -> Iterator[Fault]:
         yield Fault(name, cited, codes, description, _with_layout(2, layout))
     files = _with_layout(3, rows(3, parts=2))
     yield Fault("parts-do-not-divide", "LAY-6", _LAYOUT, "Three ranks share two cuts.", files)
+    (member,) = bucket({"e": ([0, 6], on(mesh(dp=1), FLATTEN))})
+    both = content(1, EMPTY | {"layout": member}, EMPTY | {"name": "f", "layout": member})
+    files = listing(setting("tensors", 1, "shape", to=[0]), both)
+    description = "Two tensors share a layout, and it fits only the first."
+    yield Fault("second-tensor-misfit", "LAY-9", _LAYOUT, description, files)
     files = listing(_with_idle_buffer)
     description = "A buffer that no tensor uses has a mesh of 3 positions, for 1 rank."
     yield Fault("idle-buffer-too-large", "LAY-2", _LAYOUT, description, files)
@@ -302,6 +307,8 @@ def _relatives() -> dict[str, dict[str, Json]]:
             "even-with-a-short-unit": on(grid, split("dp", 1, rule="even", unit=4)),
             "even-in-first-section": on(grid, split("dp", 1, rule="even", sections=[3, 3, 0])),
             "even-in-last-section": on(grid, split("dp", 1, rule="even", sections=[2, 1, 3])),
+            "even-only-as-a-whole": on(grid, split("dp", 1, rule="even", sections=2)),
+            "sizes-of-an-empty-view": on(grid, split("dp", rule=[1, 1])),
             "misfit-after-pad": on(grid, pad("", 1, multiple=7), split("dp", 1, rule="even")),
             "misfit-on-first-rank": on(grid, split("dp", 1, unit=4), split("tp", 1, rule=[1, 1])),
             "misfit-after-sizes": on(
@@ -323,6 +330,10 @@ def _relatives() -> dict[str, dict[str, Json]]:
             "offsets-descend": bucket(pair, offsets=[2, 0])[0],
             "length-0": bucket(pair, offsets=[0, 0], length=0)[0],
             "past-length-on-last-rank": bucket(staged, offsets=[0, 0], length=1)[0],
+            "overlap-on-last-rank": bucket(
+                staged | {"b": ([1], staged["e"][1])}, offsets=[0, 0, 1]
+            )[0],
+            "empty-member-inside": bucket({"a": two, "e": flat}, offsets=[0, 1])[1],
             "member-on-other-mesh": bucket({"e": flat, "a": ([2], on(grid, FLATTEN))})[0],
             "member-does-not-fit": bucket(staged | {"a": ([4], staged["a"][1])})[0],
             **{

@@ -108,6 +108,12 @@ def _conventions() -> Iterator[Fault]:
         attributes = ({"attributes": {"anyshard.quantized": each}} for each in found)
         return content(1, *(EMPTY | {"name": f"e{n}"} | a for n, a in enumerate(attributes)))
 
+    def relabelled(**changes: Json) -> Json:
+        body = components(("packed", 64), ("scales", 64))
+        label = body["tensors"][1]["attributes"]["anyshard.quantized"]
+        label["map"] = [[key, changes.get(key, value)] for key, value in label["map"]]
+        return body
+
     def window(*tensors: Json, **changes: Json) -> Json:
         return content(1, *tensors, values=training.window(**changes))
 
@@ -130,6 +136,19 @@ def _conventions() -> Iterator[Fault]:
             "MOD-10",
             "Components have two block sizes.",
             components(("packed", 64), ("scales", 32)),
+        ),
+        *(
+            (
+                f"components-disagree-on-{key}",
+                "MOD-10",
+                f"Components differ in `{key}`.",
+                relabelled(**{key: other}),
+            )
+            for key, other in (
+                ("scheme", "awq"),
+                ("shape", [1]),
+                ("components", ["packed", "scales", "zeros"]),
+            )
         ),
         ("unknown-window-key", "MOD-11", "The window has an unknown key.", window(tokens=5)),
         ("zero-loss-scale", "MOD-11", "The loss scale is 0.", window(loss_scale=number(0.0))),

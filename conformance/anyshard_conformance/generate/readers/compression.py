@@ -13,6 +13,7 @@ from anyshard_conformance.generate.kit import (
     W,
     case,
     content,
+    flipped,
     rows,
     series,
     setting,
@@ -55,6 +56,7 @@ def cases() -> Iterator[Case]:
     description = "Blosc has each of its five compressors inside, and each of its three shuffles."
     yield series("core/valid/blosc-settings", "ARR-5", description, variants, steps.read(ramp))
 
+    yield from _damage()
     variants = {
         name: with_first_chunk(frame)
         for name, frame in (
@@ -65,6 +67,47 @@ def cases() -> Iterator[Case]:
     refusal = steps.rejected(steps.request("validate"), "corrupt")
     description = "A zstd frame has the right payload, and something after it."
     yield series("full/invalid/after-zstd-frame", "READ-1 ARR-2", description, variants, refusal)
+
+
+def _damage() -> Iterator[Case]:
+    """A decompressor finds most damage by itself, which hides a check that is skipped."""
+
+    def flip_crc(chunks: list[bytes]) -> None:
+        chunks[1] = flipped(chunks[1], -1)
+
+    edits = {"stored-crc": flip_crc, "swapped": list.reverse}
+    for kind in ("zstd", "blosc"):
+        storage = Storage(compression=kind)
+        variants = {name: stored(SMALL, storage, chunks=edit) for name, edit in edits.items()}
+        description = f"Sound {kind} chunks have a wrong CRC after them, or have changed places."
+        refusal = steps.rejected(steps.read(W), "corrupt")
+        yield series(f"core/invalid/{kind}-damaged", "CORE-4", description, variants, refusal)
+
+    validate, blosc = steps.request("validate"), Storage(compression="blosc")
+    short = with_crc(bytes(numcodecs.Blosc("lz4").encode(b"\x09")))
+    variants = {
+        "blosc-short": stored(SMALL, blosc, chunks_2=setting(0, to=short)),
+        "zstd-over-bound": with_first_chunk(_frame_of(2 * 4 + 1024 - 3)),
+    }
+    description = "A compressed chunk decodes to too little, or takes up one byte too many."
+    refusal = steps.rejected(validate, "corrupt")
+    yield series("full/invalid/compressed-size", "READ-1 ARR-2", description, variants, refusal)
+    files = with_first_chunk(_frame_of(2 * 4 + 1024 - 4))
+    description = "A compressed chunk takes up all the bytes that it may."
+    yield case("full/valid/compressed-size", "ARR-2", description, files, validate)
+    files = stored(SMALL, blosc, root=setting("features", to=[]))
+    description = "An array is in blosc, and the root does not list the feature."
+    refusal = steps.rejected(validate, "invalid_document")
+    yield case("full/invalid/blosc-not-announced", "READ-1 DOC-4", description, files, refusal)
+
+
+def _frame_of(size: int) -> bytes:
+    """A zstd frame of SMALL's first payload, made up to that size by empty blocks."""
+    headers = [0x20, 4], [0x80, 0, 4, 0, 0, 0], [0xC0, 0, 4, *[0] * 7]  # of 2, 6 and 10 bytes
+    frame = zstd_frame(bytes([1, 2, 3, 4]))
+    magic, block = frame[:4], frame[6:]
+    header = next(x for x in headers if (size - len(magic + block) - len(x)) % 3 == 0)
+    return (magic + bytes(header)).ljust(size - len(block), b"\0") + block
 
 
 def with_first_chunk(frame: bytes, **edits: Edit) -> Files:

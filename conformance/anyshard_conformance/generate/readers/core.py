@@ -123,6 +123,9 @@ def _roots() -> Iterator[Fault]:
     yield Fault("other-root", "VER-1", "unsupported_version", description, {_ROOT: bare})
     files = stored(SMALL, root=setting("features", to=["encryption"]))
     yield Fault("unknown-feature", "VER-2", "unsupported_feature", "A feature is new.", files)
+    files = stored(SMALL, root=setting("features", to=["compression", "org.example.x", "base"]))
+    description = "A new feature is listed between known ones."
+    yield Fault("second-feature-unknown", "VER-2", "unsupported_feature", description, files)
     files = stored(SMALL, root=setting("features", to=["constructor"]))
     description = "A feature has the name of something that every JavaScript object has."
     yield Fault("feature-named-constructor", "VER-2", "unsupported_feature", description, files)
@@ -150,6 +153,8 @@ def _contradictions() -> Iterator[Fault]:
     yield Fault("piece-left-out", "CORE-5 IDX-3", "gap", "Rank 1 has not stored its piece.", files)
     files = stored(SMALL, index=setting("crcs", 1, to=7))
     yield Fault("other-crc-in-index", "CORE-4", "corrupt", "The index has another CRC.", files)
+    files = stored(SMALL, index=setting("crcs", 1, to=0))
+    yield Fault("zero-crc-in-index", "CORE-4", "corrupt", "The index has 0 for a CRC.", files)
     files = stored(SMALL, Storage(compression="zstd"), chunks=setting(0, to=with_crc(b"not zstd")))
     yield Fault("undecodable-chunk", "ARR-2", "corrupt", "A chunk is not zstd data.", files)
 
@@ -162,6 +167,10 @@ def _contradictions() -> Iterator[Fault]:
             files = stored(SMALL, Storage(compression="zstd"), chunks=chunks, payloads=payloads)
             description = f"A zstd {kind} decodes to {length} elements in place of 4."
             yield Fault(f"{kind}-decodes-{name}", "ARR-2", "corrupt", description, files)
+
+    def with_third_dimension(index: Json) -> None:
+        index["rows"][0][4] += 1
+        index["intervals"].append([2, 0, 1])
 
     followed = content(2, W, tensor("v", [16], rows(2)))
     escaping = stored(SMALL, Storage(save="../outside"))
@@ -206,6 +215,11 @@ def _contradictions() -> Iterator[Fault]:
                 manifest=setting("tensors", 0, "dtype", to="uint8"),
             ),
         ),
+        (
+            "other-dtype-same-carrier",
+            "A float8 tensor's piece is in an array of uint8.",
+            stored(SMALL, manifest=setting("tensors", 0, "dtype", to="float8_e5m2")),
+        ),
         ("crc-left-out", "The index lacks a CRC.", stored(SMALL, index=setting("crcs", 2, to=...))),
         (
             "spare-crc-left-out",
@@ -225,6 +239,7 @@ def _contradictions() -> Iterator[Fault]:
             "An interval ends after the tensor.",
             setting("intervals", 1, to=[1, 1, 4]),
         ),
+        ("no-such-dimension", "An interval is of dimension 2 of 2.", with_third_dimension),
         (
             "range-past-intervals",
             "A flat range ends after its intervals.",

@@ -2,7 +2,8 @@
 
 The changes are those that JSON libraries let through by default. serde takes null for an absent
 field and an array for an object, and skips unknown fields. Go's encoding/json gives an absent
-field its zero. JavaScript has no integers. All three keep the last of two equal keys.
+field its zero, so a port may take a zero for absence. JavaScript has no integers. All three keep
+the last of two equal keys.
 """
 
 import copy
@@ -43,6 +44,8 @@ _CHANGES = {
     "null": "is null",
     "absent": "is absent",
     "negative": "is negative",
+    "zero": "is 0",
+    "empty": "is empty",
     "fraction": "has a fraction",
     "array": "is an array in place of an object",
     "unknown": "has a field where none is allowed",
@@ -93,6 +96,8 @@ def cases() -> Iterator[Case]:
     for (kind, change), variants in found.items():
         cited = "DOC-1" if change in ("fraction", "repeat") else _SCHEMA_RULES.get(kind, "DOC-2")
         codes = _CODES.get(kind, "invalid_document").split()
+        if change == "empty" and "version" in variants:
+            codes.append("unsupported_version")
         yield series(
             f"full/invalid/{change}-in-{kind}",
             f"READ-1 {cited}",
@@ -105,7 +110,9 @@ def cases() -> Iterator[Case]:
 def _changed(value: Json) -> Json:
     changes: Json = {"null": None, "absent": ...}
     if type(value) is int:
-        changes |= {"negative": -17, "fraction": float(value)}
+        changes |= {"negative": -17, "zero": 0, "fraction": float(value)}
+    elif isinstance(value, str | list):
+        changes["empty"] = value[:0]
     elif isinstance(value, dict):
         changes |= {"array": [*value.values()], "unknown": value | {"future": 1}}
         if value:
@@ -167,10 +174,12 @@ def _samples() -> Iterator[_Sample]:
     for layout in (
         on(mesh([0], dp=1, tp=1), own("dp", 0), pad("tp", 0, **padding), cut),
         explicit(),
+        bucket({"e": flat}, offsets=[0])[0],
         bucket({"e": flat}, "dp", align=1, offsets=[0], length=0, **padding)[0],
     ):
         yield _Sample("manifest", content(1, EMPTY | {"layout": layout}))
 
     yield _Sample("part", content(1, rank_values=[{"v": ""}]), {"replica_crcs": {"w": 0}})
+    yield _Sample("array", content(1, tensor("w", [1], rows(1))))  # It need not give `endian`.
     for kind in ("part", "array", "index"):
         yield _Sample(kind, content(1, tensor("w", [1], rows(1), "uint16")))

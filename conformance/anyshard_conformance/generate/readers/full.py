@@ -177,6 +177,7 @@ def _loads() -> Iterator[Case]:
             ["mismatch"],
         ),
         ("other-dtype", "has another dtype of the same width", W | {"dtype": "int8"}, ["mismatch"]),
+        ("other-carrier", "is float8 for uint8", W | {"dtype": "float8_e5m2"}, ["mismatch"]),
         ("other-name", "was never saved", W | {"name": "x"}, ["mismatch", "unknown_tensor"]),
     ):
         step = steps.rejected(steps.load(content(2, v, wrong), 0), *codes) | {"unchanged": True}
@@ -184,6 +185,24 @@ def _loads() -> Iterator[Case]:
         yield case(
             f"full/invalid/target-{name}", "READ-3", description, stored(content(2, v, W)), step
         )
+    flat = on(mesh(dp=1), FLATTEN)
+    members = bucket({"v": ([2], flat), "w": (W["shape"], flat)})
+    step = steps.load(laid_out(content(1, v, W), 1, *members), 0)
+    yield case(
+        "full/invalid/target-flat-dtype",
+        "READ-3",
+        "The second member of a flat array was saved with another dtype.",
+        stored(content(2, v, W | {"dtype": "int8"})),
+        steps.rejected(step, "mismatch") | {"unchanged": True},
+    )
+    twice = laid_out(SMALL, 1, explicit((0, [[[0, 2], [1, 3]], [[0, 3]]])))
+    yield case(
+        "full/invalid/target-overlaps-itself",
+        "LAY-11",
+        "A region that is asked for has row 1 twice.",
+        files,
+        steps.rejected(steps.load(twice, 0), "invalid_layout"),
+    )
     misfit = steps.request("read", name="w", layout=rows(2, rule="even"), rank=0)
     yield case(
         "full/invalid/target-does-not-fit",
@@ -209,9 +228,19 @@ def _deltas() -> Iterator[Case]:
     yield case(
         "full/valid/base-moved",
         "READ-4",
-        "The user says where the base is now.",
-        stored_delta(delta, base, at="moved"),
+        "The user says where the base is now, and another checkpoint is where it was.",
+        stored_delta(delta, base, at="moved") | under("base", encode(SMALL)),
         *steps.read_all(delta, base="moved"),
+    )
+    roundabout = {"manifest": setting("base", "locator", to="../none/../base")}
+    yield case(
+        "full/valid/locator-followed",
+        "READ-4",
+        "A locator passes through a folder that is not there, and starts behind a symbolic link.",
+        stored_delta(delta, base, roundabout),
+        steps.read(frozen),
+        {"link": "runs/latest", "to": steps.PATH},
+        steps.read(frozen, path="runs/latest"),
     )
 
     def on_base(files: Json, *tensors: Json) -> Json:
@@ -246,6 +275,18 @@ def _deltas() -> Iterator[Case]:
             "READ-4",
             "The base's tensor has another dtype.",
             on_base(elder, frozen | {"dtype": "int8"}),
+        ),
+        (
+            "base-has-other-carrier",
+            "READ-4",
+            "The base has uint8 for float8.",
+            on_base(elder, frozen | {"dtype": "float8_e5m2"}),
+        ),
+        (
+            "base-has-only-alias",
+            "READ-4",
+            "The base has the name only as another tensor's alias.",
+            on_base(encode(content(1, tensor("x", [5], rows(1), aliases=["frozen"]))), frozen),
         ),
         (
             "base-is-a-delta",

@@ -19,6 +19,7 @@ from anyshard_conformance.generate.kit import (
     replacing,
     rows,
     series,
+    setting,
     split,
     stored,
     with_layout,
@@ -73,6 +74,8 @@ def _spellings() -> Iterator[Case]:
             "The manifest is what some parsers take for JSON.",
             texts(
                 ("text-after", end, end + b"{}"),
+                ("brace-after", end, end + b"}"),
+                ("bracket-after", end, end + b"]"),
                 ("trailing-comma", value, value + b","),
                 ("comment", value, value + b"/**/"),
                 ("leading-zero", value, b'"v":01'),
@@ -88,6 +91,7 @@ def _spellings() -> Iterator[Case]:
             "A key is repeated among named values, in an unknown member, or behind an escape.",
             texts(
                 ("values", value, value + b',"v":2'),
+                ("after-null", value, b'"v":null,' + value),
                 ("escaped", value, value + rb',"\u0076":1'),
                 ("unknown-member", b'"save"', b'"future":1,"future":2,"save"'),
                 ("in-unknown-member", b'"save"', b'"future":[{"a":1,"a":2}],"save"'),
@@ -108,6 +112,29 @@ def _spellings() -> Iterator[Case]:
                 ("two-tags", value, b'"v":{"int":"1","float":"1"}'),
                 ("no-tag", value, b'"v":{}'),
             ),
+        ),
+        (
+            "surrogates",
+            "MOD-1",
+            "A string has half of a surrogate pair, or has the halves in the wrong order.",
+            texts(
+                ("low", value, rb'"v":"\udc00"'),
+                ("high-then-letter", value, rb'"v":"\ud800\u0041"'),
+                ("reversed", value, rb'"v":"\udc00\ud800"'),
+            ),
+        ),
+        (
+            "zero-for-absent",
+            "DOC-2",
+            "A field that does not apply is null or empty, in place of absent.",
+            texts(
+                *(
+                    (f"{name}-{n}", b'"role"', b'"%s":%s,"role"' % (name.encode(), text))
+                    for name in ("parameter", "optimizer", "slot", "reduction")
+                    for n, text in enumerate((b'""', b"null"))
+                )
+            )
+            | {"index": stored(content(1), part=setting("index", to=None))},
         ),
         (
             "float-misspelt",
@@ -145,6 +172,7 @@ def _spellings() -> Iterator[Case]:
                     ({"bytes": "AA=="}, {"bytes": "AB=="}),
                 ),
                 ({"tuple": [1]}, {"tuple": [True]}),
+                *((0, {"int": "-0"}), ({"int": str(2**64)}, number(2.0**64))),
             ),
         ),
         (

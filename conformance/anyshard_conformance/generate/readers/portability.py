@@ -138,8 +138,9 @@ def _sizes() -> Iterator[Case]:
         "full/valid/padding-beyond-limit", "LIM-2", description, variants, *taken, optional=True
     )
     part = steps.save_part(content(1, empty), 0)
+    layouts["multiple-of-nothing"] = on(one, pad("", multiple=most, per_rank=2))
     for name, layout in layouts.items():
-        description = f"Padding takes a {name} beyond 2^53 - 1."
+        description = f"Padding takes a {name.split('-')[0]} beyond 2^53 - 1."
         refusal = steps.rejected(with_array(part, layout=layout, shape=[0]), "limit_exceeded")
         yield case(f"writer/invalid/{name}-beyond-limit", "LIM-2", description, {}, refusal)
     target = content(1, empty | {"layout": layouts["multiple"]})

@@ -18,6 +18,7 @@ from anyshard_conformance.generate.kit import (
     listing,
     mesh,
     on,
+    own,
     pad,
     rows,
     series,
@@ -58,6 +59,8 @@ def _wrapping() -> Iterator[Case]:
     index["offset-of-64-bits"] = stored(SMALL, index=_adding(2**63 - 1, "rows", 0, 1))
     index["negative-offset"] = stored(SMALL, index=_adding(-(2**32), "rows", 0, 1))
     index["negative-crc"] = stored(SMALL, index=_adding(-(2**32), "crcs", 1))
+    # Three times this, the length of its table, is 5 in 64 bits.
+    index["count-times-3"] = stored(SMALL, index=setting("rows", 0, 4, to=(2**64 + 5) // 3))
     shard_index = {
         "offset": stored(SMALL, slots=_adding(2**32, 1, 0)),
         "length": stored(SMALL, slots=_adding(2**32, 1, 1)),
@@ -92,6 +95,9 @@ def _wrapping() -> Iterator[Case]:
         name: stored(SMALL, None, **{str(stage): _adding(2**32, *path)})
         for name, (stage, *path) in places.items()
     }
+    variants["replica-crc"] = stored(SMALL, part=setting("replica_crcs", to={"w": 2**32}))
+    variants["owner"] = with_layout(content(1, EMPTY), on(mesh(dp=1), own("dp", 2**32)))
+    variants["listed-rank"] = with_layout(content(1, EMPTY), on(mesh([2**32], dp=1)))
     variants["replica"] = listing(setting("tensors", 0, "replica", to=2**32))
     refusal = steps.rejected(_VALIDATE, *EITHER.split(), "limit_exceeded", "gap", "corrupt")
     description = "A number in a document has gained bit 32."
@@ -133,6 +139,21 @@ def _far_positions() -> Iterator[Case]:
         "The unit times the cut's number is 2^64, and the cut is empty.",
         stored(SMALL),
         steps.read_view(W, many, 4096),
+    )
+    odd = [tensor(f"w{x}", [0, x], rows(1)) for x in (2**24 + 1, 2**32 + 1, 2**53 - 1)]
+    yield case(
+        "full/valid/wide-cuts",
+        "READ-2 LAY-7 LIM-1",
+        "An extent is odd and beyond what a float or 32 bits hold, so one half is longer.",
+        stored(content(1, *odd)),
+        *(
+            steps.read(
+                each | {"shape": [0, (each["shape"][1] + 1 - rank) // 2]}, layout=cut, rank=rank
+            )
+            for each in odd
+            for cut in (on(mesh(dp=2), split("dp", 1, rule=x)) for x in ("ceil", "balanced"))
+            for rank in (0, 1)
+        ),
     )
     short = tensor("w", [3], rows(2, rule=[3, 0]))
     two, flat = mesh(dp=2), on(mesh(dp=2), FLATTEN)

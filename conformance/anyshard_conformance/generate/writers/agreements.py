@@ -213,6 +213,7 @@ def _tensor_members() -> _Pairs:
         "extent": ({}, {"shape": [0, 9]}),
         "extent-beyond-32-bits": ({}, {"shape": [0, 2**32 + 8]}),
         "dimensions": ({}, {"shape": [0, 8, 1]}),
+        "carrier": ({}, {"dtype": "float8_e5m2"}),
         "role": ({}, {"role": "buffer"}),
         "parameter": (state, state | {"parameter": "q"}),
         "optimizer": (state, state | {"optimizer": "muon"}),
@@ -237,6 +238,8 @@ def _layouts() -> _Pairs:
         buffer = bucket({"e": ([0, 8], flat), "idle": ([2], flat)})[0]["steps"][-1]["buffer"]
         ours, idle = buffer["members"]
         return member_layout(buffer | {"members": [ours, idle | (other or {})]} | settings, 0)
+
+    twins = bucket({"e": ([0, 8], flat), "f": ([0, 8], flat)})
 
     def padded(axis: str = "", dim: int = 0, **options: Json) -> Json:
         return on(two, pad(axis, dim, **options))
@@ -269,6 +272,7 @@ def _layouts() -> _Pairs:
         "buffer-per-rank": (member(), member(per_rank=2)),
         "buffer-offsets": (member(offsets=[0, 0]), member(offsets=[0, 2])),
         "buffer-length": (member(offsets=[0, 0]), member(offsets=[0, 0], length=2)),
+        "member-index": (twins[0], twins[1]),
         "member-name": (member(), member({"name": "other"})),
         "member-shape": (member(), member({"shape": [4]})),
         "member-layout": (member(), member({"layout": on(two, FLATTEN, pad(""))})),
@@ -290,6 +294,7 @@ def _values() -> _Pairs:
         "none-or-false": (None, False),
         "text-or-integer": ("1", 1),
         "text-or-bytes": ("AAE=", {"bytes": "AAE="}),
+        "text-or-its-bytes": ("a", {"bytes": "YQ=="}),
         "normal-form": ("\u00e9", "e\u0301"),
         "list-or-tuple": ([1], {"tuple": [1]}),
         "order-of-items": ([1, 2], [2, 1]),
@@ -312,12 +317,15 @@ def _optimizers() -> _Pairs:
         "algorithm": ({"algorithm": "Adam"}, {"algorithm": "AdamW"}),
         "algorithm-given": ({}, {"algorithm": "AdamW"}),
         "attribute": ({"attributes": {"a": 1}}, {"attributes": {"a": 2}}),
+        "attribute-of-none": ({"attributes": {"a": None}}, {"attributes": {"a": 1}}),
         "attribute-named-proto": (
             {"attributes": {"__proto__": 1}},
             {"attributes": {"__proto__": 2}},
         ),
         "more-hyperparameters": (group(lr=1), group(lr=1, decay=0)),
         "fewer-hyperparameters": (group(lr=1), group()),
+        "empty-state": ({"state": {"p": {}}}, {"state": {"p": {"step": 1}}}),
+        "less-state": ({"state": {"p": {"step": 1, "mu": 0}}}, {"state": {"p": {"step": 1}}}),
         "more-state": ({"state": {"p": {"step": 1}}}, {"state": {"p": {"step": 1, "mu": 0}}}),
     }
 
@@ -334,6 +342,7 @@ def _differing_documents() -> Iterator[Case]:
     ):
         refusal = rejected(commit(), "disagreement")
         yield case(f"writer/invalid/other-{name}", cited, description, uncommitted(*files), refusal)
+    staged = tensor("e", [0], on(mesh(pp=3), own("pp", 1, 2)))
     changed = halves["tensors"][0] | {"data": "0103"}
     for name, cited, code, description, body, last in (
         (
@@ -351,6 +360,22 @@ def _differing_documents() -> Iterator[Case]:
             "Only the last of three ranks gives a tensor another role.",
             copies,
             content(3, copies["tensors"][0] | {"role": "buffer"}),
+        ),
+        (
+            "tensor-on-later-ranks",
+            "COM-2",
+            "disagreement",
+            "Two ranks differ on a tensor that rank 0 does not know.",
+            content(3, staged),
+            content(3, staged | {"role": "buffer"}),
+        ),
+        (
+            "tensors-on-idle-replica",
+            "COM-3 WRI-4",
+            "gap disagreement",
+            "A replica that would store nothing has not declared the tensor.",
+            copies,
+            content(3),
         ),
         (
             "bits-on-last-rank",
@@ -378,7 +403,12 @@ def _differing_documents() -> Iterator[Case]:
         ),
     ):
         *parts, _ = save_parts(body)
-        taken = *parts, save_part(last, len(parts)), rejected(commit(), code), inspect(None)
+        taken = (
+            *parts,
+            save_part(last, len(parts)),
+            rejected(commit(), *code.split()),
+            inspect(None),
+        )
         yield case(f"writer/invalid/other-{name}", cited, description, {}, *taken)
     checked = {
         n: stored(copies, part=setting("replica_crcs", to={"w": n})) for n in (0, 1, 2**32 - 1)
@@ -410,7 +440,7 @@ def _differing_documents() -> Iterator[Case]:
             "early-gradient",
             "MOD-11",
             "a gradient and no microbatch",
-            apart(gradient, values=unopened),
+            [apart(gradient)[0], save_part(content(2, values=unopened), 1)],
         ),
     ):
         refusal = rejected(commit(), "invalid_argument", "invalid_document")
@@ -462,7 +492,7 @@ def _merges() -> Iterator[Case]:
     steps = own("dp", 0, 1), pad(""), split("tp"), FLATTEN
     (member,) = bucket({"w": ([5, 3], on(grid, *steps))}, axis="")
     values: Json = {"map": mapping(b=1, a=2), "n": 7, "x": number(100.0), "b": {"bytes": "AA=="}}
-    values["nan"] = number(float("nan"))
+    values |= {"nan": number(float("nan")), "inner": [{"tuple": [mapping(b=1, a=2)]}]}
     body = content(2, W | {"layout": member}, tensor("v", [2], rows(2)), values=values)
     body["optimizers"] = [{"name": "o"}]
 
@@ -476,6 +506,7 @@ def _merges() -> Iterator[Case]:
         declared["optimizers"][0].update(algorithm="", groups=[], state={}, attributes={})
         declared["values"] |= {"map": mapping(a=2, b=1), "n": {"int": "7"}}
         declared["values"] |= {"x": {"float": "1E2"}, "b": {"bytes": "AB=="}}
+        declared["values"]["inner"] = [{"tuple": [mapping(a=2, b=1)]}]
         declared["value_ranks"] = 0
 
     reordered = stored(body | {"tensors": body["tensors"][::-1]}, declaration=respelt)
@@ -496,6 +527,15 @@ def _merges() -> Iterator[Case]:
         uncommitted(unaware, stored(staged), stored(staged)),
         commit(),
         inspect(staged),
+    )
+    stray = {"checkpoint/s1/rank-00002/a0/c.0": b"lost"}
+    yield case(
+        "writer/valid/folder-without-part",
+        "COM-1 COM-2",
+        "A rank beyond the world has left an object, and no part.",
+        uncommitted(stored(SMALL), stored(SMALL)) | stray,
+        commit(),
+        inspect(SMALL),
     )
     yield case(
         "writer/valid/feature-of-last-rank",

@@ -7,11 +7,13 @@ from anyshard_conformance.content import inherited
 from anyshard_conformance.encoder import Files, Storage, base_pin, digest, encode, under
 from anyshard_conformance.generate import training
 from anyshard_conformance.generate.kit import (
+    FLATTEN,
     SMALL,
     TOMBSTONE,
     case,
     content,
     flipped,
+    mapping,
     mesh,
     on,
     replacing,
@@ -124,6 +126,23 @@ def _commits() -> Iterator[Case]:
         commit("s2", overwrite=True, shared=True) | {"while_locked": True},
         inspect(_NEXT),
         optional=True,
+    )
+    waiting = commit("s2", overwrite=True, shared=True)
+    yield case(
+        "writer/valid/root-changed-under-lock",
+        "WRI-8 COM-7",
+        "Another commit changes the root while this one waits for the lock.",
+        stored(SMALL),
+        *overwrite[:-1],
+        waiting | {"while_locked": "rewrite", "rejected": ["conflict"]},
+        optional=True,
+    )
+    yield case(
+        "writer/invalid/commit-of-no-save-id",
+        "WRI-1",
+        "A commit's save id is malformed.",
+        {},
+        *(rejected(commit(each), "invalid_argument") for each in ("S1", "s.1", "../s1")),
     )
     yield case(
         "writer/valid/overwrite",
@@ -330,6 +349,7 @@ def _repeats() -> Iterator[Case]:
         manifest["tensors"] = [each | {"aliases": []} for each in manifest["tensors"][::-1]]
         manifest["values"] = dict(sorted(manifest["values"].items()))
         manifest["optimizers"].reverse()
+        manifest["layouts"].append({"mesh": 0, "steps": []})
         manifest.update(replaces=digest(old[_ROOT]), future=True)
 
     theirs = stored(_DOZEN, manifest=in_other_words)
@@ -342,12 +362,23 @@ def _repeats() -> Iterator[Case]:
         {"kept": f"{PATH}/s1"},
         inspect(_DOZEN),
     )
-    body = content(2, tensor("w", [2], on(mesh(dp=2))), values={"v": 2}, optimizers=[{"name": "o"}])
+    body = content(2, tensor("w", [2], on(mesh(dp=2))), values={"v": 2})
+    body["tensors"][0] |= {"aliases": ["a", "b"], "attributes": {"a": mapping(b=1, a=2)}}
+    groups = [{"name": "g", "parameters": ["p", "q"]}, {"name": "h", "parameters": []}]
+    body["optimizers"] = [{"name": "o", "groups": groups}]
     changes = {
         "value": setting("values", "v", to=3),
         "tensor": setting("tensors", 0, "trainable", to=True),
         "replica": setting("tensors", 0, "replica", to=1),
         "optimizer": setting("optimizers", 0, "algorithm", to="SGD"),
+        "layout": setting("layouts", 0, "steps", to=[FLATTEN]),
+        "attributes": setting("tensors", 0, "attributes", "b", to=1),
+        "order-of-map": setting("tensors", 0, "attributes", "a", to=mapping(a=2, b=1)),
+        "order-of-aliases": setting("tensors", 0, "aliases", to=["b", "a"]),
+        "state": setting("optimizers", 0, "state", to={"p": {"step": 1}}),
+        "hyperparameters": setting("optimizers", 0, "groups", 0, "hyperparameters", to={"lr": 1}),
+        "order-of-groups": setting("optimizers", 0, "groups", to=groups[::-1]),
+        "order-of-parameters": setting("optimizers", 0, "groups", 0, "parameters", to=["q", "p"]),
         "value-ranks": setting("value_ranks", to=2),
         "part": setting("parts", 1, to="0" * 64),
         "save": setting("save", to="s3"),
@@ -363,6 +394,33 @@ def _repeats() -> Iterator[Case]:
         description += " is at the manifest's key."
         yield series(f"writer/invalid/{name}-is-there", cited, description, variants, *taken)
     done = stored(SMALL)
+    sealed, lost = without(done, _ROOT), f"{PATH}/s1/rank-00001/a0/c.0"
+    for name, description, variants, step, codes in (
+        (
+            "object-lost",
+            "An object is lost after the save was sealed, or committed.",
+            {"sealed": without(sealed, lost), "committed": without(done, lost)},
+            commit(),
+            "missing_object",
+        ),
+        (
+            "sealed-with-other-receipts",
+            "The save is sealed, and the receipts are wrong.",
+            {"sealed": sealed},
+            commit(receipts=["0" * 64] * 2),
+            "conflict",
+        ),
+        (
+            "no-manifest-at-key",
+            "What is at the manifest's key is cut short.",
+            {"sealed": sealed | {_MANIFEST: sealed[_MANIFEST][:-1]}},
+            commit(),
+            "conflict invalid_document",
+        ),
+    ):
+        taken = rejected(step, *codes.split()), {"kept": PATH}
+        name, optional = f"writer/invalid/commit-again-{name}", "receipts" in step["request"]
+        yield series(name, "COM-9", description, variants, *taken, optional=optional)
     for name, description, files, step, code in (
         (
             "other-receipts",
@@ -422,6 +480,57 @@ def _deltas() -> Iterator[Case]:
         inspect(content(1, frozen, head)),
         optional=True,
     )
+    copied = tensor("copied", [2], on(mesh(dp=2)), replica=1, aliases=["shared", "own"])
+    taker = tensor("v", [2], rows(1), aliases=["shared", "taken"])
+    yield case(
+        "writer/valid/delta-aliases",
+        "COM-12 MOD-8",
+        "The delta's aliases come first. A base's replica is dropped, and no flag is added.",
+        under("base", encode(content(2, copied, tensor("taken", [2], rows(2))))),
+        save_part(content(1, taker), 0),
+        commit(base="base", inherit=["own", "taken"]),
+        inspect(content(1, taker, inherited(copied) | {"aliases": ["own"]})),
+        optional=True,
+    )
+    sealed = encode(
+        content(1, inherited(embed) | {"trainable": False}), base=base_pin(base, "../x")
+    )
+    for name, cited, description, files, step, code in (
+        (
+            "of-unknown-tensor",
+            "MOD-8",
+            "The base has no such tensor.",
+            under("base", base) | uncommitted(stored(content(1))),
+            commit(base="base", inherit=["embed", "x"]),
+            "unknown_tensor",
+        ),
+        (
+            "losing-an-alias",
+            "MOD-8",
+            "The delta stores a tied weight without one of its names.",
+            under("base", base) | uncommitted(stored(content(1, embed | {"aliases": ["head"]}))),
+            commit(base="base", inherit=["embed"]),
+            "base_mismatch",
+        ),
+        (
+            "over-its-base",
+            "COM-14",
+            "The delta would replace its own base.",
+            stored(content(1, embed), Storage(save="s0")) | uncommitted(stored(content(1))),
+            commit(base=PATH, inherit=["embed"], overwrite=True),
+            "invalid_argument",
+        ),
+        (
+            "sealed-with-other-locator",
+            "COM-9",
+            "The manifest that is there has another locator.",
+            under("base", base) | without(under(PATH, sealed), _ROOT),
+            commit(base="base", inherit=["embed"]),
+            "conflict",
+        ),
+    ):
+        taken = rejected(step, code), {"kept": PATH}
+        yield case(f"writer/invalid/delta-{name}", cited, description, files, *taken, optional=True)
     announced = stored(content(1, head), declaration=setting("features", to=["base"]))
     yield case(
         "writer/valid/delta-announced",

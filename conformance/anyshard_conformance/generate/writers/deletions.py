@@ -29,7 +29,8 @@ _STRANGERS = (
     *("notes.txt", "zarr.json.bak", "zarr.json.0123456789ab.tmp", "c.0", "eval/zarr.json"),
     *("rank-0/zarr.json", "rank-00000.old/zarr.json", "declaration-0/zarr.json"),
     *("rank-00000/log.txt", "rank-00000/a0/c.0.bak", "rank-00000/a0/c.x", "rank-00000/a0/cx0"),
-    *("rank-00000/A1/c.0", "rank-00000/a0/old/c.0"),
+    *("rank-00000/A1/c.0", "rank-00000/a0/old/c.0", "rank-00000/a0/c.00", "rank-000001/zarr.json"),
+    *("deltas-x/zarr.json", ".zarr.json.0123.tmp"),
 )
 
 
@@ -110,14 +111,14 @@ def _collections() -> Iterator[Case]:
         inspect(SMALL),
         optional=True,
     )
-    old = stored(_THIRD, Storage(save="s0"))
+    old = stored(_THIRD, Storage(1, 1, save="s10"))
     yield case(
         "writer/valid/gc-replaced",
         "GC-1",
-        "A crash left the replaced save, which is collected.",
+        "A crash left the replaced save, with 15 objects and a name that starts as the other's.",
         old | stored(SMALL),
         _GC,
-        {"absent": f"{PATH}/s0/**/*"},
+        {"absent": f"{PATH}/s10/**/*"},
         inspect(SMALL),
         optional=True,
     )
@@ -188,6 +189,7 @@ def _guards() -> Iterator[Case]:
                 "checkpoint-inside": good | under(f"{PATH}/step-1", encode(_THIRD)),
                 "other-group": good | _begun("s2") | {f"{PATH}/s2/zarr.json": _GROUP},
                 "unreadable-manifest": good | _begun("s2") | {f"{PATH}/s2/zarr.json": b"{"},
+                "copy-of-save": good | {k.replace("/s1/", "/backup/"): x for k, x in good.items()},
                 "no-save-id": good | _begun("S2") | _begun("s2.bak"),
                 "root-to-come": good | {f"{PATH}/step-2/{_TEMPORARY}": b"{"},
                 "beside-the-root": good

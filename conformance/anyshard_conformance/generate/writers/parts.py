@@ -13,12 +13,14 @@ from anyshard_conformance.generate.kit import (
     content,
     mesh,
     on,
+    own,
     pad,
     rows,
     split,
     tensor,
     with_array,
 )
+from anyshard_conformance.oracle import Json, ranks_of
 from anyshard_conformance.steps import PATH, commit, inspect, rejected, save_part, save_parts
 
 
@@ -85,6 +87,30 @@ def cases() -> Iterator[Case]:
             "invalid_argument invalid_document",
             "A gradient does not name its parameter.",
             save_part(content(2, W | {"role": "gradient"}), 0),
+        ),
+        (
+            "no-holder-with-elements",
+            "WRI-2",
+            "mismatch",
+            "A rank that is no holder gives elements.",
+            with_array(save_part(SMALL, 1), layout=on(mesh(dp=2), own("dp", 0))),
+        ),
+        (
+            "malformed-rank-value",
+            "MOD-7",
+            "invalid_argument invalid_document",
+            "A per-rank value is a map with a key twice.",
+            save_part(content(1, rank_values=[{"v": {"map": [[1, 1], [1, 2]]}}]), 0),
+        ),
+        *(
+            (
+                f"padding-{name}",
+                "WRI-3",
+                "nonzero_padding",
+                f"A bit is set in padding {where}.",
+                step,
+            )
+            for name, where, step in _hidden_padding()
         ),
         ("trained-padding", "WRI-3", "nonzero_padding", "A padding row is not zero.", trained),
         (
@@ -173,3 +199,26 @@ def cases() -> Iterator[Case]:
             inspect(SMALL, compressed=True),
             optional=True,
         )
+
+
+def _hidden_padding() -> Iterator[tuple[str, str, Json]]:
+    one, two = mesh(dp=1), mesh(dp=2)
+
+    def part(shape: list[int], layout: Json, rank: int, data: str) -> Json:
+        body = content(len(ranks_of(layout["mesh"])), tensor("w", shape, layout))
+        return with_array(save_part(body, rank), data=data)
+
+    yield (
+        "between-rows",
+        "between rows",
+        part([2, 1], on(one, pad("", 1, multiple=2)), 0, "01ff0200"),
+    )
+    yield "only", "that is all of a view", part([1], on(two, pad("dp"), split("dp")), 1, "01")
+    for rank in (0, 1):
+        step = part([1], on(two, pad("", multiple=2)), rank, "01ff")
+        yield f"of-replica-{rank}", "on one of two replicas", step
+    members = {"v": ([1], on(one, FLATTEN)), "w": ([1], on(one, pad("", multiple=2), FLATTEN))}
+    body = content(
+        1, *(tensor(x, [1], each) for x, each in zip("vw", bucket(members), strict=True))
+    )
+    yield "in-flat-array", "of a second member", with_array(save_part(body, 0), data="010203")
