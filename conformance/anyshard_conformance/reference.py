@@ -145,7 +145,8 @@ class Reference:
         for each in request["arrays"]:
             array = np.frombuffer(bytearray.fromhex(each["data"]), each["dtype"])
             region = each.get("region") and anyshard.Region(**each["region"])
-            shape = region.shape if region and not region.is_flat else each["shape"]
+            is_box = region and not region.is_flat and region.size == array.size
+            shape = region.shape if is_box else each["shape"]
             arrays.append(array := self.to_device(array.reshape(shape)))
             if "buffer" in each:
                 overrides = {

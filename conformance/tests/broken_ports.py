@@ -14,7 +14,7 @@ from anyshard._documents import envelope, keys, manifest, merge, values
 from anyshard._documents.contents import encode_catalog
 from anyshard._layout import integers, steps
 from anyshard._read import documents
-from anyshard._storage import codecs, local
+from anyshard._storage import codecs, local, locks
 from anyshard._write import garbage
 
 
@@ -75,6 +75,12 @@ slip = "repr(tree)", 'repr(float(tree["int"]) if type(tree) is dict and "int" in
 edited_reference("integers_compared_as_doubles", "writer", "COM-2", values._canonical, slip)
 slip = "lock_beside(path)", "suppress()"
 edited_reference("root_swapped_without_lock", "writer", "WRI-8", local._rename_if, slip)
+slip = "fcntl.LOCK_EX", "fcntl.LOCK_SH"
+edited_reference("lock_is_shared", "writer", "WRI-8", locks._acquire, slip)
+slip = "if current != expected:", "if current and not expected:"
+edited_reference("root_not_compared", "writer", "WRI-8", local._rename_if, slip)
+slip = "save_named_by(manifest) != save_id", "False"
+edited_reference("collects_a_copy", "writer", "GC-2", garbage._collect, slip)
 
 # Arithmetic.
 slip = "ceil_div(length, self.unit)", "length // self.unit"

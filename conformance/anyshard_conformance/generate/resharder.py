@@ -116,7 +116,9 @@ def cases() -> Iterator[Case]:
         "A delta inherits nothing. It is still a delta, so the result cannot replace the base.",
         stored_delta(SMALL, training.BASE),
         *_onto(three, laid_out(SMALL, 3, rows(3))),
-        steps.rejected(_onto(three, None, "base", overwrite=True)[0], "invalid_argument"),
+        steps.rejected(
+            _onto(three, None, "base", overwrite=True, path="result")[0], "invalid_argument"
+        ),
         {"kept": "base"},
     )
     yield case(

@@ -315,7 +315,15 @@ def _layouts() -> Iterator[Scenario]:
         "Replica 0 is at the first mesh position, and is the last rank.",
         [1, 4],
         (2, on(mesh([1, 0], dp=2))),
-        (2, on(mesh(dp=2), pad("", multiple=2), FLATTEN, split("dp", rule=[6, 2]))),
+        (2, rows(2)),
+    )
+    yield _one(
+        "cut-inside-padding",
+        _ABOVE_CORE,
+        "LAY-3",
+        "A flat cut falls in the middle of a row of padding.",
+        [1, 4],
+        *[(2, on(mesh(dp=2), pad("", multiple=2), FLATTEN, split("dp", rule=[6, 2])))] * 2,
     )
     shapes: Json = {"scalar": [], "one": [1], "none": [0], "hollow": [2, 0, 3]}
     tiny = content(2, *(tensor(x, shapes[x], on(mesh(dp=2)), first=7) for x in shapes))

@@ -1,5 +1,7 @@
 """What a save and a commit refuse, and that nothing committed is lost when they do."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -11,6 +13,7 @@ from support.helpers import (
     data_files,
     files_under,
     refused,
+    rewrite,
     save_ranks,
     save_rows,
 )
@@ -218,6 +221,27 @@ def test_a_failed_save_leaves_nothing(path):
     with pytest.raises(KeyboardInterrupt):
         anyshard.save(path, {"w": arange(9)}, progress=interrupt)
     assert not path.exists()
+
+
+def test_gc_spares_a_copy_of_a_save_under_another_name(path):
+    anyshard.save(path, {"w": arange(3)})
+    shutil.copytree(path / anyshard.open(path).id, path / "backup")
+    before = files_under(path)
+    assert anyshard.gc(path, min_age=0) == []
+    assert files_under(path) == before
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [({"pieces": ["x"]}, "tensor 'x'"), ({"rank_values": [{"rank": 5, "values": {}}]}, "rank 5")],
+)
+def test_another_writer_s_faulty_part_does_not_replace_a_checkpoint(path, change, words):
+    anyshard.save(path, {"old": arange(3)})
+    save_id = save_ranks(path, [{"w": arange(2)}], commit=False)
+    rewrite(path / save_id / "rank-00000/zarr.json", lambda body: body.update(change))
+    with refused("invalid_document", "rank-00000/zarr.json", words):
+        anyshard.commit(path, save_id=save_id, overwrite=True)
+    assert_same(anyshard.open(path).read("old"), arange(3))
 
 
 def test_gc_removes_an_abandoned_save_which_then_cannot_commit(path):

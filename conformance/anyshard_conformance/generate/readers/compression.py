@@ -75,7 +75,7 @@ def _damage() -> Iterator[Case]:
     def flip_crc(chunks: list[bytes]) -> None:
         chunks[1] = flipped(chunks[1], -1)
 
-    edits = {"stored-crc": flip_crc, "swapped": list.reverse}
+    edits: dict[str, Edit] = {"stored-crc": flip_crc, "swapped": list.reverse}
     for kind in ("zstd", "blosc"):
         storage = Storage(compression=kind)
         variants = {name: stored(SMALL, storage, chunks=edit) for name, edit in edits.items()}

@@ -195,6 +195,14 @@ def _loads() -> Iterator[Case]:
         stored(content(2, v, W | {"dtype": "int8"})),
         steps.rejected(step, "mismatch") | {"unchanged": True},
     )
+    row = steps.load(laid_out(SMALL, 1, explicit((0, [[[0, 1]], [[0, 3]]]))), 0)
+    yield case(
+        "full/invalid/target-region-length",
+        "READ-3",
+        "A region's array has an element too few, or too many.",
+        files,
+        *(steps.rejected(with_array(row, shape=[n], data="ee" * n), "mismatch") for n in (2, 4)),
+    )
     twice = laid_out(SMALL, 1, explicit((0, [[[0, 2], [1, 3]], [[0, 3]]])))
     yield case(
         "full/invalid/target-overlaps-itself",

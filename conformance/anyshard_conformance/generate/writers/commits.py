@@ -12,6 +12,7 @@ from anyshard_conformance.generate.kit import (
     TOMBSTONE,
     case,
     content,
+    explicit,
     flipped,
     mapping,
     mesh,
@@ -362,6 +363,15 @@ def _repeats() -> Iterator[Case]:
         {"kept": f"{PATH}/s1"},
         inspect(_DOZEN),
     )
+    lone = content(2, tensor("w", [2], explicit((0, [[[0, 2]]]))))
+    yield case(
+        "writer/valid/explicit-ranks",
+        "COM-12 COM-9",
+        "A sealed manifest lists both ranks that declared explicit regions, and one stores none.",
+        without(stored(lone, manifest=setting("layouts", 0, "ranks", to=[0, 1])), _ROOT),
+        commit(),
+        inspect(lone),
+    )
     body = content(2, tensor("w", [2], on(mesh(dp=2))), values={"v": 2})
     body["tensors"][0] |= {"aliases": ["a", "b"], "attributes": {"a": mapping(b=1, a=2)}}
     groups = [{"name": "g", "parameters": ["p", "q"]}, {"name": "h", "parameters": []}]
@@ -418,9 +428,11 @@ def _repeats() -> Iterator[Case]:
             "conflict invalid_document",
         ),
     ):
-        taken = rejected(step, *codes.split()), {"kept": PATH}
+        refusal = rejected(step, *codes.split())
         name, optional = f"writer/invalid/commit-again-{name}", "receipts" in step["request"]
-        yield series(name, "COM-9", description, variants, *taken, optional=optional)
+        yield series(
+            name, "COM-9", description, variants, refusal, {"kept": PATH}, optional=optional
+        )
     for name, description, files, step, code in (
         (
             "other-receipts",

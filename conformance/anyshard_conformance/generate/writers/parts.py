@@ -11,6 +11,7 @@ from anyshard_conformance.generate.kit import (
     bucket,
     case,
     content,
+    explicit,
     mesh,
     on,
     own,
@@ -28,6 +29,7 @@ def cases() -> Iterator[Case]:
     padded = content(2, tensor("w", [3], on(mesh(tp=2), pad("tp"), split("tp"))))
     trained = with_array(save_part(padded, 1), data="0380")
     negative_zero = content(1, tensor("w", [1], on(mesh(tp=1), pad("", multiple=2)), "float16"))
+    listed = content(1, tensor("w", [2], explicit((0, [[[0, 2]]]))))
     flat = training.zero3_group(2)
     member = bucket({"w": ([2], on(mesh(dp=1), FLATTEN))}, align=4)[0]
     aligned = content(1, tensor("w", [2], member))
@@ -94,6 +96,13 @@ def cases() -> Iterator[Case]:
             "mismatch",
             "A rank that is no holder gives elements.",
             with_array(save_part(SMALL, 1), layout=on(mesh(dp=2), own("dp", 0))),
+        ),
+        (
+            "region-too-long",
+            "WRI-2",
+            "mismatch",
+            "A region's array has an element too many.",
+            with_array(save_part(listed, 0), shape=[3], data="010203"),
         ),
         (
             "malformed-rank-value",
