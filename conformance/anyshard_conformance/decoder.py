@@ -225,6 +225,7 @@ class _Decoder:
             for slot in range(min(slots, chunks - number * slots)):
                 offset, count = struct.unpack_from("<QQ", table, 16 * slot)
                 _require(offset + count <= len(body), f"{file} lacks chunk {slot} (ARR-2)")
+                _require(count <= 2 * chunk_length * width + 1024, f"{file}: a long chunk (ARR-2)")
                 payload = body[offset : offset + count - 4]
                 _require(body.startswith(with_crc(payload), offset), f"{file}: a CRC (ARR-2)")
                 for name in compressors:

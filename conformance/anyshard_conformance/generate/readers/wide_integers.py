@@ -59,8 +59,8 @@ def _wrapping() -> Iterator[Case]:
     index["offset-of-64-bits"] = stored(SMALL, index=_adding(2**63 - 1, "rows", 0, 1))
     index["negative-offset"] = stored(SMALL, index=_adding(-(2**32), "rows", 0, 1))
     index["negative-crc"] = stored(SMALL, index=_adding(-(2**32), "crcs", 1))
-    # Three times this, the length of its table, is 5 in 64 bits.
-    index["count-times-3"] = stored(SMALL, index=setting("rows", 0, 4, to=(2**64 + 5) // 3))
+    # Three times this, the length of its table, is 8 in 64 bits: room for the two intervals.
+    index["count-times-3"] = stored(SMALL, index=setting("rows", 0, 4, to=(2**64 + 8) // 3))
     shard_index = {
         "offset": stored(SMALL, slots=_adding(2**32, 1, 0)),
         "length": stored(SMALL, slots=_adding(2**32, 1, 1)),
