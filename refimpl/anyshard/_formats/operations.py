@@ -3,8 +3,16 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
+from anyshard._documents.catalog import slot_name
+from anyshard._formats.importing.request import Request, Stages
+from anyshard._layout.layout import Mesh
+from anyshard._sources.origins import report_entering_ruda, report_leaving_ruda
+from anyshard._sources.problems import report
+from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, as_mesh, rules_for
+from anyshard._write.commit import check_destination
 from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.registry import EXPORTERS, files_of, open_any, open_foreign
@@ -18,7 +26,7 @@ from anyshard._options import (
     parse_size,
     within_budget,
 )
-from anyshard._sources.selection import WEIGHT_ROLES, NewNames, Patterns, Selection
+from anyshard._sources.selection import WEIGHT_ROLES, NewNames, Patterns, Selection, as_patterns, matches
 from anyshard._sources.source import Source
 from anyshard._storage.locations import Location, local_path, open_store
 from anyshard._storage.versions import FileVersions
@@ -28,6 +36,8 @@ from anyshard._tools.rewrite import Conversion
 
 if TYPE_CHECKING:
     from zarr.abc.store import Store
+
+_RUDA = ("ruda", "ruda-gz")
 
 
 @listing_options(WriteOptions)
@@ -40,6 +50,8 @@ def import_checkpoint(
     exclude: Patterns = (),
     rename: NewNames | None = None,
     cast: Any = None,
+    mesh: Mesh | None = None,
+    layout: LayoutChoice | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     overwrite: bool = False,
     **options: Unpack[WriteOptions],
@@ -53,14 +65,31 @@ def import_checkpoint(
         rename: new names by pattern, applied in turn, as in `{"module.*": "*"}`; or a function
             from the source's name to the new one.
         cast: a float dtype for the parameters and buffers that are floats.
+        mesh, layout: for ruda, whose files do not say how tensor-parallel and expert partitions
+            were cut: the job's mesh, and a rules file's path or Layouts by name pattern.
     """
     settings, selection = WriteSettings.of(options), Selection.of(select, exclude, rename, cast)
-    foreign = selection.apply(open_foreign(source, format, versions := FileVersions()))
     store = open_store(destination, fsync=settings.fsync)
+    if os.path.lexists(local_path(source)):  # Before a source that is slow to open.
+        check_destination(store, overwrite=overwrite)
+    request = _request(selection, max_memory, options.get("progress"))
+    request = replace(request, mesh=as_mesh(mesh), rules=rules_for(layout, mesh))
+    foreign = selection.apply(open_foreign(source, format, versions := FileVersions(), request))
+    for number, rule in enumerate(request.rules if layout not in PRESETS else ()):
+        if number not in request.used_rules:
+            report(f"the rule for {', '.join(rule.patterns)} matches no tensor")
     conversion = Conversion(foreign, foreign.catalog, settings, max_memory)
     return conversion.write(
-        store, overwrite=overwrite, progress=options.get("progress"), confirm=versions.check_all
+        store, overwrite=overwrite, progress=request.stages.converting, confirm=versions.check_all
     )
+
+
+def _request(
+    selection: Selection, max_memory: int | str, progress: Progress | None, is_all: bool = True
+) -> Request:
+    needs_state = is_all and not matches(slot_name("any", "any"), selection.exclude)
+    budget = parse_size(max_memory, option("max_memory"))
+    return Request(budget, Stages(progress), needs_state=needs_state)
 
 
 def export(
@@ -78,6 +107,7 @@ def export(
     model_key: str | None = None,
     optimizer_key: str | None = None,
     raw: bool = False,
+    frozen: Patterns | None = None,
     base: Location | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     overwrite: bool = False,
@@ -95,6 +125,7 @@ def export(
         config: a config.json to put in a Hugging Face folder, or a folder that has one.
         model_key, optimizer_key: in DCP, the top-level keys; "model" and "optim" by default.
         raw: in Zarr, write bfloat16 and float8 as unsigned integers of their bits, not as float32.
+        frozen: in ruda's sharded records, patterns of the parameters to mark as not trainable.
     """
     if to not in EXPORTERS:
         raise Error(Code.INVALID_ARGUMENT, f"format {to!r} is not one of {', '.join(EXPORTERS)}")
@@ -104,6 +135,7 @@ def export(
         ("model_key", ("dcp",), model_key is not None),
         ("optimizer_key", ("dcp",), optimizer_key is not None),
         ("raw", ("zarr",), raw),
+        ("frozen", _RUDA, frozen is not None),
     ):
         if is_given and to not in formats:
             cause = option(keyword) + " goes with " + option("to") + f" {' or '.join(formats)}"
@@ -113,7 +145,8 @@ def export(
     exporter, versions = EXPORTERS[to], FileVersions()
     parent, name = os.path.split(local_path(destination))
     target = os.path.normpath(os.path.join(os.path.realpath(parent), name))
-    unselected = open_any(source, base, versions)
+    request = _request(selection, max_memory, progress, everything or not exporter.weights_only)
+    unselected = open_any(source, base, versions, request)
     opened, origin = selection.apply(unselected), open_store(source).location
     if os.path.exists(origin) and os.path.exists(target) and os.path.samefile(origin, target):
         raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=target)
@@ -135,13 +168,18 @@ def export(
             overwrite,
             *within_budget(max_memory, thread_count(threads)),
             parse_size("5GB" if max_file_size is None else max_file_size, option("max_file_size")),
-            progress,
+            request.stages.converting,
             configs_for(opened.catalog.values, config, selection.cast),
             "model" if model_key is None else model_key,
             "optim" if optimizer_key is None else optimizer_key,
             raw,
+            None if frozen is None else as_patterns(frozen),
         )
     )
+    if to in _RUDA:
+        report_entering_ruda(tensors)
+    elif to != "zarr":
+        report_leaving_ruda(tensors, opened.catalog.tensors.values())
     return [info.name for info in tensors]
 
 

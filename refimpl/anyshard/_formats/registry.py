@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,9 +14,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from anyshard._documents import keys
 from anyshard._documents.catalog import check_catalog
 from anyshard._documents.contents import encode_catalog
-from anyshard._errors import Code, Error, blame
+from anyshard._errors import Code, Error, blame, option
+from anyshard._formats.importing.request import TWO_SAVES, Request, Stages
 from anyshard._read.save_reader import SaveReader
-from anyshard._sources.problems import as_source, malformed
+from anyshard._sources.problems import as_source, malformed, refused, report
 from anyshard._sources.source import Source
 from anyshard._storage.files import storage_errors
 from anyshard._storage.locations import Location, local_path, open_store
@@ -23,6 +27,8 @@ if TYPE_CHECKING:
     from anyshard._formats.exporting.job import ExportJob
 
 _FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
+_TAKE_A_REQUEST = ("boostr", "ruda")
+_OF_THE_SOURCE = (Code.INVALID_SOURCE, Code.MISSING_OBJECT, Code.LIMIT_EXCEEDED)
 
 
 class Exporter(NamedTuple):
@@ -35,8 +41,8 @@ class Exporter(NamedTuple):
         return function
 
 
-# Each module has `recognises(path) -> bool` and `open_source(path) -> Source`. They are tried in
-# order, so a format that is built on another comes before it. A Hugging Face Trainer's folder has
+# Each module has `recognises(path) -> bool` and `open_source(path) -> Source`, which in some
+# takes a Request too. They are tried in order, so a format that is built on another comes before it. A Hugging Face Trainer's folder has
 # weights beside a DeepSpeed checkpoint, which holds more.
 IMPORTERS = {
     "deepspeed": "deepspeed.importer",
@@ -64,10 +70,12 @@ def open_foreign(
     location: Location,
     format: str | None = None,  # noqa: A002
     versions: FileVersions | None = None,
+    request: Request | None = None,
 ) -> Source:
     """Its reads fail if a file has changed since. `versions` learns which files those are."""
     from anyshard._formats.exporting.workspace import check_not_half_swapped
     from anyshard._formats.importing.markers import stand_in
+    from anyshard._formats.importing.whole_save import check_surroundings
 
     path = local_path(location)
     if format is not None and format not in IMPORTERS:
@@ -82,9 +90,11 @@ def open_foreign(
     versions = versions or FileVersions()
     try:
         with storage_errors(path, "read"):
+            path = _newest_save(path, format)
             found = format or detect_format(path)
             with versions.watching():
-                source = _open(path, found)
+                source = _open(path, found, request or Request())
+            check_surroundings(path, versions.paths)
         versions.check_all()  # So there was a moment at which all the files were as they were read.
     except Error as error:
         for file in dict.fromkeys([error.file or path, *versions.paths]):
@@ -94,12 +104,50 @@ def open_foreign(
     return source
 
 
-def _open(path: str, name: str | None) -> Source:
+def _newest_save(path: str, name: str | None) -> str:
+    """A run's folder stands for its latest step. Formats that mark that step find it themselves."""
+    from anyshard._formats.importing.markers import chosen_step
+
+    def is_save(folder: str) -> bool:
+        return bool(_module(IMPORTERS[name]).recognises(folder) if name else detect_format(folder))
+
+    return chosen_step(path, is_save) if os.path.isdir(path) and not is_save(path) else path
+
+
+def _open_weights_first(path: str, name: str, request: Request) -> Source:
+    """A fault in the optimizer's state does not stand in the way of the weights."""
+    open_source: Callable[..., Source] = _module(IMPORTERS[name]).open_source
+    try:
+        return open_source(path, request)
+    except Error as error:
+        if error.code not in _OF_THE_SOURCE or error.cause.startswith(TWO_SAVES):
+            raise
+        try:
+            with warnings.catch_warnings(action="ignore") if request.needs_state else nullcontext():
+                weights = open_source(path, replace(request, skips_state=True, stages=Stages()))
+        except Error:
+            raise error from None
+        if not any(info.role == "parameter" for info in weights.catalog.tensors.values()):
+            raise
+        if request.needs_state:
+            error.cause += ". For the weights alone, pass " + option("exclude", "'optimizer/*'")
+            raise
+        report(f"only the weights are read, as the rest has a fault: {error}")
+        return weights
+
+
+def _open(path: str, name: str | None, request: Request) -> Source:
     from anyshard._formats.importing.claims import check_claims
 
+    if name not in (None, "ruda") and (request.mesh or request.rules):
+        cause = f" say how ruda's partitions were cut, and {name} has that in its files; reshard it"
+        raise refused(option("mesh") + " and " + option("layout") + cause)
     if name is not None:
         with blame(file=path):
-            source: Source = _module(IMPORTERS[name]).open_source(path)
+            if name in _TAKE_A_REQUEST:
+                source = _open_weights_first(path, name, request)
+            else:
+                source = _module(IMPORTERS[name]).open_source(path)
         with as_source(path):
             check_catalog(source.catalog)
             encode_catalog(source.catalog)  # Refuses a value that cannot be stored.
@@ -113,16 +161,19 @@ def _open(path: str, name: str | None) -> Source:
 
 
 def open_any(
-    location: Location, base: Location | None = None, versions: FileVersions | None = None
+    location: Location,
+    base: Location | None = None,
+    versions: FileVersions | None = None,
+    request: Request | None = None,
 ) -> Source:
     """An anyshard checkpoint, or anything that can be imported."""
     store = open_store(location)
     path = store.location
     if os.path.exists(path) and not os.path.exists(store.locate(keys.ROOT)):
         with storage_errors(path, "read"):
-            name = detect_format(path)
+            name = detect_format(path := _newest_save(path, None))
         if name is not None or os.path.isfile(path):
-            return open_foreign(path, name, versions)
+            return open_foreign(path, name, versions, request)
     reader = SaveReader(store, base=base)
     reader.check_claims()
     return reader

@@ -79,7 +79,7 @@ class Selection:
             rename = rename if callable(rename) else dict(rename or {})
         except (TypeError, ValueError):
             raise refused(f"rename= takes a dict or a function, not {rename!r}") from None
-        return cls(_patterns(select), _patterns(exclude), rename, _float_type(cast))
+        return cls(as_patterns(select), as_patterns(exclude), rename, _float_type(cast))
 
     def apply(self, source: Source) -> Source:
         if not (self.select or self.exclude or self.rename or self.cast is not None):
@@ -118,14 +118,14 @@ class Selection:
 
     def _kept_names(self, catalog: Catalog, info: TensorInfo) -> list[str]:
         parameters = catalog.names_of(info.parameter) if info.parameter else ()
-        spared = [name for name in parameters if not _matches(name, self.exclude)]
+        spared = [name for name in parameters if not matches(name, self.exclude)]
         if parameters and not spared:
             return []
-        chosen = not self.select or any(_matches(name, self.select) for name in spared)
+        chosen = not self.select or any(matches(name, self.select) for name in spared)
         return [
             name
             for name in (info.name, *info.aliases)
-            if (chosen or _matches(name, self.select)) and not _matches(name, self.exclude)
+            if (chosen or matches(name, self.select)) and not matches(name, self.exclude)
         ]
 
     def _changed(
@@ -151,7 +151,7 @@ class Selection:
             if name
         ]
         for pattern in (*self.select, *self.exclude):
-            if any(_matches(name, [pattern]) for name in names):
+            if any(matches(name, [pattern]) for name in names):
                 continue
             if pattern in self.select:
                 cause = (
@@ -179,11 +179,11 @@ def _narrowed(optimizer: Optimizer, gone: set[str], name_of: _NewName) -> Optimi
     return replace(optimizer, groups=groups, state=state)
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
+def matches(name: str, patterns: Sequence[str]) -> bool:
     return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _patterns(given: Patterns) -> list[str]:
+def as_patterns(given: Patterns) -> list[str]:
     patterns = [given] if isinstance(given, str) else list(given)
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise refused(f"patterns are text, not {patterns!r}")

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from anyshard._documents.catalog import Catalog, TensorInfo
+from anyshard._dtypes import Array
 from anyshard._layout.region import Region, subrange, whole
 
 Read = tuple[TensorInfo, Region]
@@ -50,6 +53,13 @@ def cut_into_batches(reads: Sequence[Read], batch_bytes: int) -> list[list[tuple
             batches[-1].append((number, subrange(region, done, done + count)))
             done, room = done + count, room - count * info.dtype.itemsize
     return batches
+
+
+def read_whole(source: Source, info: TensorInfo) -> Array:
+    """For the little that an exporter must look at, such as a step count."""
+    array = np.empty(info.size, info.dtype)
+    source.read_regions([(info, whole(info.shape))], array.view(np.uint8).data)
+    return array.reshape(info.shape)
 
 
 def nbytes_of(reads: Sequence[Read]) -> int:

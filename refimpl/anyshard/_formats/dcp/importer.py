@@ -20,7 +20,6 @@ def recognises(path: str) -> bool:
 def open_source(path: str) -> FileSource:
     folder = path if _has_data(path) else chosen_step(path, is_finished)
     items = read_items(folder)
-    report_unread(folder)
     with as_source(os.path.join(folder, METADATA)):
         leaves = ((items.paths.get(key, (key,)), item) for key, item in items.items.items())
         inventory = read_state(tree_from_leaves(leaves))

@@ -61,7 +61,6 @@ def open_source(path: str) -> FileSource:
     _check_backend(folder)
     items = read_items(folder)
     saved = read_saved(os.path.join(folder, _COMMON))
-    report_unread(folder, [_COMMON])
     inventory = Inventory()
     with as_source(folder):
         tensors = {key: item for key, item in items.items.items() if isinstance(item, StoredTensor)}

@@ -34,6 +34,4 @@ def open_source(path: str) -> Source:
             first = universal.add_optimizer(inventory, by_parameter, model)
         else:
             first = zero.add_optimizer(inventory, folder, model)
-        for each in dict.fromkeys((path, folder.path)):
-            report_unread(each, [*folder.models.values(), *folder.optimizers.values()])
         return model.source(inventory, first.values())

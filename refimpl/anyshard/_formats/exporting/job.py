@@ -26,6 +26,7 @@ class ExportJob:
     model_key: str
     optimizer_key: str
     raw: bool
+    frozen: Sequence[str] | None  # patterns
 
     def meter(self, written: Iterable[TensorInfo]) -> Meter:
         return Meter(self.progress, sum(info.nbytes for info in written))

@@ -16,7 +16,6 @@ from anyshard._storage import files
 from anyshard._tools.reshard.rules import parse_typed_json
 
 _MOST_BYTES = 2**24
-_STATE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors")
 _FROM_MACOS = re.compile(r"\._|\.DS_Store$|__MACOSX$")
 _APPLE_DOUBLE = b"\0\5\26\7"
 _STEP = re.compile(r"((?:global_step|step|iter|checkpoint|ckpt|epoch)[-_=]?|)([0-9]+)")
@@ -75,15 +74,8 @@ def is_inside(name: str) -> bool:
     return name.isprintable() and not os.path.isabs(name) and ".." not in name.split("/")
 
 
-def report_unread(folder: str, read: Iterable[str] = ()) -> None:
-    """Name the state that lies beside what is imported, such as a trainer's optimizer.pt."""
-    unread = [
-        name
-        for name in sorted({*names_in(folder)} - {*map(os.path.basename, read)})
-        if name.endswith(_STATE_SUFFIXES) or os.path.isfile(os.path.join(folder, name, ".metadata"))
-    ]
-    if unread:
-        report(f"{folder} also holds {list_some(unread)}; not imported")
+def is_step_name(name: str) -> bool:
+    return bool(_STEP.fullmatch(name))
 
 
 def newest_step(run: str, is_finished: Callable[[str], bool]) -> str | None:

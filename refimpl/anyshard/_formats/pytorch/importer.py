@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from anyshard._formats.importing.file_source import FileSource
-from anyshard._formats.importing.markers import report_unread
+from anyshard._formats.importing.markers import names_in
 from anyshard._formats.pytorch.inert import Instance, expect
 from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import is_saved, read_saved
@@ -29,8 +29,6 @@ def open_source(path: str) -> FileSource:
     if os.path.isdir(path):
         values = config_values(path)
         path = _entry_point(path) or os.path.join(path, _ENTRY_POINTS[1])
-        read = read_weight_map(path).values() if path.endswith(".json") else [path]
-        report_unread(os.path.dirname(path), read)
     with as_source(path):
         inventory = read_state(_read_index(path) if path.endswith(".json") else _read_tree(path))
         inventory.add_rest(values)
@@ -39,7 +37,8 @@ def open_source(path: str) -> FileSource:
 
 def _entry_point(folder: str) -> str | None:
     paths = (os.path.join(folder, name) for name in _ENTRY_POINTS)
-    return next(filter(os.path.lexists, paths), None)
+    archives = (os.path.join(folder, name) for name in names_in(folder) if name.endswith(".ot"))
+    return next(filter(os.path.lexists, paths), None) or next(archives, None)
 
 
 def _read_tree(path: str) -> Any:

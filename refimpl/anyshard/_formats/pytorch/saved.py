@@ -86,7 +86,8 @@ def read_saved(path: str) -> Saved:
 def read_zip(path: str, archive: Archive, parsed: Parsed) -> Saved:
     """`parsed` keeps the pickles seen so far: most chunks of a checkpoint share theirs."""
     if "constants.pkl" in archive:
-        raise unsupported("it is a TorchScript module; save its state_dict()")
+        cause = "it is a TorchScript module, or a VarStore of tch-rs; save its state_dict(), or"
+        raise unsupported(f"{cause} from Rust save the VarStore as .safetensors")
     if "byteorder" in archive and archive.read("byteorder") != b"little":
         raise unsupported("it was saved on a big-endian machine")
     pickled = archive.read("data.pkl")

@@ -1,254 +1,221 @@
-"""Write a checkpoint as ruda's fully sharded records, in one folder per rank."""
+"""Write a checkpoint as ruda's records: the files that were imported, for today's ranks."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
-from urllib.parse import quote
 
-import numpy as np
-
-from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, TensorInfo
-from anyshard._documents.conventions import ACCUMULATION, Accumulation
+from anyshard._documents.catalog import DEFAULT_OPTIMIZER, TensorInfo
+from anyshard._documents.conventions import ACCUMULATION
 from anyshard._documents.tags import without_hints
-from anyshard._errors import Code, Error, list_some
+from anyshard._errors import Code, Error, list_some, option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
-from anyshard._formats.ruda import building
-from anyshard._formats.ruda.muon_building import muon_item
-from anyshard._formats.ruda.optimizers import ADAPTOR, AXIS_MUON, FLAT_MUON, STATE_DTYPE
-from anyshard._formats.ruda.placing import Placed, details_of, place_parameters
-from anyshard._formats.ruda.record import DETAILS, ID_ATTRIBUTE, NAMES_FILE
-from anyshard._formats.ruda.states import STEP, VELOCITY, WRAPPERS
-from anyshard._formats.ruda.wire import id_text
-from anyshard._formats.ruda.writing import write_record
+from anyshard._formats.exporting.workspace import files_in
+from anyshard._formats.importing.markers import is_inside
+from anyshard._formats.ruda import containers as table
+from anyshard._formats.ruda import placing
+from anyshard._formats.ruda.building import Builder, Context
+from anyshard._formats.ruda.containers import TABLE
+from anyshard._formats.ruda.folder import RANK, path_of
+from anyshard._formats.ruda.parts import Epoch
+from anyshard._formats.ruda.placing import CODE_ATTRIBUTE, DETAILS, NAMES_FILE, Placed, details_of
+from anyshard._formats.ruda.planning import File, path_pattern, planned_files
+from anyshard._formats.ruda.states import STEP, TEMPLATE, VELOCITY, WRAPPERS
+from anyshard._formats.ruda.wire import filled, id_text
+from anyshard._formats.ruda.writing import BARE, Packed, Payload, write_record
 from anyshard._layout.region import whole
+from anyshard._sources.origins import RUDA_ID, RUDA_PART
 from anyshard._sources.problems import refused, report
-from anyshard._sources.source import Source
+from anyshard._sources.selection import matches
+from anyshard._sources.source import read_whole
 from anyshard._state.names import check_tied_state
 from anyshard._storage.files import sync_directory
+from anyshard._threads import map_threads
 
-Builder = Callable[[int], Any]  # from a rank to the item of one of its files
+Filler = Callable[[int], Any]  # from a rank to what it has in one hole
 
-_SCALARS = {STEP, VELOCITY, WRAPPERS, STATE_DTYPE}
-_RANK_FOLDER = re.compile(r"rank-[0-9]+")
-_RECORD = re.compile(rf"(model|gradients|{DEFAULT_OPTIMIZER}(=.*)?)\.mpk(\.gz)?")
+_USUAL = rf"rank-[0-9]+/(model|gradients|{DEFAULT_OPTIMIZER}(=[^/]*)?)\.mpk"
 
 
 def export_plain(job: ExportJob) -> None:
-    _export(job, ".mpk")
+    _export(job, "")
 
 
 def export_gzipped(job: ExportJob) -> None:
-    _export(job, ".mpk.gz")
+    _export(job, ".gz")
 
 
 def _export(job: ExportJob, suffix: str) -> None:
-    plan, meter = _Plan(job.source), job.meter(job.tensors)
-    builders = plan.builders()
-    with staged_folder(job, _earlier_files) as root:
-        for rank in range(job.source.catalog.world_size):
-            folder = os.path.join(root, f"rank-{rank}")
-            os.mkdir(folder)
-            for stem, build in builders.items():
-                write_record(os.path.join(folder, stem + suffix), build(rank), job, meter)
-            sync_directory(folder)
+    plan, meter = _Plan(job), job.meter(job.tensors)
+    tasks = [task for file in plan.files for task in plan.tasks(file)]
+    lost = plan.losses()
+    with staged_folder(job, partial(_earlier_files, plan.files)) as root:
+
+        def write(task: tuple[str, Callable[[], Any], Any]) -> None:
+            os.makedirs(os.path.dirname(path := os.path.join(root, task[0] + suffix)), exist_ok=True)
+            write_record(path, task[1](), task[2], job, meter)
+
+        map_threads(write, tasks, job.threads)
+        for folder in {os.path.dirname(path) for path, _, _ in tasks} - {""}:
+            sync_directory(os.path.join(root, folder))
         if names := plan.names():
             text = json.dumps(names, indent=1, ensure_ascii=False)
             write_whole(os.path.join(root, NAMES_FILE), text.encode())
-    if lost := plan.losses():
+    if lost:
         report(f"ruda's records have no place for {list_some(lost)}")
+    if not suffix and any("MpkGz" in str(file.get("metadata")) for file in plan.files):
+        report("the job's own files were gzipped; for those, export with " + option("to", "ruda-gz"))
 
 
-def _earlier_files(folder: str) -> Iterator[str]:
-    yield NAMES_FILE
-    for rank in filter(_RANK_FOLDER.fullmatch, os.listdir(folder)):
-        if os.path.isdir(own := os.path.join(folder, rank)):
-            yield from (f"{rank}/{name}" for name in os.listdir(own) if _RECORD.fullmatch(name))
+def _earlier_files(files: Sequence[File], folder: str) -> list[str]:
+    """Those of this job, on any number of ranks."""
+    paths = {path_pattern(file, size) for file in files for size in (1, 2)}
+    own = ("[0-9]+".join(map(re.escape, RANK.split(path)[::2])) for path in paths)
+    pattern = re.compile(rf"{NAMES_FILE}|({'|'.join([_USUAL, *own])})(\.gz)?")
+    return list(filter(pattern.fullmatch, files_in(folder)))
 
 
 class _Plan:
-    def __init__(self, source: Source) -> None:
-        self._source, self._catalog = source, source.catalog
-        check_tied_state(source.catalog, source.catalog.tensors.values())
-        self._details = details_of(source.catalog.values)
-        self._by_name = place_parameters(source.catalog)
-        self._by_id = {each.number: each for each in self._by_name.values()}
-        self._all = list(self._by_id.values())
+    def __init__(self, job: ExportJob) -> None:
+        self._source, self._catalog = job.source, (catalog := job.source.catalog)
+        check_tied_state(catalog, catalog.tensors.values())
+        self._details, self._size = details_of(catalog.values), catalog.world_size
+        by_name = placing.place_parameters(catalog)
+        self.files = planned_files(catalog, by_name)
+        self._parameters = sorted(dict.fromkeys(by_name.values()), key=lambda each: each.number)
+        holes = [hole for file in self.files for hole in file["holes"]]
+        self._is_converted = any(hole.get("was_plain") for hole in holes)
+        self._settle_trainable(job.frozen)
+        by_id: defaultdict[int, list[Placed]] = defaultdict(list)
+        for each in self._parameters:
+            by_id[each.number].append(each)
+        flat = (hole["ids"] for hole in holes if TABLE[hole["record"]].is_flat)
+        axes = (h.get("placement", {}) for h in holes if "axis" in TABLE[h["record"]].fields)
+        ids = self._details.get("own_ids", [])
+        ids = ids if len(ids) == self._size and not self._is_converted else []
+        gradients = (info.dtype.name for info in catalog.tensors.values() if info.role == "gradient")
+        self._context = Context(
+            job.source,
+            catalog,
+            by_id,
+            set().union(*flat),
+            set(self._details.get("cut", ())).union(*axes),
+            [dict(zip(ids[0], own, strict=True)) for own in ids],
+            next(gradients, self._details.get("gradient_dtype", "float32")),
+        )
+        self._parts: defaultdict[str, dict[int, TensorInfo]] = defaultdict(dict)
+        for info in catalog.tensors.values():
+            if RUDA_PART in info.attributes:
+                self._parts[info.attributes[RUDA_PART][0]][info.attributes[RUDA_PART][1]] = info
 
-    def builders(self) -> dict[str, Builder]:
-        """By the stem of each file that a rank gets."""
-        builders = {"model": self._model()}
-        slotted = (info.optimizer for info in self._catalog.tensors.values() if info.optimizer)
-        for name in dict.fromkeys([*self._catalog.optimizers, *slotted]):
-            label = "" if name == DEFAULT_OPTIMIZER else f"={quote(name, safe='')}"
-            builders[DEFAULT_OPTIMIZER + label] = self._optimizer(name)
-        builders["gradients"] = self._gradients()
-        return {stem: build for stem, build in builders.items() if build is not None}
+    def _settle_trainable(self, frozen: Sequence[str] | None) -> None:
+        """A plain job's files do not say, and sharded records must. Only state shows it."""
+        unknown = [each for each in self._parameters if each.trainable is None]
+        trained = {name for _, name in self._catalog.slots}
+        trained.update(*(optimizer.state for optimizer in self._catalog.optimizers.values()))
+        idle = [each for each in unknown if trained.isdisjoint(each.names)]
+        if frozen is not None:
+            for each in self._parameters:
+                if any(matches(name, frozen) for name in each.names):
+                    each.trainable = False
+        elif self._is_converted and "files" in self._details and idle:
+            for each in idle:
+                each.trainable = not trained
+            names = list_some(repr(each.names[0]) for each in idle)
+            cause = f"no record says whether {names} is trained, and no optimizer has state for it,"
+            cause += f" so it is marked {'frozen' if trained else 'trainable'}; name what is frozen"
+            report(cause + " with " + option("frozen"))
+
+    def tasks(self, file: File) -> Iterator[tuple[str, Callable[[], Any], Any]]:
+        """Each rank's path, a function that builds its item, and its metadata."""
+        ranks, pattern = file.get("ranks", range(self._size)), path_pattern(file, self._size)
+        if not is_inside(pattern):
+            raise refused(f"the value {DETAILS!r} names {pattern!r:.80}, outside the destination")
+        if ranks != [0] and file.get("world_size", self._size) != self._size:
+            cause = f"only some ranks had {path_of(pattern, ranks[0])}, so it cannot follow the job"
+            raise Error(Code.RESIZE_REFUSED, f"{cause} to {self._size} ranks")
+        fillers = [
+            self._carried(hole) if "part" in hole else Builder(hole, self._context).item
+            for hole in file["holes"]
+        ]
+
+        def item(rank: int) -> Any:
+            return filled(file["outline"], [fill(rank) if fill else None for fill in fillers])
+
+        for rank in ranks if any(fillers) else ():
+            yield path_of(pattern, rank), partial(item, rank), file.get("metadata")
+
+    def _carried(self, hole: Mapping[str, Any]) -> Filler | None:
+        kind, held = TABLE[hole["record"]], self._parts[hole["part"]]
+        before, name = hole.get("world_size"), f"{DETAILS}/{RANK.sub('*', hole['part'])}"
+        if "bytes" in hole:
+            return lambda rank: Packed(hole["bytes"])
+        if not held:
+            report(f"{name} was left out of the checkpoint, so the job's files lack it")
+            return None
+        self._context.written.update(info.name for info in held.values())
+        sources: list[int | None] = [None if before is None else n for n in range(self._size)]
+        if kind.category == table.SAMPLER and before != self._size:
+            return self._sampler(held, before)
+        if kind.category == table.BY_PARTITION:
+            old, new = hole["holdings"], placing.holdings(self._catalog)
+            if old != new:
+                alike = {label: rank for rank, label in enumerate(old)} if len({*old}) > 1 else {}
+                sources = [alike.get(label, -1) for label in new]
+        elif before not in (None, self._size) or (self._is_converted and before):
+            sources = [-1]
+        if -1 in sources and kind.category != table.SAMPLER:
+            cause = f"it is a {kind.name} that each of {before} ranks had for itself, and cannot"
+            cause += " follow the job to other ranks; to do without it, export with "
+            raise Error(Code.RESIZE_REFUSED, cause + option("exclude", name), tensor=held[min(held)].name)
+
+        def fill(rank: int) -> Payload | None:
+            source = rank if kind.category == table.SAMPLER else sources[rank]
+            info = held.get(min(held) if source is None else source)
+            return info and Payload(info, whole(info.shape), info.shape, BARE)
+
+        return fill
+
+    def _sampler(self, held: Mapping[int, TensorInfo], before: int | None) -> Filler:
+        """Where ranks shared their samples, those that hold the same partitions are its ranks."""
+        epoch = Epoch(held, lambda info: read_whole(self._source, info).tobytes())
+        labels = [""] * self._size
+        if epoch.state["world_size"] != before:
+            labels = placing.holdings(self._catalog)
+        groups: defaultdict[str, dict[int, int]] = defaultdict(dict)
+        for rank, label in enumerate(labels):
+            groups[label][rank] = len(groups[label])
+        return lambda n: Packed(epoch.dealt(groups[labels[n]][n], len(groups[labels[n]])))
 
     def names(self) -> dict[str, tuple[str, ...]]:
-        named = {id_text(each.number): each.names for each in self._all}
-        return {text: names for text, names in named.items() if names != (text,)}
+        """Nothing, if the files give the same names by themselves."""
+        bare = {p.number: tuple(re.sub(r"@rank-[0-9]+$", "", n) for n in p.names) for p in self._parameters}
+        if not self._is_converted and self._details.get("names") == placing.digest([*bare.values()]):
+            return {}
+        return {id_text(n): names for n, names in bare.items() if names != (id_text(n),)}
 
     def losses(self) -> list[str]:
         catalog = self._catalog
+        for name in catalog.tensors.keys() - self._context.written:
+            parameter = catalog.tensors[name].parameter
+            cause = "ruda also needs the float parameter itself" if parameter else "no record lists it"
+            raise refused(f"it has no place in the job's files: {cause}", parameter or name)
         lost = [f"the value {n!r}" for n in catalog.values if n not in (DETAILS, ACCUMULATION)]
-        own = {
-            name for rank in range(catalog.value_ranks) for name in self._source.rank_values(rank)
-        }
+        own = {n for rank in range(catalog.value_ranks) for n in self._source.rank_values(rank)}
         lost += [f"the per-rank value {name!r}" for name in sorted(own - {ACCUMULATION})]
         for name, optimizer in catalog.optimizers.items():
             if any(group.hyperparameters for group in optimizer.groups.values()):
                 lost.append(f"the hyperparameters of {name!r}")
-            held = {key for scalars in optimizer.state.values() for key in scalars}
-            others = (held - _SCALARS) | (without_hints(optimizer.attributes).keys() - {DETAILS})
+            held = {key for each in optimizer.state.values() if TEMPLATE not in each for key in each}
+            others = held - {STEP, VELOCITY, WRAPPERS, CODE_ATTRIBUTE}
+            others |= without_hints(optimizer.attributes).keys() - {DETAILS}
             lost += [f"the {key!r} of {name!r}" for key in sorted(others)]
-        return lost + [
-            f"the attributes of {name!r}"
-            for name, info in catalog.tensors.items()
-            if without_hints(info.attributes).keys() - {ID_ATTRIBUTE}
-        ]
-
-    def _model(self) -> Builder | None:
-        stored = [each for each in self._all if each.info is not None]
-        if stored and "outline" in self._details:
-            plain = {each.number: self._unflattened(each) for each in stored}
-            return partial(building.plain_item, self._details["outline"], plain)
-        base_id = self._details.get("base_id")
-        signed = self._listed(self._details.get("signatures")) if base_id else []
-        if absent := set(self._details.get("signatures", ())) - self._by_id.keys():
-            raise refused(f"ruda's delta needs the parameter {id_text(min(absent))} too")
-        is_storage = "storage" in self._details or any(each.is_packed for each in stored)
-
-        def build(rank: int) -> Any:
-            item = building.model_item(_on(rank, stored), rank, is_storage=is_storage)
-            signatures = sorted(each.signature(rank) for each in _on(rank, signed))
-            return [1, base_id, signatures, item] if base_id else item
-
-        return build if stored or base_id else None
-
-    def _optimizer(self, name: str) -> Builder:
-        optimizer = self._catalog.optimizers.get(name, Optimizer())
-        details = details_of(optimizer.attributes)
-        kind = details.get("record")
-        is_complete = "parameters" in details and kind != ADAPTOR
-        parameters = self._listed(details["parameters"] if is_complete else None)
-        routes = {
-            self._by_name[parameter].number: group
-            for group, members in optimizer.groups.items()
-            for parameter in members.parameters
-            if parameter in self._by_name
-        }
-        states, numbers = {}, {each.number for each in parameters}
-        owners = [parameter or "" for whose, parameter in self._catalog.slots if whose == name]
-        for owner in dict.fromkeys([*owners, *optimizer.state]):
-            slots, scalars = self._state_of(owner, name, optimizer)
-            if slots or VELOCITY in scalars:
-                states[self._owner(owner, numbers).number] = slots, scalars
-        if kind in AXIS_MUON:
-            parameters = [self._unflattened(each) for each in parameters]
-        if kind in (*AXIS_MUON, FLAT_MUON):
-            return lambda rank: muon_item(details, _on(rank, parameters), routes, states, rank)
-        return lambda rank: building.optimizer_item(
-            optimizer, _on(rank, parameters), routes, states, rank
-        )
-
-    def _unflattened(self, parameter: Placed) -> Placed:
-        """Cut as its momentum is, where a Muon record has it in rows or columns, or else whole."""
-        for name, optimizer in self._catalog.optimizers.items():
-            axes = details_of(optimizer.attributes).get("placement", {})
-            if axes.get(parameter.number) is not None:
-                slots = self._state_of(parameter.names[0], name, optimizer)[0]
-                layouts = (info.layout for info in slots.values())
-                return parameter.by_axis(next(layouts, parameter.saved_layout))
-        return parameter.whole()
-
-    def _state_of(
-        self, parameter: str, name: str, optimizer: Optimizer
-    ) -> tuple[dict[str, TensorInfo], dict[str, Any]]:
-        slots: dict[str, TensorInfo] = {}
-        scalars: dict[str, Any] = {}
-        for each in self._catalog.names_of(parameter):
-            slots |= self._catalog.slots.get((name, each), {})
-            scalars |= optimizer.state.get(each, {})
-        if STEP in slots and slots[STEP].size == 1:
-            scalars[STEP] = self._read(slots.pop(STEP))
-        return slots, scalars
-
-    def _gradients(self) -> Builder | None:
-        catalog = self._catalog
-        pending = [info for info in catalog.tensors.values() if info.role == "gradient"]
-        for info in pending:
-            if (owner := self._by_name.get(info.parameter or "")) and not owner.trainable:
-                raise refused("ruda takes no gradient for a frozen parameter", info.name)
-        window = Accumulation.from_values(catalog.values)
-        dtype = pending[0].dtype if pending else np.dtype(self._details.get("gradient_dtype", "f4"))
-        if any(info.reduction for info in pending) or (
-            window is None and not pending and "gradient_dtype" in self._details
-        ):
-            return self._addends(pending, dtype)
-        if window is None:
-            if pending:
-                raise refused("ruda needs the Accumulation that it is part of", pending[0].name)
-            return None
-        listed = self._listed(self._details.get("gradient_parameters"))
-        parameters = sorted(listed, key=lambda each: each.number)
-        numbers = {each.number for each in parameters}
-        gradients = {self._owner(info.parameter or "", numbers).number: info for info in pending}
-        return lambda rank: building.gradients_item(
-            _on(rank, parameters), gradients, window, dtype, rank
-        )
-
-    def _addends(self, pending: list[TensorInfo], dtype: Any) -> Builder:
-        world_size = self._catalog.world_size
-        for info in pending:
-            if info.reduction != "sum" or info.shape[0] != world_size:
-                cause = (
-                    f"ruda's unreduced gradients are a sum with one addend on each of {world_size}"
-                )
-                raise Error(
-                    Code.RESIZE_REFUSED, f"{cause} ranks; reduce it first", tensor=info.name
-                )
-        described = self._details.get("parameters", {})
-        numbers = {each.number for each in self._all}
-        gradients = {
-            described[name]["id"] if name in described else self._owner(name, numbers).number: info
-            for info in pending
-            for name in [info.parameter or ""]
-        }
-
-        def build(rank: int) -> Any:
-            has_own = self._catalog.value_ranks == world_size
-            window = Accumulation.from_values(self._source.rank_values(rank) if has_own else {})
-            if window is None:
-                raise refused(
-                    f"unreduced gradients need rank {rank}'s Accumulation, in rank_values"
-                )
-            return building.addends_item(gradients, window, dtype, rank)
-
-        return build
-
-    def _listed(self, ids: Iterable[int] | None) -> list[Placed]:
-        """The parameters that an imported record listed, or else all that are floats."""
-        if ids is None:
-            return [each for each in self._all if not each.is_packed]
-        return [self._by_id[number] for number in ids if number in self._by_id]
-
-    def _owner(self, name: str, numbers: set[int]) -> Placed:
-        owner = self._by_name.get(name)
-        if owner is None or owner.number not in numbers:
-            raise refused("it has state, but ruda also needs the float parameter itself", name)
-        return owner
-
-    def _read(self, info: TensorInfo) -> Any:
-        array = np.empty(1, info.dtype)
-        self._source.read_regions([(info, whole(info.shape))], array.view(np.uint8).data)
-        return array
-
-
-def _on(rank: int, parameters: Iterable[Placed]) -> list[Placed]:
-    return [each for each in parameters if each.is_on(rank)]
+        ours = {RUDA_ID, RUDA_PART, CODE_ATTRIBUTE}
+        marked = (i for i in catalog.tensors.values() if not i.attributes.keys() <= ours)
+        return lost + [f"the attributes of {i.name!r}" for i in marked if without_hints(i.attributes).keys() - ours]

@@ -1,181 +1,179 @@
-"""Find ruda's files, and tell from its structure which record each holds: nothing in it says."""
+"""Find a job's files, and give each its rank. ruda leaves their names to the job."""
 
 from __future__ import annotations
 
 import gzip
 import os
 import re
-import shutil
-import tempfile
-import weakref
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 
-from anyshard._documents.envelope import invalid
-from anyshard._formats.ruda import models, optimizers
-from anyshard._formats.ruda.record import Record
-from anyshard._formats.ruda.wire import read_tree
-from anyshard._sources.problems import as_source, report, unsupported
-from anyshard._storage.files import opened, storage_errors
+from anyshard._errors import Error, list_some
+from anyshard._formats.importing.markers import is_step_name
+from anyshard._formats.ruda.outline import Outline
+from anyshard._sources.problems import malformed, report, unsupported
+from anyshard._storage.files import opened
 
+Job = dict[str, dict[int, Outline]]  # by a path with RANK in it, and then by rank
+
+RANK = re.compile(r"\{rank(?::0([1-9]))?\}")
+_LABELS = [  # The first that a path has: a name that starts with the rank, or has it anywhere.
+    re.compile(rf"(?i).*{before}rank[-_.]?([0-9]{{1,7}})(?![0-9])")
+    for before in ("(?<![^/])", "(?<![a-z])")
+]
+_NUMBERED_FOLDER = re.compile(r"[^/0-9]*([0-9]{1,7})/")
 _SUFFIXES = (".mpk", ".mpk.gz")
-RANK_IN_NAME = re.compile(r"(?<![a-z])rank[-_.]?([0-9]{1,7})(?![0-9])", re.IGNORECASE)
-
-_OTHER_RECORDERS = {
-    ".bin": "BinFileRecorder",
-    ".bin.gz": "BinGzFileRecorder",
-    ".json": "PrettyJsonFileRecorder",
-    ".json.gz": "JsonGzFileRecorder",
+_UNREAD = {
+    **dict.fromkeys((".bin", ".bin.gz"), "bincode, from a BinFileRecorder or BinGzFileRecorder"),
+    **dict.fromkeys((".json", ".json.gz"), "JSON, from a PrettyJsonFileRecorder or JsonGzFileRecorder"),
 }
-_GZIP = b"\x1f\x8b"
-
-
-class Spool:
-    """Room for decompressed files, which lasts as long as this object does."""
-
-    def __init__(self) -> None:
-        self._folder: str | None = None
-
-    def decompressed(self, path: str) -> str:
-        with storage_errors(tempfile.gettempdir(), "write"):
-            if self._folder is None:
-                self._folder = tempfile.mkdtemp(prefix="anyshard-ruda-")
-                weakref.finalize(self, shutil.rmtree, self._folder, ignore_errors=True)
-            descriptor, copy = tempfile.mkstemp(dir=self._folder)
-            try:
-                with open(descriptor, "wb") as target, gzip.open(path) as source:
-                    shutil.copyfileobj(source, target)
-            except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-                raise invalid(f"its gzip stream is damaged: {error}") from None
-        return copy
 
 
 def record_files(path: str) -> list[str]:
-    """The files of any of ruda's recorders at `path`, in it, or in its folders."""
-    if not os.path.isdir(path):
-        return [path] if _is_record(path) else []
-    found = []
+    """The files of any of ruda's recorders at `path`, in it, or in its folders other than steps."""
+    found = [path] if not os.path.isdir(path) else []
     for entry in _visible(path):
-        found += _visible(entry) if os.path.isdir(entry) else [entry]
-    return [file for file in found if _is_record(file)]
+        name = os.path.basename(entry)
+        if not os.path.isdir(entry):
+            found.append(entry)
+        elif not is_step_name(name) or (name.isdecimal() and _are_ranks(path)):
+            found += _visible(entry)
+    return [file for file in found if file.endswith(_SUFFIXES) or _other_encoding(file)]
 
 
-def read_record(path: str, spool: Spool) -> Record:
-    with as_source(path), storage_errors(path, "read"):
-        for suffix, recorder in _OTHER_RECORDERS.items():
-            if path.endswith(suffix):
-                cause = f"it is from ruda's {recorder}; save it with NamedMpkFileRecorder"
-                raise unsupported(cause)
-        with opened(path) as (descriptor, _):
-            plain = spool.decompressed(path) if os.pread(descriptor, 2, 0) == _GZIP else path
-        with opened(plain) as (descriptor, size), open(descriptor, "rb", closefd=False) as file:
-            tree = read_tree(file, plain, size)
-        match tree:
-            case {"metadata": {"float": precision}, "item": item}:
-                record = _parser_of(item)(item)
-            case _:
-                raise invalid("it is not a ruda record: a map of 'metadata' and 'item'")
-    if precision == "f16" and any(
-        held.payload.dtype.itemsize == 2 and held.dtype != held.payload.dtype
-        for slots in record.tensors.values()
-        for held in slots.values()
-    ):
-        report("ruda recorded it at half precision, which has rounded it")
-    record.path = path
-    return record
+def is_job(path: str) -> bool:
+    """A stray .mpk does not take a folder from the weights that lie at its top."""
+    files = record_files(path)
+    if any(name.endswith((".safetensors", "pytorch_model.bin")) for name in _visible(path)):
+        near = (f for f in files if os.path.dirname(f) == path or _label(os.path.relpath(f, path)))
+        return any(b"metadata" in _start(file) or _other_encoding(file) for file in near)
+    return bool(files)
+
+
+def check_readable(files: Sequence[str], root: str) -> None:
+    for file in files:
+        if what := _other_encoding(file):
+            cause = f"it is {what}, which anyshard does not read; save it with NamedMpkFileRecorder"
+            raise unsupported(f"{cause}, or its weights as safetensors", file=file)
+    for folder in _visible(root):
+        if _label(os.path.basename(folder)) and os.path.isdir(folder):
+            os.listdir(folder)
+    if not files:
+        raise malformed("it holds no .mpk or .mpk.gz file", file=root)
 
 
 def _visible(folder: str) -> list[str]:
     """Hidden names include ruda's unfinished writes."""
-    try:
-        names = sorted(os.listdir(folder))
-    except PermissionError:  # lost+found. A rank that is missing for this reason is refused later.
-        return []
-    return [os.path.join(folder, name) for name in names if not name.startswith(".")]
+    with suppress(OSError):  # lost+found, say. The import names it later.
+        return [os.path.join(folder, n) for n in sorted(os.listdir(folder)) if n[0] != "."]
+    return []
 
 
-def _is_record(path: str) -> bool:
-    if not path.endswith((*_SUFFIXES, *_OTHER_RECORDERS)) or not os.path.isfile(path):
-        return False
-    if path.endswith(_SUFFIXES):
-        return True
-    try:
-        with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as file:
-            return b"ruda_model::record::" in file.read(256)
-    except (OSError, EOFError, zlib.error):
-        return False
+def _are_ranks(folder: str) -> bool:
+    return all(os.path.isdir(os.path.join(folder, name)) for name in "01")
 
 
-def _parser_of(item: Any) -> Callable[[Any], Record]:
-    if other := _other_record(item):
-        cause = f"it holds {other}, which cannot be imported; move it aside to import the rest"
-        raise unsupported(cause)
-    match item:
-        case [int(), list()]:
-            return models.parse_module
-        case [int(), list(), int(), int(), _, bool(), dict()]:
-            return lambda item: models.parse_module([1, [item]])
-        case [int(), list(), int(), int(), int(), dict()]:
-            return lambda item: models.parse_storage([1, [], [item]])
-        case [int(), list(), list()]:
-            return models.parse_storage
-        case [int(), str(), list(), list()]:
-            return models.parse_delta
-        case [int(), list(), dict(), list()]:
-            return optimizers.parse_elementwise
-        case [int(), list(), list(), int()]:
-            return optimizers.parse_grouped
-        case [int(), str(), list(), list(), dict()]:
-            return optimizers.parse_flat_muon
-        case [int(), str(), list(), dict(), dict()]:
-            return optimizers.parse_whole_muon
-        case [int(), str(), list(), list(), dict(), dict()]:
-            return optimizers.parse_split_muon
-        case [int(), {"gradients": _}, dict(), list()]:
-            return models.parse_gradients
-        case [[int(), {"gradients": _}, dict(), list()], dict()]:
-            return lambda item: models.parse_gradients(*item)
-        case [{"gradients": list()}, dict()]:
-            return models.parse_unreduced
-        case dict() if all(type(each) is dict and "V1" in each for each in item.values()):
-            return optimizers.parse_adaptor
-        case dict() | [dict() | list() | None, *_] if any(models.params_in(item)):
-            return models.parse_plain
-    cause = f"it holds a scheduler's or an application's record, or a damaged one: {item!r:.120}"
-    raise unsupported(cause)
+def _start(path: str) -> bytes:
+    with suppress(Error, EOFError, zlib.error), opened(path) as (descriptor, _):
+        file = open(descriptor, "rb", closefd=False)  # noqa: SIM115
+        return (gzip.open(file) if path.endswith(".gz") else file).read(256)  # noqa: SIM115
+    return b""
 
 
-def _other_record(item: Any) -> str | None:
-    match item:
-        case [int(), str(), int(), list(), [_, str(), *_]]:
-            return "a FullyShardedExpertOwnedAdapterRecord"
-        case [int(), str(), int(), list(), list()]:
-            return "a FullyShardedExpertOwnedStorageRecord"
-        case [int(), int(), int(), list(), list(), {"momentum": _}]:
-            return "a lone MuonShardedState, with no parameter id"
-        case [int(), int(), int(), list(), list(), dict()]:
-            return "a Zero1Record"
-        case [int(), int(), int(), list(), dict()]:
-            return "a Zero2Record"
-        case [int(), int(), list(), {"history_s": _}]:
-            return "an LBFGSShardedState"
-        case [int(), int(), int(), {"shape": _}, _, dict()]:
-            return "a lone MuonFlatShardedState, with no parameter id"
-        case [int(), _, {"entries": _}, _, _, {"gradients": _}, _]:
-            return "a ModelStateTrainingRecord or ModelGroupTrainingRecord"
-        case [_, _, _, {"gradients": _}, _]:
-            return "a TrainingRecord"
-        case {"source_id": _, "remaining": _}:
-            return "a ConsolidatedSamplerState"
-        case {"source_id": _}:
-            return "a SamplerState"
-        case {"entries": [] | [[int(), *_], *_]}:
-            return "a ModuleDTypeRecord"
-        case {"gradients": [] | [[int(), *_], *_]}:
-            return "a bare gradients record, which does not say whether they are reduced"
-        case {"state": dict(), "placement": list()} | [{"state": dict(), "placement": list()}, _]:
-            return "an accumulation contract"
-        case {"schedulers": list()}:
-            return "a composed scheduler"
-    return None
+def _other_encoding(path: str) -> str | None:
+    if path.endswith(".bpk") and _start(path).startswith((b"NRUB", b"BURN")):
+        return "a Rudapack or Burnpack file"
+    what = next((what for suffix, what in _UNREAD.items() if path.endswith(suffix)), None)
+    return what if what and re.search(rb"(ruda_model|burn_core)::record::", _start(path)) else None
+
+
+def _label(inside: str) -> re.Match[str] | None:
+    return next(filter(None, (each.match(inside) for each in _LABELS)), None)
+
+
+def _seat(outline: Outline) -> tuple[int, int]:
+    """The size of the widest group that its records name, and its rank in that."""
+    seats = {(0, 0)}
+    for each in outline.records:
+        seats |= {(world, each["rank"].get(n, 0)) for n, world in each["world"].items()}
+        seats |= {(each["world_size"][None], rank) for rank in each["world_rank"].values()}
+    return max(seats)
+
+
+def rank_files(outlines: Sequence[Outline], root: str) -> tuple[Job, int]:
+    """Ranks come from the records where those span the job, and otherwise from the paths."""
+    root = root if os.path.isdir(root) else os.path.dirname(root)
+    inside = {each.path: os.path.relpath(each.path, root).removesuffix(".gz") for each in outlines}
+    seats = {each.path: _seat(each) for each in outlines}
+    labels = _labels(inside, seats)
+    numbers = {int(found[1]) for found in labels.values()}
+    width = max((len(found[1]) for found in labels.values() if found[1][0] == "0"), default=1)
+    mark = f"{{rank:0{width}}}" if width > 1 else "{rank}"
+
+    claims: defaultdict[int, set[int]] = defaultdict(set)
+    for path, found in labels.items():
+        if seats[path][0] >= len(numbers):
+            claims[int(found[1])].add(seats[path][1])
+    ranks = {number: min(claimed) for number, claimed in claims.items()}
+    if len(set(ranks.values())) < len(numbers):  # Groups that each span the job are its copies.
+        ranks, claims = {number: number for number in numbers}, defaultdict(set)
+
+    job: Job = defaultdict(dict)
+    for outline in outlines:
+        pattern, (world, rank) = inside[outline.path], seats[outline.path]
+        if found := labels.get(outline.path):  # type: ignore[assignment]
+            pattern = pattern[: found.start(1)] + mark + pattern[found.end(1) :]
+            rank = rank if claims and world >= len(numbers) else ranks[int(found[1])]
+        elif world > 1:
+            pattern = f"rank-{mark}/{outline.records[0].container.category}.mpk"
+        if (other := job[pattern].setdefault(rank, outline)) is not outline:
+            raise malformed(f"it is rank {rank}'s file, and so is {other.path}", file=outline.path)
+    world_size = max(rank for files in job.values() for rank in files) + 1
+    _check_whole(job, world_size, root)
+    return {pattern: dict(sorted(files.items())) for pattern, files in job.items()}, world_size
+
+
+def _labels(inside: dict[str, str], seats: dict[str, tuple[int, int]]) -> dict[str, re.Match[str]]:
+    """The number in each path that stands for a rank."""
+    labels = {path: found for path, text in inside.items() if (found := _label(text))}
+    if not labels:
+        labels = {p: found for p, text in inside.items() if (found := _NUMBERED_FOLDER.match(text))}
+        if (numbers := {int(found[1]) for found in labels.values()}) != set(range(len(numbers))):
+            labels = {}
+    numbers = {int(found[1]) for found in labels.values()}
+    if len(numbers) == 1 and numbers != {0} and not any("/" in inside[path] for path in labels):
+        if max(seats.values())[0] == 0:  # as in lora_rank16.mpk
+            report(f"{list_some(labels)} has no other rank beside it, and is read as a whole job")
+        labels = {}
+    for path, (world, rank) in seats.items():
+        found = re.match(rf".*(?<![0-9])(0*{rank})(?![0-9])", inside[path])
+        if world > 1 and found and path not in labels:
+            labels[path] = found
+    return labels
+
+
+def _check_whole(job: Job, world_size: int, root: str) -> None:
+    """A pipeline stage's file completes no other's group, and so could go missing unnoticed."""
+    present = {rank for pattern, files in job.items() for rank in files if RANK.search(pattern)}
+    if present and len(present) < world_size:
+        absent = list_some(rank for rank in range(world_size) if rank not in present)
+        raise malformed(f"it has files of {world_size} ranks, but none of rank {absent}", file=root)
+    holders: defaultdict[str, set[int]] = defaultdict(set)
+    for files in job.values():
+        for rank, outline in files.items():
+            for record in outline.records:
+                holders[record.container.category].add(rank)
+    for pattern, files in job.items():
+        if RANK.search(pattern) and len(files) < world_size:
+            absent = list_some(path_of(pattern, r) for r in range(world_size) if r not in files)
+            kinds = {each.container.category for each in next(iter(files.values())).records}
+            cause = f"it has {path_of(pattern, min(files))}, but lacks {absent}"
+            if [*files] != [0] and any(len(holders[k]) < world_size for k in kinds):
+                raise malformed(cause, file=root)
+            report(f"{root}: {cause}")
+
+
+def path_of(pattern: str, rank: int) -> str:
+    return RANK.sub(lambda found: str(rank).zfill(int(found[1] or 0)), pattern)

@@ -1,131 +1,123 @@
-"""One parameter's optimizer state: from ruda's nested form to named slots, and back.
+"""One parameter's optimizer state, of any optimizer: from ruda's tree to named slots, and back.
 
-Slots take PyTorch's names, so state moves between the two with no renaming.
+The slots of ruda's own optimizers take PyTorch's names, and others are named by their paths. A
+template is the tree with names for its leaves. It is stored unless the names alone imply it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
+from functools import lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from anyshard._documents.envelope import count, invalid
+from anyshard._documents.envelope import count
 from anyshard._documents.tags import MASTER_SLOT
-from anyshard._dtypes import DType
-from anyshard._sources.problems import refused
+from anyshard._errors import Error
+from anyshard._formats.ruda.wire import FLOATS, Tensor, filled, with_gaps
+from anyshard._sources.problems import refused, unsupported
 
-STEP, MASTER, WRAPPERS = "step", MASTER_SLOT, "ruda_wrappers"
-VELOCITY = "momentum_buffer"
-_BRANCHES = ("Left", "Right")
+STEP, VELOCITY, TEMPLATE = "step", "momentum_buffer", "ruda_state"
+WRAPPERS = "ruda_wrappers"  # In earlier imports: a choice's branches, and the master among them.
+
 _ADAN = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
+_ADAM = {"time": STEP, "moment_1": "exp_avg", "moment_2": "exp_avg_sq"}
+_TEMPLATES: list[dict[str, Any]] = [  # A name that ends in "?" may be nil.
+    {"momentum": {"velocity": VELOCITY}},
+    {"momentum": _ADAM | {"max_moment_2": "max_exp_avg_sq?"}},
+    {"momentum": {"time": STEP, **{name: name for name in _ADAN}}},
+    {"lr_decay": {"time": STEP, "sum": "sum"}},
+    {
+        "square_avg": {"square_avg": "square_avg"},
+        "centered": {"grad_avg": "grad_avg?", "avg": "avg"},
+        "momentum": {"buf": VELOCITY + "?"},
+    },
+]
+_NAMES = {(a, b): name for each in _TEMPLATES for a in each for b, name in each[a].items()}
+_OWN = ("Sgd", "Adam", "AdamW", "AdaGrad", "RmsProp", "Adan")
+_TAGS = {"Left", "Right", *_OWN, *(f"Master{name}" for name in _OWN)}
 
 
-class ParameterState(NamedTuple):
-    slots: dict[str, Any]  # tensors
+class Form(NamedTuple):
+    slots: dict[str, str | None]  # with its real dtype, where the state itself gives that
     scalars: dict[str, Any]
 
 
-def parse_state(tree: Any) -> ParameterState:
-    """A choice's branches, and where the master sits among them, are kept as a scalar."""
-    slots, wrappers = {}, []
-    while True:
+def read_state(tree: Any) -> tuple[Form, list[Tensor]]:
+    packed, tensors = with_gaps(tree)
+    if any(type(each) is not Tensor for each in tensors):
+        raise unsupported("an optimizer's state holds a quantized tensor or a very long list")
+    return _form_of(packed), tensors
+
+
+@lru_cache(maxsize=1024)
+def _form_of(packed: bytes) -> Form:
+    """Most of a model's states differ only in their tensors."""
+    form = Form({}, {})
+
+    def name(path: tuple[Any, ...], into: dict[str, Any], value: Any) -> str:
+        text = _NAMES.get(path, ".".join(map(str, path)) or "state").removesuffix("?")
+        while text in form.slots or text in form.scalars:
+            text += "_"
+        into[text] = value
+        return text
+
+    def walk(tree: Any, path: tuple[Any, ...]) -> Any:
         match tree:
-            case {"Left": inner} | {"Right": inner} if len(tree) == 1:
-                wrappers += tree
-            case [master, inner] if type(tree) is list and MASTER not in slots:
-                slots[MASTER] = master
-                wrappers.append(MASTER)
-            case _:
-                break
-        tree = inner
-    state = (
-        ParameterState({}, {}) if tree is None and wrappers[-1:] == [MASTER] else _parse_bare(tree)
-    )
-    if set(wrappers) - {MASTER}:
-        state.scalars[WRAPPERS] = wrappers
-    if STEP in state.scalars:
-        count(state.scalars[STEP], "a state's time", limit=2**64 - 1)
-    present = {name: tensor for name, tensor in state.slots.items() if tensor is not None}
-    return ParameterState(slots | present, state.scalars)
+            case (str(code), held) if held is ... and code in FLOATS:
+                return (name(path, form.slots, FLOATS[code]),)
+            case (held, dict() | None as inner) if held is ... and not path:
+                return [name((MASTER_SLOT,), form.slots, None), walk(inner, ())]
+            case (int(time), (str(), _), _) if not path:  # LAMB or Adafactor
+                return [walk(time, (STEP,)), *(walk(tree[n], (n,)) for n in (1, 2))]
+            case dict():
+                is_tag = not path and len(tree) == 1 and tree.keys() <= _TAGS
+                return {k: walk(v, () if is_tag else (*path, k)) for k, v in tree.items()}
+            case tuple():
+                return [walk(each, (*path, n)) for n, each in enumerate(tree)]
+            case None:
+                return None
+        return name(path, form.slots, None) if tree is ... else name(path, form.scalars, tree)
+
+    template = walk(filled(packed, repeat(...)), ())
+    if template == {"momentum": None}:
+        form.scalars[VELOCITY] = None
+    if isinstance(form.scalars.get(STEP), int):
+        count(form.scalars[STEP], "a state's time", limit=2**64 - 1)
+    try:
+        is_implied = template_of(form.slots, form.scalars) == template
+    except Error:
+        is_implied = False
+    return form if is_implied else Form(form.slots, form.scalars | {TEMPLATE: template})
 
 
-def _parse_bare(tree: Any) -> ParameterState:
-    match tree:
-        case {
-            "square_avg": {"square_avg": dict() as square},
-            "centered": {"avg": dict() as average} as centered,
-        } if (momentum := tree.get("momentum")) is None or _is_one(momentum, "buf"):
-            slots = {"square_avg": square, "avg": average, "grad_avg": centered.get("grad_avg")}
-            return ParameterState(slots | {VELOCITY: momentum and momentum["buf"]}, {})
-        case {"lr_decay": {"time": time, "sum": dict() as total}}:
-            return ParameterState({"sum": total}, {STEP: time})
-        case {"momentum": {"time": time, "moment_1": dict() as m, "moment_2": dict() as v} as adam}:
-            slots = {"exp_avg": m, "exp_avg_sq": v, "max_exp_avg_sq": adam.get("max_moment_2")}
-            return ParameterState(slots, {STEP: time})
-        case {"momentum": {"time": time} as adan} if all(adan.get(name) for name in _ADAN):
-            return ParameterState({name: adan[name] for name in _ADAN}, {STEP: time})
-        case {"momentum": momentum} if len(tree) == 1 and _is_one(momentum, "velocity"):
-            return ParameterState({VELOCITY: momentum["velocity"]}, {})
-        case {"momentum": None} if len(tree) == 1:
-            return ParameterState({}, {VELOCITY: None})
-    raise invalid(f"{tree!r:.120} is not the state of Adam, SGD, AdaGrad, RMSProp or Adan")
-
-
-def _is_one(tree: Any, name: str) -> bool:
-    return type(tree) is dict and type(tree.get(name)) is dict
-
-
-def build_state(slots: Mapping[str, Any], scalars: Mapping[str, Any]) -> Any:
-    """The inverse of `parse_state`."""
-    tree = _build_bare({k: v for k, v in slots.items() if k != MASTER}, scalars)
-    wrappers = scalars.get(WRAPPERS, [MASTER] if MASTER in slots else [])
-    if not (
-        isinstance(wrappers, list)
-        and [each for each in wrappers if each not in _BRANCHES] == [MASTER] * (MASTER in slots)
-        and (tree is not None or wrappers[-1:] == [MASTER])
-    ):
-        raise refused(f"the slots {list(slots)} do not fit {wrappers!r:.80}")
-    for wrapper in reversed(wrappers):
-        tree = [slots[MASTER], tree] if wrapper == MASTER else {wrapper: tree}
+def template_of(slots: Collection[str], scalars: Mapping[str, Any]) -> Any:
+    if TEMPLATE in scalars:
+        return scalars[TEMPLATE]
+    names = set(slots) - {MASTER_SLOT}
+    tree = _implied(names) if names else {"momentum": None} if VELOCITY in scalars else None
+    for wrapper in reversed(scalars.get(WRAPPERS, [MASTER_SLOT] * (MASTER_SLOT in slots))):
+        tree = [MASTER_SLOT, tree] if wrapper == MASTER_SLOT else {wrapper: tree}
     return tree
 
 
-def working_dtype(slots: Container[str], parameter: DType) -> DType:
-    """The one dtype of all of a state's buffers."""
-    return np.dtype("float32") if MASTER in slots else parameter
+def _implied(slots: set[str]) -> Any:
+    for template in _TEMPLATES:
+        names = {name for part in template.values() for name in part.values()} - {STEP}
+        if {n for n in names if n[-1] != "?"} <= slots <= {n.removesuffix("?") for n in names}:
+            held = {name: n for name in (STEP, *names) if (n := name.rstrip("?")) in {STEP, *slots}}
+            parts = {a: {b: held.get(n) for b, n in part.items()} for a, part in template.items()}
+            return {key: part if any(part.values()) else None for key, part in parts.items()}
+    raise refused(f"no optimizer of ruda has the slots {sorted(slots)}")
 
 
-def _build_bare(slots: Mapping[str, Any], scalars: Mapping[str, Any]) -> Any:
-    names = slots.keys()
-    if not names:
-        return {"momentum": None} if VELOCITY in scalars else None
-    if names == {VELOCITY}:
-        return {"momentum": {"velocity": slots[VELOCITY]}}
-    if names - {"grad_avg", VELOCITY} == {"square_avg", "avg"}:
-        return {
-            "square_avg": {"square_avg": slots["square_avg"]},
-            "centered": {"grad_avg": slots.get("grad_avg"), "avg": slots["avg"]},
-            "momentum": {"buf": slots[VELOCITY]} if VELOCITY in slots else None,
-        }
-    if names == {"sum"}:
-        return {"lr_decay": {"time": _time(scalars), "sum": slots["sum"]}}
-    if names == set(_ADAN):
-        return {"momentum": {"time": _time(scalars), **{name: slots[name] for name in _ADAN}}}
-    if names - {"max_exp_avg_sq"} == {"exp_avg", "exp_avg_sq"}:
-        moments = {
-            "moment_1": slots["exp_avg"],
-            "moment_2": slots["exp_avg_sq"],
-            "max_moment_2": slots.get("max_exp_avg_sq"),
-        }
-        return {"momentum": {"time": _time(scalars), **moments}}
-    raise refused(f"no optimizer of ruda has the slots {sorted(names)}")
-
-
-def _time(scalars: Mapping[str, Any]) -> int:
-    """PyTorch counts steps in a float."""
-    step = scalars.get(STEP)
-    step = step.item() if getattr(step, "size", 0) == 1 and step is not None else step
-    if not isinstance(step, int | float) or not 0 <= step < 2**64 or step % 1:
-        raise refused(f"ruda needs its step count, and it is {step!r:.80}")
-    return int(step)
+def build_state(template: Any, leaves: Mapping[Any, Any]) -> Any:
+    """`leaves` has each name, and for a buffer that carries its dtype, the name in a tuple."""
+    if type(template) is dict:
+        return {key: build_state(child, leaves) for key, child in template.items()}
+    if type(template) is list:
+        return [build_state(child, leaves) for child in template]
+    if template is not None and template not in leaves:
+        what = "step count" if template == STEP else f"{template!r:.80}"
+        raise refused(f"ruda needs its {what} too")
+    return leaves.get(template)

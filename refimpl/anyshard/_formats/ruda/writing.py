@@ -1,158 +1,144 @@
-"""Write one record: its structure first, with gaps, and then its payloads in bounded batches."""
+"""Write one file from start to end, reading its payloads in bounded batches."""
 
 from __future__ import annotations
 
 import gzip
 import math
 import os
-import shutil
-from collections.abc import Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
 
+import msgpack
 import numpy as np
 
+from anyshard import _dtypes
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import DType
 from anyshard._errors import Code, Error
 from anyshard._formats.exporting.job import ExportJob
-from anyshard._formats.ruda.wire import CODES, convert
+from anyshard._formats.ruda.placing import CODE_ATTRIBUTE
+from anyshard._formats.ruda.wire import CODES, convert, with_gaps
 from anyshard._layout.integers import Shape
-from anyshard._layout.region import Region, subrange
+from anyshard._layout.region import Region
 from anyshard._options import Meter
-from anyshard._sources.problems import refused
-from anyshard._storage.files import sync
-from anyshard._threads import share_out
+from anyshard._sources.source import cut_into_batches
+from anyshard._storage.files import sync, write_all
+
+# How a float is written: in the recorder's precision unless that is native, in that precision
+# whatever it is, or as it is. A bare payload is MessagePack already.
+CONVERTED, WIDENED, EXACT, BARE = "converted", "widened", "exact", "bare"
 
 _RUDA_MODEL_VERSION = "0.21.27"  # ruda shows it when a file does not parse, and never checks it.
+_MARK = os.urandom(16)  # stands for each payload while the rest is packed
 
 
-class Payload(NamedTuple):
+@dataclass(slots=True)
+class Payload:
     """A tensor of `shape` that holds the elements of `region`, and then zeros."""
 
     info: TensorInfo
     region: Region
     shape: Shape
-    is_exact: bool = False  # or else it is converted to the recorder's precision
+    precision: str
 
 
-class _Gap(NamedTuple):
-    offset: int
-    info: TensorInfo
-    region: Region
-    dtype: DType
+def write_record(
+    path: str, item: Any, metadata: Mapping[str, str] | None, job: ExportJob, meter: Meter
+) -> None:
+    packed, leaves = with_gaps(item, _MARK)
+    metadata = dict(metadata or _usual_metadata(leaves))
+    if "format" in metadata:
+        recorder = "NamedMpk" + "Gz" * path.endswith(".gz")
+        metadata["format"] = re.sub("NamedMpk(Gz)?", recorder, metadata["format"])
+    bits = re.search("16|32|64|$", metadata["float"][-2:])
+    recorded = _dtypes.named(f"float{(bits and bits[0]) or 32}")
+    is_native = "Native" in metadata.get("settings", "")
+    head = msgpack.packb({"metadata": metadata, "item": None, "_b": []}).removesuffix(b"\xc0\xa2_b\x90")
+    texts = (head + packed + b"\xa2_b\x90").split(msgpack.packb(_MARK))
 
-
-def _payloads_in(tree: Any) -> Iterator[Payload]:
-    if isinstance(tree, Payload):
-        yield tree
-    elif isinstance(tree, dict | list):
-        for child in tree.values() if isinstance(tree, dict) else tree:
-            yield from _payloads_in(child)
-
-
-def write_record(path: str, item: Any, job: ExportJob, meter: Meter) -> None:
-    """At full precision, or at double precision where that would round a float64."""
-    converted = (each.info.dtype for each in _payloads_in(item) if not each.is_exact)
-    bits, settings = (64, "Double") if np.dtype("float64") in converted else (32, "Full")
-    is_gzip = path.endswith(".gz")
-    recorder = f"NamedMpk{'Gz' * is_gzip}FileRecorder"
-    settings += "PrecisionSettings"
-    metadata = {
-        "float": f"f{bits}",
-        "int": f"i{bits}",
-        "format": f"ruda_model::record::file::{recorder}<ruda_model::record::settings::{settings}>",
-        "version": _RUDA_MODEL_VERSION,
-        "settings": settings,
-    }
-    plain = path.removesuffix(".gz")
-    with open(plain, "xb+") as file:
-        outline = _Outline(file, np.dtype(f"float{bits}"))
-        outline.write({"metadata": metadata, "item": item, "_b": []})
-        file.flush()
-        _fill(plain, outline.gaps, job, meter)
-        if not is_gzip:
-            sync(file.fileno())
-            return
-    with open(plain, "rb") as source, open(path, "xb") as target:
-        with gzip.GzipFile("", "wb", compresslevel=1, fileobj=target, mtime=0) as compressed:
-            shutil.copyfileobj(source, compressed)
-        target.flush()
-        sync(target.fileno())
-    os.remove(plain)
-
-
-class _Outline:
-    def __init__(self, file: BinaryIO, precision: DType) -> None:
-        try:
-            import msgpack
-        except ImportError:
-            cause = "writing ruda's records needs msgpack: pip install 'anyshard[formats]'"
-            raise refused(cause) from None
-        self.gaps: list[_Gap] = []
-        self._file, self._precision, self._packer = file, precision, msgpack.Packer()
-
-    def write(self, tree: Any) -> None:
-        if isinstance(tree, Payload):
-            self._write_tensor(tree)
-        elif isinstance(tree, dict):
-            self._file.write(self._packer.pack_map_header(len(tree)))
-            for key, child in tree.items():
-                self._file.write(self._packer.pack(key))
-                self.write(child)
-        elif isinstance(tree, list):
-            self._file.write(self._packer.pack_array_header(len(tree)))
-            for child in tree:
-                self.write(child)
-        else:
-            self._file.write(self._packer.pack(tree))
-
-    def _write_tensor(self, payload: Payload) -> None:
-        dtype = payload.info.dtype if payload.is_exact else self._precision
-        nbytes = math.prod(payload.shape) * dtype.itemsize
-        if nbytes >= 2**32:
+    payloads: list[tuple[Payload, DType, bytes]] = []  # each with what comes before it
+    before = texts[0]
+    for leaf, text in zip(leaves, texts[1:], strict=True):
+        if isinstance(leaf, Packed):
+            before += leaf.data + text
+            continue
+        dtype, start, end = leaf.info.dtype, b"", b""
+        if leaf.precision != BARE:
+            is_kept = leaf.precision == EXACT or (is_native and leaf.precision == CONVERTED)
+            dtype = dtype if is_kept or dtype.kind in "iub" else recorded
+            code = leaf.info.attributes.get(CODE_ATTRIBUTE) if dtype is leaf.info.dtype else None
+            start, end = _around(leaf.shape, leaf.region.size, dtype, code and msgpack.packb(code))
+        if not start and leaf.precision != BARE:
             cause = "a rank's share is 4 GiB or more, past MessagePack's limit; use more ranks"
-            raise Error(Code.LIMIT_EXCEEDED, cause, tensor=payload.info.name)
-        size_class = (nbytes >= 2**8) + (nbytes >= 2**16)  # The library packs only whole strings.
-        self._file.write(self._packer.pack_map_header(3) + self._packer.pack("bytes"))
-        self._file.write(bytes([0xC4 + size_class]) + nbytes.to_bytes(2**size_class, "big"))
-        offset = self._file.seek(nbytes, os.SEEK_CUR) - nbytes  # What stays unwritten is zero.
-        self.gaps.append(_Gap(offset, payload.info, payload.region, dtype))
-        for each in ("shape", payload.shape, "dtype", CODES[dtype.name]):
-            self._file.write(self._packer.pack(each))
+            raise Error(Code.LIMIT_EXCEEDED, cause, tensor=leaf.info.name)
+        if leaf.region.size:
+            payloads.append((leaf, dtype, before + start))
+        before = (b"" if leaf.region.size else before + start) + end + text
+
+    with open(path, "xb") as file:
+        with ExitStack() as stack:
+            write: Callable[[Sequence[Any]], None] = partial(write_all, file.fileno())
+            if path.endswith(".gz"):
+                write = stack.enter_context(gzip.GzipFile("", "wb", 1, file, mtime=0)).writelines
+            for buffers in _batches(payloads, job, meter):
+                write(buffers)
+            write([before])
+        file.flush()
+        sync(file.fileno())
 
 
-def _fill(path: str, gaps: Sequence[_Gap], job: ExportJob, meter: Meter) -> None:
-    def worker(taken: Iterator[list[_Gap]]) -> None:
-        read, widened = Scratch(), Scratch()
-        with open(path, "r+b") as file:
-            for batch in taken:
-                sizes = [gap.region.size * gap.info.dtype.itemsize for gap in batch]
-                buffer = read.take(sum(sizes))
-                job.source.read_regions([(gap.info, gap.region) for gap in batch], buffer.data)
-                for gap, size in zip(batch, sizes, strict=True):
-                    data, buffer = buffer[:size], buffer[size:]
-                    if gap.dtype != gap.info.dtype:
-                        real, data = data, widened.take(gap.region.size * gap.dtype.itemsize)
-                        convert(real.view(gap.info.dtype), data.view(gap.dtype))
-                    file.seek(gap.offset)
-                    file.write(data.data)
-                meter.advance(sum(sizes))
+@dataclass(slots=True)
+class Packed:
+    """A value that is MessagePack already."""
 
-    share_out(_batched(gaps, job.batch_bytes), worker, job.threads)
+    data: bytes
 
 
-def _batched(gaps: Sequence[_Gap], batch_bytes: int) -> list[list[_Gap]]:
-    batches: list[list[_Gap]] = []
-    room = 0
-    for gap in gaps:
-        done, width = 0, gap.dtype.itemsize
-        while done < gap.region.size:
-            if room < width:
-                batches.append([])
-                room = batch_bytes
-            count = min(gap.region.size - done, room // width)
-            part = subrange(gap.region, done, done + count)
-            batches[-1].append(gap._replace(offset=gap.offset + done * width, region=part))
-            done, room = done + count, room - count * width
-    return batches
+def _usual_metadata(leaves: Sequence[Any]) -> dict[str, str]:
+    """Full precision, or double where that would round a float64."""
+    dtypes = {each.info.dtype.name for each in leaves if each.precision != EXACT}
+    bits, settings = (64, "Double") if "float64" in dtypes else (32, "Full")
+    settings += "PrecisionSettings"
+    recorder = f"NamedMpkFileRecorder<ruda_model::record::settings::{settings}>"
+    kinds = {"float": f"f{bits}", "int": f"i{bits}", "format": f"ruda_model::record::file::{recorder}"}
+    return kinds | {"version": _RUDA_MODEL_VERSION, "settings": settings}
+
+
+@lru_cache(maxsize=4096)
+def _around(shape: Shape, size: int, dtype: DType, code: bytes | None) -> tuple[bytes, bytes]:
+    """What comes before a tensor's `size` elements, and after. Nothing, if it is too large."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) >= 2**32:
+        return b"", b""
+    size_class = (nbytes >= 2**8) + (nbytes >= 2**16)  # The library packs only whole strings.
+    start = b"\x83\xa5bytes" + bytes([0xC4 + size_class]) + nbytes.to_bytes(2**size_class, "big")
+    end = b"\xa5shape" + msgpack.packb(shape) + b"\xa5dtype"
+    end += code or msgpack.packb(CODES[dtype.name])
+    return start, bytes(nbytes - size * dtype.itemsize) + end
+
+
+def _batches(
+    payloads: Sequence[tuple[Payload, DType, bytes]], job: ExportJob, meter: Meter
+) -> Iterator[list[Any]]:
+    read, widened, begun = Scratch(), Scratch(), -1
+    growth = max((dtype.itemsize // each.info.dtype.itemsize for each, dtype, _ in payloads), default=1)
+    reads = [(each.info, each.region) for each, _, _ in payloads]
+    for batch in cut_into_batches(reads, job.batch_bytes // max(growth, 1)):
+        sizes = [part.size * reads[number][0].dtype.itemsize for number, part in batch]
+        buffer, room = read.take(sum(sizes)).data, widened.take(sum(sizes) * growth * (growth > 1) or sum(sizes))
+        job.source.read_regions([(reads[number][0], part) for number, part in batch], buffer)
+        buffers, at = [], 0
+        for (number, part), size in zip(batch, sizes, strict=True):
+            (payload, dtype, before), data = payloads[number], buffer[at : at + size]
+            if dtype != payload.info.dtype:
+                made, room = room[: part.size * dtype.itemsize], room[part.size * dtype.itemsize :]
+                convert(np.frombuffer(data, payload.info.dtype), made.view(dtype))
+                data = made.data
+            buffers += [data] if number == begun else [before, data]
+            at, begun = at + size, number
+        yield buffers
+        meter.advance(at)

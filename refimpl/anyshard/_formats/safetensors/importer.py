@@ -63,11 +63,9 @@ def recognises(path: str) -> bool:
 
 def open_source(path: str) -> FileSource:
     values: dict[str, Any] = {}
-    if is_folder := os.path.isdir(path):
+    if os.path.isdir(path):
         path, values = _entry_point(path), config_values(path)
     tensors, metadata = _read_index(path) if path.endswith(".json") else read_header(path)
-    if is_folder:
-        report_unread(os.path.dirname(path), [path, *(piece.path for _, piece in tensors.values())])
     catalog = Catalog(
         1,
         {name: info for name, (info, _) in tensors.items()},

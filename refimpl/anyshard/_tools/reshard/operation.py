@@ -16,7 +16,7 @@ from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store
 from anyshard._tools.reshard.device_source import on_device
 from anyshard._tools.reshard.relayout import Resize, relayout
-from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, Rule, rules_for
+from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, Rule, as_mesh, rules_for
 from anyshard._tools.reshard.workers import SharedReshard
 from anyshard._tools.rewrite import Conversion
 from anyshard._tools.tasks import check_executor
@@ -71,7 +71,7 @@ def reshard(
     reader = SaveReader(open_store(source), base=base)
     reader.check_claims()
     store = open_store(destination, fsync=settings.fsync)
-    rules = rules_for(layout, mesh)
+    rules = rules_for(layout, as_mesh(mesh))
     if layout not in PRESETS:
         _warn_of_idle_rules(rules, reader.catalog)
     size = _world_size(world_size, mesh, rules, reader.catalog)
@@ -112,8 +112,6 @@ def _check_worker(worker: object, job: object, executor: Executor | None) -> Non
 def _world_size(
     world_size: int | None, mesh: Mesh | None, rules: list[Rule], catalog: Catalog
 ) -> int:
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise Error(Code.INVALID_ARGUMENT, f"mesh must be an anyshard.Mesh, not {mesh!r}")
     if world_size is not None:
         world_size = integer(world_size, option("world_size"), least=1, code=Code.INVALID_ARGUMENT)
         if mesh is not None and mesh.ranks is None and mesh.size != world_size:

@@ -56,6 +56,12 @@ class Rule:
         )
 
 
+def as_mesh(mesh: Any) -> Mesh | None:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise Error(Code.INVALID_ARGUMENT, f"mesh must be an anyshard.Mesh, not {mesh!r}")
+    return mesh
+
+
 def rules_for(choice: LayoutChoice | None, mesh: Mesh | None) -> list[Rule]:
     if choice is None:
         return []

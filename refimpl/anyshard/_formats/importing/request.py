@@ -1,0 +1,55 @@
+"""What the caller of an import has said, for the importers that can use it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from anyshard._documents.catalog import TensorInfo
+from anyshard._layout.layout import Mesh
+from anyshard._options import DEFAULT_MAX_MEMORY, Meter, Progress
+from anyshard._tools.reshard.rules import Rule
+
+TWO_SAVES = "it mixes two saves"  # starts the cause of a fault that puts the weights in doubt too
+
+
+class Stages:
+    """One count of progress for two stages: unpacking the source, and then converting it."""
+
+    def __init__(self, progress: Progress | None = None) -> None:
+        self._progress, self._unpacked = progress, 0
+
+    def unpacking(self, nbytes: int) -> Meter:
+        """What follows is not known yet, so it counts as much again."""
+        self._unpacked = nbytes
+        return Meter(self._progress, 2 * nbytes)
+
+    @property
+    def converting(self) -> Progress | None:
+        progress, before = self._progress, self._unpacked
+        return progress and (lambda done, total: progress(before + done, before + total))
+
+
+@dataclass(frozen=True)
+class Request:
+    """Attributes:
+    mesh, rules: how tensors were cut, where the files do not say.
+    needs_state: whether the optimizer's state is to be converted too.
+    skips_state: set for a second try, once that state has proved faulty.
+    used_rules: the numbers of the rules that have matched.
+    """
+
+    max_memory: int = DEFAULT_MAX_MEMORY
+    stages: Stages = field(default_factory=Stages)
+    mesh: Mesh | None = None
+    rules: Sequence[Rule] = ()
+    needs_state: bool = True
+    skips_state: bool = False
+    used_rules: set[int] = field(default_factory=set)
+
+    def rule_for(self, info: TensorInfo) -> Rule | None:
+        for number, rule in enumerate(self.rules):
+            if rule.matches(info):
+                self.used_rules.add(number)
+                return rule
+        return None
