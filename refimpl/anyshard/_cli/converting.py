@@ -7,7 +7,13 @@ from typing import Any
 import click
 
 import anyshard
-from anyshard._cli.flags import base_option, streaming_options, together, writing_options
+from anyshard._cli.flags import (
+    base_option,
+    parse_mesh,
+    streaming_options,
+    together,
+    writing_options,
+)
 from anyshard._cli.terminal import counted, progress_bar, say, say_written
 from anyshard._formats.registry import EXPORTERS, IMPORTERS
 
@@ -57,6 +63,14 @@ _selecting_options = together(
     metavar="FORMAT",
     help=f"One of {', '.join(sorted(IMPORTERS))}.  [default: detected]",
 )
+@click.option(
+    "--mesh", callback=parse_mesh, metavar="AXES", help="ruda: the job's mesh, such as dp=4,tp=2."
+)
+@click.option(
+    "--layout",
+    metavar="FILE",
+    help="ruda: JSON rules that say how partitions were cut, to join them.",
+)
 @_selecting_options
 @writing_options
 def import_(source: str, destination: str, **options: Any) -> None:
@@ -94,6 +108,13 @@ def import_(source: str, destination: str, **options: Any) -> None:
 @click.option("--model-key", metavar="KEY", help="dcp: the model's key.  [default: model]")
 @click.option("--optimizer-key", metavar="KEY", help="dcp: the optimizer's key.  [default: optim]")
 @click.option("--raw", is_flag=True, help="zarr: write bfloat16 and float8 as bits, not float32.")
+@click.option(
+    "--frozen",
+    multiple=True,
+    metavar="PATTERN",
+    callback=lambda _, __, patterns: patterns or None,
+    help="ruda: mark parameters that match as not trainable. May be repeated.",
+)
 @base_option
 @streaming_options
 def export(source: str, destination: str, **options: Any) -> None:

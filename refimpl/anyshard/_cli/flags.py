@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import click
 
+import anyshard
 from anyshard._documents.arrays import COMPRESSORS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+_AXIS = re.compile(r"([^\s=,]+)\s*=\s*([0-9]{1,20})(?:\s*,\s*|\s+|$)")
 
 
 class WholeNumber(click.ParamType):  # type: ignore[type-arg, unused-ignore]
@@ -61,3 +65,14 @@ compression_option = click.option(
     help=f"Compress with {' or '.join(COMPRESSORS)}.  [default: none]",
 )
 writing_options = together(compression_option, streaming_options)
+
+
+def parse_mesh(
+    _context: click.Context, _option: click.Parameter, text: str | None
+) -> anyshard.Mesh | None:
+    if text is None:
+        return None
+    pairs = _AXIS.findall(text.strip())
+    if _AXIS.sub("", text.strip()) or len(dict(pairs)) != len(pairs) or not pairs:
+        raise click.BadParameter(f"{text!r} is not a list of distinct axes such as dp=4,tp=2")
+    return anyshard.Mesh({name: int(size) for name, size in pairs})

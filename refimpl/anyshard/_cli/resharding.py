@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import click
 
 import anyshard
-from anyshard._cli.flags import WholeNumber, base_option, writing_options
+from anyshard._cli.flags import WholeNumber, base_option, parse_mesh, writing_options
 from anyshard._cli.launchers import Worker, parse_worker
 from anyshard._cli.terminal import progress_bar, say, say_written
 from anyshard._layout.steps import RULES
 from anyshard._storage.locations import open_store
-
-_AXIS = re.compile(r"([^\s=,]+)\s*=\s*([0-9]{1,20})(?:\s*,\s*|\s+|$)")
-
-
-def _parse_mesh(
-    _context: click.Context, _option: click.Parameter, text: str | None
-) -> anyshard.Mesh | None:
-    if text is None:
-        return None
-    pairs = _AXIS.findall(text.strip())
-    if _AXIS.sub("", text.strip()) or len(dict(pairs)) != len(pairs) or not pairs:
-        raise click.BadParameter(f"{text!r} is not a list of distinct axes such as dp=4,tp=2")
-    return anyshard.Mesh({name: int(size) for name, size in pairs})
 
 
 @click.command()
@@ -33,7 +19,7 @@ def _parse_mesh(
 @click.argument("destination")
 @click.option("--world-size", type=WholeNumber(), help="The new number of ranks, on one axis.")
 @click.option(
-    "--mesh", callback=_parse_mesh, metavar="AXES", help="The new mesh, such as dp=4,tp=2."
+    "--mesh", callback=parse_mesh, metavar="AXES", help="The new mesh, such as dp=4,tp=2."
 )
 @click.option(
     "--layout",
@@ -42,6 +28,11 @@ def _parse_mesh(
 )
 @click.option(
     "--rebalance", is_flag=True, help="Choose new owners for tensors that only some ranks hold."
+)
+@click.option(
+    "--order",
+    metavar="FILE",
+    help="Deal owned tensors to ranks in turn, as boostr's ZeRO does. FILE lists the parameters.",
 )
 @click.option(
     "--split-rule",
@@ -84,7 +75,7 @@ def reshard(
     """
     from anyshard._tools.reshard.workers import is_committed  # Too much for `--help` to import.
 
-    if not any(options[name] for name in ("world_size", "mesh", "layout", "compression")):
+    if not any(options[name] for name in ("world_size", "mesh", "layout", "order", "compression")):
         raise click.UsageError(
             "say what to change: --world-size, --mesh, --layout or --compression"
         )

@@ -36,6 +36,7 @@ MEMBERS = f"{TAG}.members"  # on a container's first: the routes of the values i
 ROOT = f"{TAG}.root"  # on an imported model's: the keys that its name has lost
 PART = f"{TAG}.part"  # the end of its name, if it is only a part of the job's tensor
 FORM = f"{TAG}.form"  # its strides, device and sharding, where a load could not guess them
+DEALT = "anyshard.dealt"  # (rank, ranks): where a job that deals tensors out in turn expects it
 UNSAVED = f"{TAG}.unsaved"  # on a model's first: a few elements of each non-persistent buffer
 
 # Attributes of an optimizer.
@@ -60,7 +61,8 @@ def tag_of(value: Any) -> tuple[Any, Any] | None:
 
 def without_hints(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Less those that only help a load to put things back. They are no part of the content."""
-    hints = [ROUTE, MEMBERS, ROOT, FORM, UNSAVED, ORIGIN, *([STEP_DTYPE] * (ORIGIN in attributes))]
+    hints = [ROUTE, MEMBERS, ROOT, FORM, DEALT, UNSAVED, ORIGIN]
+    hints += [STEP_DTYPE] * (ORIGIN in attributes)
     kept = (key for key in attributes if key not in hints and not key.startswith(SETTING_DTYPE))
     return {key: attributes[key] for key in kept}
 

@@ -7,16 +7,12 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
 from anyshard._documents.catalog import slot_name
-from anyshard._formats.importing.request import Request, Stages
-from anyshard._layout.layout import Mesh
-from anyshard._sources.origins import report_entering_ruda, report_leaving_ruda
-from anyshard._sources.problems import report
-from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, as_mesh, rules_for
-from anyshard._write.commit import check_destination
 from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.importing.request import Request, Stages
 from anyshard._formats.registry import EXPORTERS, files_of, open_any, open_foreign
 from anyshard._formats.safetensors.huggingface import configs_for
+from anyshard._layout.layout import Mesh
 from anyshard._options import (
     DEFAULT_MAX_MEMORY,
     Progress,
@@ -26,13 +22,24 @@ from anyshard._options import (
     parse_size,
     within_budget,
 )
-from anyshard._sources.selection import WEIGHT_ROLES, NewNames, Patterns, Selection, as_patterns, matches
+from anyshard._sources.origins import report_entering_ruda, report_leaving_ruda
+from anyshard._sources.problems import report
+from anyshard._sources.selection import (
+    WEIGHT_ROLES,
+    NewNames,
+    Patterns,
+    Selection,
+    as_patterns,
+    matches,
+)
 from anyshard._sources.source import Source
 from anyshard._storage.locations import Location, local_path, open_store
 from anyshard._storage.versions import FileVersions
 from anyshard._threads import thread_count
 from anyshard._tools.diff import Difference, compare
+from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, as_mesh, rules_for
 from anyshard._tools.rewrite import Conversion
+from anyshard._write.commit import check_destination
 
 if TYPE_CHECKING:
     from zarr.abc.store import Store
@@ -158,7 +165,7 @@ def export(
     if opened.catalog.tensors and not tensors:
         cause = "it has no parameters or buffers; for the rest, pass " + option("everything", True)
         raise Error(Code.INVALID_ARGUMENT, cause, file=str(source))
-    exporter.load()(
+    left_out = exporter.load()(
         ExportJob(
             opened,
             files_of(unselected, versions),
@@ -178,9 +185,10 @@ def export(
     )
     if to in _RUDA:
         report_entering_ruda(tensors)
-    elif to != "zarr":
+    else:
         report_leaving_ruda(tensors, opened.catalog.tensors.values())
-    return [info.name for info in tensors]
+    absent = {info.name for info in left_out or ()}
+    return [info.name for info in tensors if info.name not in absent]
 
 
 def zarr_view(path: Location, *, base: Location | None = None, raw: bool = False) -> Store:

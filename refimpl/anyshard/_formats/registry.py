@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from anyshard._documents import keys
-from anyshard._documents.catalog import check_catalog
+from anyshard._documents.catalog import TensorInfo, check_catalog
 from anyshard._documents.contents import encode_catalog
 from anyshard._errors import Code, Error, blame, option
 from anyshard._formats.importing.request import TWO_SAVES, Request, Stages
@@ -26,6 +26,8 @@ from anyshard._storage.versions import FileVersions
 if TYPE_CHECKING:
     from anyshard._formats.exporting.job import ExportJob
 
+    _Export = Callable[[ExportJob], list[TensorInfo] | None]  # It returns any that it left out.
+
 _FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
 _TAKE_A_REQUEST = ("boostr", "ruda")
 _OF_THE_SOURCE = (Code.INVALID_SOURCE, Code.MISSING_OBJECT, Code.LIMIT_EXCEEDED)
@@ -36,14 +38,14 @@ class Exporter(NamedTuple):
     function: str
     weights_only: bool  # unless asked for everything
 
-    def load(self) -> Callable[[ExportJob], None]:
-        function: Callable[[ExportJob], None] = getattr(_module(self.module), self.function)
+    def load(self) -> _Export:
+        function: _Export = getattr(_module(self.module), self.function)
         return function
 
 
-# Each module has `recognises(path) -> bool` and `open_source(path) -> Source`, which in some
-# takes a Request too. They are tried in order, so a format that is built on another comes before it. A Hugging Face Trainer's folder has
-# weights beside a DeepSpeed checkpoint, which holds more.
+# Each module has `recognises(path) -> bool` and `open_source(path) -> Source`, which in some takes
+# a Request too. They are tried in order, so a format that is built on another comes before it. A
+# Hugging Face Trainer's folder has weights beside a DeepSpeed checkpoint, which holds more.
 IMPORTERS = {
     "deepspeed": "deepspeed.importer",
     "megatron": "dcp.megatron",

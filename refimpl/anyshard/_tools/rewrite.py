@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from anyshard._devices.host import Scratch
-from anyshard._documents.catalog import Catalog, Explicit, check_catalog
+from anyshard._documents.catalog import Catalog, Explicit, TensorInfo, check_catalog
 from anyshard._errors import option
-from anyshard._layout.holders import replica_number
+from anyshard._layout.holders import replica_sets
 from anyshard._layout.integers import ceil_div
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Region
@@ -70,6 +70,18 @@ class Conversion:
         self.catalog = replace(catalog, tensors=stored | spread_over_replicas(stored.values()))
         self.declaration = declare(self.catalog, settings)
 
+    @cached_property
+    def _stored_by(self) -> dict[int, list[TensorInfo]]:
+        """Under ZeRO a tensor has one rank, so no rank should have to look at all of them."""
+        stored: defaultdict[int, list[TensorInfo]] = defaultdict(list)
+        for name, rank in self._regions:
+            stored[rank].append(self.catalog.tensors[name])
+        for info in self.catalog.tensors.values():
+            if isinstance(info.layout, Layout):
+                for rank in replica_sets(info.layout)[:, info.replica].tolist():
+                    stored[rank].append(info)
+        return dict(stored)
+
     @property
     def nbytes(self) -> int:
         return sum(info.nbytes for info in self.catalog.tensors.values())
@@ -93,12 +105,10 @@ class Conversion:
         store = open_store(store.location, fsync=settings.fsync, upload_bytes=upload_bytes)
         feed = _SourceFeed(self._source)
         pieces = []
-        for name, info in self.catalog.tensors.items():
+        for info in self._stored_by.get(rank, ()):
             if not isinstance(info.layout, Layout):
-                pieces += [
-                    Piece(info, region, feed) for region in self._regions.get((name, rank), ())
-                ]
-            elif replica_number(info.layout, rank) == info.replica:
+                pieces += [Piece(info, region, feed) for region in self._regions[info.name, rank]]
+            else:
                 region = view_on_rank(info.shape, info.layout, rank).region
                 pieces += [Piece(info, region, feed)] if region.size else []
         value_ranks = range(rank, self.catalog.value_ranks, self.catalog.world_size)  # RES-4

@@ -14,7 +14,8 @@ from support.helpers import assert_same
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 NAMES = sorted(file.parent.name for file in FIXTURES.glob("*/expected.safetensors"))
 
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "I64": "int64"}
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16", "BOOL": "bool"}
+_DTYPES |= {"I64": "int64", "I32": "int32", "I8": "int8", "U32": "uint32", "U8": "uint8"}
 
 
 def imported(source, path, **options):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -18,16 +19,23 @@ from anyshard._documents.envelope import (
     member,
     optional,
 )
+from anyshard._errors import list_some
 from anyshard._formats.importing.markers import read_object
-from anyshard._sources.problems import as_source
+from anyshard._sources.problems import as_source, report
 
 META, STATE = "sharding_meta.json", "training_state.json"
 MODEL, OPTIMIZER = "model.safetensors", "optimizer.safetensors"
 REPLICATED, ZERO, TENSOR_PARALLEL = "Replicated", "ZeroPartitioned", "TensorParallel"
 VERSION = 2
 
+# The optimizers' state dictionaries, since 0.10.0. Only AdamW and LAMB take a step count.
+STEP_KEY, MASTER = "__step", "master"
+UNCOUNTED_SLOTS = frozenset({"momentum_buffer", "sum_sq", MASTER})
+SLOTS = UNCOUNTED_SLOTS | {"exp_avg", "exp_avg_sq"}
+
 # What an import adds, so that an export can write the same files again.
 VERSION_VALUE, STAGE_VALUE = "boostr_version", "boostr_zero_stage"
+RANKS_VALUE = "boostr_distributed"  # present if the job had rank folders, even just one
 KEY_ATTRIBUTE = "boostr_optimizer_key"
 
 
@@ -58,6 +66,8 @@ def read_sharding(path: str) -> Sharding:
         body = read_object(path)
         member(body, "version", int)
         world_size = count(member(body, "world_size", int), "'world_size'", 1, _limits.RANKS)
+        known = {"version", "world_size", "strategy", "split_dims", "shards"}
+        report_unknown(path, body.keys() - known, body["version"])
         entries = [body] if "strategy" in body or "shards" not in body else []
         if "shards" in body:
             shards = list_of(body, "shards", dict)
@@ -94,8 +104,16 @@ def read_state(path: str) -> dict[str, Any]:
         for name, text in expect_type(body.setdefault("metadata", {}), dict, "'metadata'").items():
             expect_type(text, str, f"metadata {name!r}")
         body["learning_rate"] = float(body["learning_rate"])
+        report_unknown(path, (), body["version"])
         body[VERSION_VALUE] = body.pop("version")
         return body
+
+
+def report_unknown(path: str, fields: Iterable[str], version: int = VERSION) -> None:
+    if names := list_some(map(repr, sorted(fields))):
+        report(f"{path} has {names}, which anyshard does not know; not imported")
+    if version > VERSION:
+        report(f"{path} has version {version}, and is read as version {VERSION}")
 
 
 def is_rate(value: Any) -> bool:

@@ -5,28 +5,28 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo, slot_name
+from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, Optimizer, TensorInfo, slot_name
+from anyshard._documents.tags import DEALT, MASTER_SLOT
 from anyshard._documents.values import same
-from anyshard._errors import blame, list_some
+from anyshard._errors import Error, blame, list_some
 from anyshard._formats.boostr import documents
-from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, Sharding
+from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, STEP_KEY, Sharding
 from anyshard._formats.importing.checksums import same_bytes
 from anyshard._formats.importing.claims import RANKS
-from anyshard._formats.importing.file_source import FilePiece, FileSource
-from anyshard._formats.importing.markers import report_unread
+from anyshard._formats.importing.file_source import FilePiece, FileSource, StoredTensor
+from anyshard._formats.importing.request import TWO_SAVES, Request
 from anyshard._formats.importing.splits import split_into
+from anyshard._formats.safetensors.huggingface import config_values
 from anyshard._formats.safetensors.importer import read_header
 from anyshard._layout.copies import packed_placement
-from anyshard._layout.layout import Layout, Mesh
+from anyshard._layout.layout import Layout, Mesh, interned
 from anyshard._sources.problems import malformed, report, unsupported
 
-PiecesByRank = Mapping[
-    int, tuple[TensorInfo, FilePiece]
-]  # one name's tensor, on each rank that has it
+PiecesByRank = dict[int, tuple[TensorInfo, FilePiece]]  # one name's tensor, on its ranks
 Joined = tuple[TensorInfo, list[FilePiece]]
 
 
@@ -37,34 +37,42 @@ def recognises(path: str) -> bool:
     )
 
 
-def open_source(path: str) -> FileSource:
+def open_source(path: str, request: Request) -> FileSource:
     sharding, folders = _ranks(path)
     values, by_rank = _values([documents.read_state(os.path.join(f, STATE)) for f in folders], path)
+    values |= config_values(path) | ({documents.RANKS_VALUE: True} if folders != [path] else {})
     if sharding.stage is not None:
         values[documents.STAGE_VALUE] = sharding.stage
-    is_split = sharding.strategy == documents.TENSOR_PARALLEL
-    mesh = Mesh({"tp" if is_split else "dp": sharding.world_size})
-    model, optimizer = _held(folders, MODEL), _held(folders, OPTIMIZER)
+    model = _held(folders, MODEL)
+    _check_other_ranks(path, sharding, values["step"], model)
+    optimizer = {} if request.skips_state else _held(folders, OPTIMIZER)
+    owners = {key: _parameter_of(key, model) for key in optimizer}
+    _check_belongs(optimizer, owners, model)
+    step = _take_step(optimizer, owners, values["step"])
 
     joined = []
     for name, held in model.items():
         with blame(tensor=name, file=path):
-            joined.append(_join(held, mesh, sharding.split_dims.get(name)))
+            joined.append(_join(held, sharding, sharding.split_dims.get(name), stage=3))
     for key, held in optimizer.items():
-        parameter, dim = _parameter_of(key, model), sharding.split_dims.get(key)
+        parameter, dim = owners[key], sharding.split_dims.get(key)
         if dim is None and parameter is not None and _is_shaped_like(held, model[parameter]):
             dim = sharding.split_dims.get(parameter)  # boostr would keep only rank 0's slice.
         with blame(tensor=key, file=path):
-            info, pieces = _join(held, mesh, dim)
+            info, pieces = _join(held, sharding, dim, stage=0 if parameter else None)
         joined.append((_as_state(info, parameter), pieces))
+    if optimizer and (idle := [f for f in folders if not os.path.exists(f"{f}/{OPTIMIZER}")]):
+        cause = f"{list_some(idle)} has no {OPTIMIZER}, unlike other ranks. Unless it owns no"
+        report(f"{cause} trained weight, the save is not whole")
 
     tensors: dict[str, TensorInfo] = {}
     for info, _ in joined:
         if tensors.setdefault(info.name, info) is not info:
             cause = "a model tensor has the name that an optimizer tensor would get"
             raise unsupported(cause, tensor=info.name, file=path)
-    _report_unread(path, folders)
-    catalog = Catalog(sharding.world_size, tensors, values=values, value_ranks=len(by_rank))
+    counted = {name: {"step": step} for name in owners.values() if name and step is not None}
+    optimizers = {DEFAULT_OPTIMIZER: Optimizer(state=counted)} if counted else {}
+    catalog = Catalog(sharding.world_size, tensors, optimizers, values, len(by_rank))
     return FileSource(catalog, {info.name: pieces for info, pieces in joined}, by_rank)
 
 
@@ -83,16 +91,79 @@ def _ranks(path: str) -> tuple[Sharding, list[str]]:
         sharding, folders = Sharding(1, documents.REPLICATED, {}), [path]
     needed = [os.path.join(folder, name) for folder in folders for name in (MODEL, STATE)]
     if absent := [os.path.relpath(file, path) for file in needed if not os.path.exists(file)]:
-        raise malformed(f"the save is not complete: it lacks {list_some(absent)}", file=path)
+        others = list_some(_other_ranks(path, sharding))
+        cause = f"the save is not complete: it lacks {list_some(absent)}"
+        raise malformed(cause + f"; boostr does not read its {others}" * bool(others), file=path)
     return sharding, folders
 
 
-def _report_unread(path: str, folders: Sequence[str]) -> None:
-    for folder in folders:
-        report_unread(folder, (MODEL, OPTIMIZER))
-    ranks = {name for name in os.listdir(path) if re.fullmatch(r"rank_[0-9]+", name)}
-    if extra := sorted(ranks - set(map(os.path.basename, folders))):
-        report(f"{path} also holds {list_some(extra)}, past its {len(folders)} ranks; not imported")
+def _other_ranks(path: str, sharding: Sharding) -> list[str]:
+    found = {name for name in os.listdir(path) if re.fullmatch(r"rank_[0-9]+", name)}
+    return sorted(found - set(map(documents.rank_folder, range(sharding.world_size))))
+
+
+def _check_other_ranks(path: str, sharding: Sharding, step: int, model: Container[str]) -> None:
+    """boostr deletes nothing, so either they or the metadata are left from an earlier save."""
+    for name in (others := _other_ranks(path, sharding)):
+        try:
+            theirs = documents.read_state(os.path.join(path, name, STATE))["step"]
+            held = theirs == step and read_header(os.path.join(path, name, MODEL))[0]
+        except Error:
+            continue
+        if held and (sharding.split_dims or any(key not in model for key in held)):
+            cause = f"{TWO_SAVES}: it gives {sharding.world_size} ranks, and {name} holds more of"
+            raise malformed(f"{cause} the model at step {step}", file=os.path.join(path, META))
+    if others:
+        cause = f"{path} also holds {list_some(others)}, past its {sharding.world_size} ranks"
+        report(f"{cause}; not imported")
+
+
+def _check_belongs(
+    optimizer: Mapping[str, PiecesByRank],
+    owners: Mapping[str, str | None],
+    model: Mapping[str, PiecesByRank],
+) -> None:
+    """A save with no optimizer leaves an earlier one's file in place, and boostr loads that."""
+    strangers = []
+    for key, held in optimizer.items():
+        parameter, _, slot = key.rpartition(".")
+        if parameter and slot in (*documents.SLOTS, "m", "v"):
+            rank, (info, piece) = next(iter(held.items()))
+            own = model.get(parameter, {}).get(rank)
+            if own and slot in documents.SLOTS and own[0].shape != info.shape:
+                cause = f"it has shape {info.shape}, and its weight {own[0].shape}"
+                raise malformed(f"{cause}; it is of another run", tensor=key, file=piece.path)
+            strangers += [] if parameter in model else [(repr(parameter), piece.path)]
+    if strangers:
+        cause = f"it has state for {list_some(dict(strangers), 3)}, which the model beside it lacks"
+        if model and not any(owners.values()):
+            raise malformed(f"{cause}; it is of another run", file=strangers[0][1])
+        report(f"{strangers[0][1]}: {cause}")
+
+
+def _take_step(
+    optimizer: dict[str, PiecesByRank], owners: Mapping[str, str | None], saved_at: int
+) -> int | None:
+    """The count of the ranks that have state. With no state to count for, it stays a tensor."""
+    ranks = {rank for key, held in optimizer.items() if owners[key] for rank in held}
+    if STEP_KEY not in optimizer or not ranks:
+        return None
+    counts, held = {}, optimizer.pop(STEP_KEY)
+    for rank in sorted(ranks):
+        if rank not in held:
+            raise malformed(f"rank {rank} has moments and no {STEP_KEY!r}, unlike other ranks")
+        info, piece = held[rank]
+        count = StoredTensor((1,), info.dtype, (piece,)).read().item() if info.shape == (1,) else -1
+        if isinstance(count, complex) or not 0 <= count <= 2**53 or count % 1:
+            raise malformed("it is not one count of steps", tensor=STEP_KEY, file=piece.path)
+        counts[int(count)] = piece.path
+    if len(counts) > 1:
+        sides = list_some(f"{path} is at step {count}" for count, path in counts.items())
+        raise malformed(f"the optimizer's state is of several saves: {sides}")
+    ((step, path),) = counts.items()
+    if step != saved_at:
+        report(f"{path} counts {step} steps, and {STATE} {saved_at}; it may be of another save")
+    return step
 
 
 def _values(
@@ -102,7 +173,7 @@ def _values(
     for rank, state in enumerate(states):
         if state["step"] != states[0]["step"]:
             steps = f"rank 0 is at step {states[0]['step']} and rank {rank} at {state['step']}"
-            raise malformed(f"it mixes two saves: {steps}", file=path)
+            raise malformed(f"{TWO_SAVES}: {steps}", file=path)
     shared = {
         name: value
         for name, value in states[0].items()
@@ -112,20 +183,36 @@ def _values(
     return shared, by_rank if any(by_rank) else []
 
 
-def _held(folders: Sequence[str], file: str) -> Mapping[str, PiecesByRank]:
-    held: defaultdict[str, dict[int, tuple[TensorInfo, FilePiece]]] = defaultdict(dict)
+def _held(folders: Sequence[str], file: str) -> dict[str, PiecesByRank]:
+    held: defaultdict[str, PiecesByRank] = defaultdict(dict)
     for rank, folder in enumerate(folders):
-        if os.path.exists(path := os.path.join(folder, file)):
-            for name, entry in read_header(path)[0].items():
+        if os.path.lexists(path := os.path.join(folder, file)):
+            tensors, metadata = read_header(path)
+            documents.report_unknown(path, metadata)
+            for name, entry in tensors.items():
                 held[name][rank] = entry
     return dict(held)
 
 
-def _join(held: PiecesByRank, mesh: Mesh, dim: int | None) -> Joined:
-    return _copies(held, mesh) if dim is None else _concatenated(held, mesh, dim)
+def _join(held: PiecesByRank, sharding: Sharding, dim: int | None, stage: int | None) -> Joined:
+    """ZeRO deals such a tensor to one rank from `stage` on."""
+    size, is_split = sharding.world_size, sharding.strategy == documents.TENSOR_PARALLEL
+    mesh = Mesh({"tp" if is_split else "dp": size})
+    if dim is not None:
+        return _concatenated(held, mesh, dim)
+    advice = "import one rank's folder by itself"
+    if is_split:
+        advice = f"list it in 'split_dims' if it is split, or {advice}"
+    elif sharding.stage is not None and stage == 0:
+        advice = "only its owner's is current, and no file says which rank that is"
+    info, pieces = _copies(held, mesh, advice)
+    is_dealt = stage is not None and sharding.stage is not None and sharding.stage >= stage
+    if len(held) == 1 and (is_dealt or (sharding.stage is not None and size > 1)):
+        info = replace(info, attributes={**info.attributes, DEALT: (min(held), size)})
+    return info, pieces
 
 
-def _copies(held: PiecesByRank, mesh: Mesh) -> Joined:
+def _copies(held: PiecesByRank, mesh: Mesh, advice: str) -> Joined:
     (first, (info, piece)), *others = held.items()
     for rank, (other, copy) in others:
         places = [(each.path, each.placement.offset) for each in (piece, copy)]
@@ -133,11 +220,10 @@ def _copies(held: PiecesByRank, mesh: Mesh) -> Joined:
             places[0], places[1], info.nbytes
         ):
             raise malformed(
-                f"ranks {first} and {rank} hold different data under this name; list it in"
-                " 'split_dims' if it is split, or import one rank's folder by itself"
+                f"ranks {first} and {rank} hold different data under this name; {advice}"
             )
     layout = Layout(mesh) if len(held) == mesh.size else mesh.own(tuple(mesh.axes), held)
-    return replace(info, layout=layout), [piece]
+    return replace(info, layout=interned(layout)), [piece]
 
 
 def _concatenated(held: PiecesByRank, mesh: Mesh, dim: int) -> Joined:
@@ -185,6 +271,7 @@ def _as_state(info: TensorInfo, parameter: str | None) -> TensorInfo:
         attributes = {documents.KEY_ATTRIBUTE: info.name}
         name = f"{DEFAULT_OPTIMIZER}/{info.name}"
         return replace(info, name=name, role="other", attributes=attributes)
+    slot = MASTER_SLOT if slot == documents.MASTER else slot
     return replace(
         info,
         name=slot_name(parameter, slot),

@@ -8,7 +8,7 @@ from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA, is_finished, read
 from anyshard._formats.dcp.ownership import lay_out
 from anyshard._formats.importing.file_source import FileSource
 from anyshard._formats.importing.inventory import tree_from_leaves
-from anyshard._formats.importing.markers import chosen_step, names_in, newest_step, report_unread
+from anyshard._formats.importing.markers import chosen_step, names_in, newest_step
 from anyshard._formats.pytorch.state_dicts import read_state
 from anyshard._sources.problems import as_source
 

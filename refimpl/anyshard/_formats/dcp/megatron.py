@@ -20,7 +20,6 @@ from anyshard._formats.importing.markers import (
     newest_step,
     read_marker,
     read_object,
-    report_unread,
     step_folder,
 )
 from anyshard._formats.pytorch.inert import expect

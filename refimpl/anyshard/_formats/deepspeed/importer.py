@@ -8,7 +8,6 @@ from anyshard._formats.deepspeed import universal, zero
 from anyshard._formats.deepspeed.folder import UNIVERSAL, find_step, is_checkpoint
 from anyshard._formats.deepspeed.model import Model
 from anyshard._formats.importing.inventory import Inventory
-from anyshard._formats.importing.markers import report_unread
 from anyshard._sources.problems import as_source, malformed, unsupported
 from anyshard._sources.source import Source
 

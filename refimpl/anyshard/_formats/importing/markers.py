@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 from anyshard import _limits
 from anyshard._documents.envelope import IS_LFS_POINTER, LFS_POINTER, Object, expect_type
-from anyshard._errors import Error, list_some
+from anyshard._errors import Error
 from anyshard._sources.problems import as_source, malformed, report
 from anyshard._storage import files
 from anyshard._tools.reshard.rules import parse_typed_json

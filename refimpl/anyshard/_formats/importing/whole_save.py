@@ -35,7 +35,9 @@ def check_surroundings(source: str, read: Iterable[str]) -> None:
         if unfinished := _check_finished(folder, [name for name in names if _target(name)], read):
             report(f"{folder} holds {list_some(unfinished)}, of a save that did not finish")
         paths = {name: os.path.join(folder, name) for name in names}
-        notes = (name + note for name, path in paths.items() if path not in used for note in _notes(path))
+        notes = (
+            name + note for name, path in paths.items() if path not in used for note in _notes(path)
+        )
         if unread := list(notes):
             report(f"{folder} also holds {list_some(unread)}; not imported")
 
@@ -68,4 +70,6 @@ def _notes(path: str) -> list[str]:
         return [" (which cannot be read)"] * (name != "lost+found")
     if ".metadata" in names:
         return [""]
-    return [f"/{each}" for each in names if each.endswith(_STATE_SUFFIXES) and not is_step_name(name)]
+    return [
+        f"/{each}" for each in names if each.endswith(_STATE_SUFFIXES) and not is_step_name(name)
+    ]

@@ -73,7 +73,9 @@ def _read_as(container: Container, record: Record) -> None:
     """A rank's record may be too empty to tell, or so damaged that it looked like another."""
     with as_source(record.path):
         if record.blob is None or container is PLAIN:
-            raise malformed(f"it holds a {record.container.name}, and other ranks a {container.name}")
+            raise malformed(
+                f"it holds a {record.container.name}, and other ranks a {container.name}"
+            )
         record.container, record.columns = container, {}
         if container.category not in CARRIED or container.category == table.SAMPLER:
             read_record(record)
@@ -85,7 +87,9 @@ def _name_owners(holes: Sequence[Hole]) -> None:
     several = max(Counter(r for hole in optimizers for r in hole.records).values(), default=0) > 1
     names = {}
     for hole in optimizers:
-        stem = re.sub(rf"(?i)(rank[-_.]?)?{RANK.pattern}|\.mpk$", "", os.path.basename(hole.pattern))
+        stem = re.sub(
+            rf"(?i)(rank[-_.]?)?{RANK.pattern}|\.mpk$", "", os.path.basename(hole.pattern)
+        )
         if several or stem.startswith(f"{DEFAULT_OPTIMIZER}="):
             names[hole] = unquote(stem.strip("-_.").removeprefix(f"{DEFAULT_OPTIMIZER}="))
     uses = Counter(names.values())
@@ -183,7 +187,9 @@ class Accounts:
         if twins := [repr(name) for name, count in uses.items() if count > 1]:
             report(f"{list_some(twins, 3)} each name different tensors, which gain their ids")
         for number, parameter in self.parameters.items():
-            own = (name if uses[name] == 1 else f"{name}@{id_text(number)}" for name in names[number])
+            own = (
+                name if uses[name] == 1 else f"{name}@{id_text(number)}" for name in names[number]
+            )
             parameter.names = tuple(own) or (id_text(number),)
 
     def add_tensors(self, hole: Hole, owner: str) -> None:

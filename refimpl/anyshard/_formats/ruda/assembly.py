@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -45,9 +44,9 @@ from anyshard._formats.ruda.records import ITSELF, window_of
 from anyshard._formats.ruda.states import STEP
 from anyshard._formats.ruda.wire import CODES, Tensor
 from anyshard._layout.layout import Mesh
-from anyshard._layout.steps import Flatten, Own, Split
+from anyshard._layout.steps import Own, Split
 from anyshard._sources.origins import RUDA_ID, RUDA_PART
-from anyshard._sources.problems import as_source, malformed, refused, report
+from anyshard._sources.problems import as_source, malformed, report
 
 _BESIDE = "beside"  # the owner of a plain record's values that a sharded record holds too
 _FACTS = ("config_key", "base_id", "group_count", "owners", "world_size")
@@ -91,7 +90,9 @@ class Assembly:
         return [hole for hole in self._holes if hole.container.category in categories]
 
     def _spans_job(self, hole: Hole) -> bool:
-        seats = {(r.facts["world_rank"] - n, r.facts["world_size"]) for n, r in hole.records.items()}
+        seats = {
+            (r.facts["world_rank"] - n, r.facts["world_size"]) for n, r in hole.records.items()
+        }
         return seats == {(0, self._world_size)}
 
     def _window(self) -> dict[str, Any]:
@@ -103,7 +104,10 @@ class Assembly:
                     continue
                 with as_source(record.path):
                     window = window_of(record.facts)
-                    shared = {"dtype": record.facts["window_dtype"], "loss_scale": window.loss_scale}
+                    shared = {
+                        "dtype": record.facts["window_dtype"],
+                        "loss_scale": window.loss_scale,
+                    }
                     if hole.container is table.LOCAL_WINDOW:
                         self.rank_values = self.rank_values or [{}] * self._world_size
                         self.rank_values[rank] = window.to_values()
@@ -118,7 +122,11 @@ class Assembly:
 
     def _gather(self) -> None:
         """A delta beside its base is applied to it. Alone, it brings only its updates."""
-        accounts, models, deltas = self._accounts, self._of_category(MODEL), self._of_category(DELTA)
+        accounts, models, deltas = (
+            self._accounts,
+            self._of_category(MODEL),
+            self._of_category(DELTA),
+        )
         sharded = {n for hole in models if hole.container is not PLAIN for n in hole.ids}
         signed = {number for hole in deltas for number in hole.ids}
         if sharded and signed and (odd := sharded ^ signed):
@@ -146,15 +154,22 @@ class Assembly:
         self._owned = {h.owner for h in self._holes if h.container is table.ZERO1}
         for number, parameter in accounts.parameters.items():
             with blame(tensor=parameter.names[0]):
-                marks = {"is_local": number in accounts.local, "is_shard": number in accounts.shards}
-                shares = self._shares[number] = shares_of(parameter, self._world_size, request, **marks)
+                marks = {
+                    "is_local": number in accounts.local,
+                    "is_shard": number in accounts.shards,
+                }
+                shares = self._shares[number] = shares_of(
+                    parameter, self._world_size, request, **marks
+                )
                 for share in shares:
                     self._add_share(parameter, share)
                 if shares[0].suffix:
                     pieces.append(repr(parameter.names[0]))
                     self._check_steps(parameter)
         if pieces:
-            cause = f"the ranks hold different pieces of {list_some(pieces, 3)}, which are kept apart"
+            cause = (
+                f"the ranks hold different pieces of {list_some(pieces, 3)}, which are kept apart"
+            )
             cause += " as NAME@rank-N. If they are not of two saves, join them with "
             report(cause + option("mesh") + " and " + option("layout"))
 
@@ -172,10 +187,14 @@ class Assembly:
             if own and key[0] not in self._owned and len(own) < len(ranks):
                 if absent := (ranks & self._ranks_of[key[0]]) - own.keys():
                     what = key[1] or ("gradient" if key[0] == GRADIENTS else "value")
-                    raise malformed(f"rank {list_some(sorted(absent))} lacks its {what}, unlike others")
+                    raise malformed(
+                        f"rank {list_some(sorted(absent))} lacks its {what}, unlike others"
+                    )
             if own:
                 held[key] = own
-        values = [held.pop(key) for kind in (DELTA, MODEL, _BESIDE) if (key := (kind, ITSELF)) in held]
+        values = [
+            held.pop(key) for kind in (DELTA, MODEL, _BESIDE) if (key := (kind, ITSELF)) in held
+        ]
         if values:
             tensor = next(iter(values[0].values()))
             for each in values[0].values():
@@ -191,7 +210,9 @@ class Assembly:
         if any(type(step) is Split for step in placing.before_flatten(share.layout)):
             self._details.setdefault("cut", []).append(number)
         for owner, states in parameter.states.items():
-            if scalars := _agreed({r: states[r] for r in ranks & states.keys()}, "step count or branch"):
+            if scalars := _agreed(
+                {r: states[r] for r in ranks & states.keys()}, "step count or branch"
+            ):
                 self._state[owner][name] = scalars
         for (owner, slot), own in held.items():
             if owner == GRADIENTS:
@@ -209,7 +230,12 @@ class Assembly:
         for rank, tensor in parameter.tensors.get((_BESIDE, ITSELF), {}).items():
             other, size = chosen.get(rank, tensor), regions_of(share).get(rank)
             is_comparable = (other.shape, other.dtype) == (tensor.shape, tensor.dtype)
-            if other is not tensor and size and is_comparable and not other.equals(tensor, size[0].size):
+            if (
+                other is not tensor
+                and size
+                and is_comparable
+                and not other.equals(tensor, size[0].size)
+            ):
                 self._stale = parameter.names[0]
 
     def _add(self, name: str, share: Share, held: Held, /, **details: Any) -> None:
@@ -218,7 +244,9 @@ class Assembly:
             raise malformed(f"the ranks hold {name!r} in different dtypes")
         if not is_cut_as(share, held):  # It is whole, though its parameter may not be.
             if ranks := differing_copies(held, {}):
-                raise malformed(f"{ranks} hold different {name!r}, in a shape that cannot be joined")
+                raise malformed(
+                    f"{ranks} hold different {name!r}, in a shape that cannot be joined"
+                )
             is_whole = all(type(step) is Own for step in share.layout.steps)
             layout = share.layout if is_whole else everywhere(self._world_size)
             share = Share(first.shape, layout, tuple(held))
@@ -249,9 +277,15 @@ class Assembly:
         for hole in self._holes:
             if hole.container is not table.BARE_GRADIENTS or GRADIENTS in self._ranks_of:
                 continue
-            held = {n: {r: x.tensors[n][ITSELF] for r, x in hole.records.items() if n in x.tensors} for n in hole.ids}
+            held = {
+                n: {r: x.tensors[n][ITSELF] for r, x in hole.records.items() if n in x.tensors}
+                for n in hole.ids
+            }
             shapes = {n: self._shares[n][0] for n in held}
-            is_whole = all(not s.suffix and not s.layout.steps and len(held[n]) == size for n, s in shapes.items())
+            is_whole = all(
+                not s.suffix and not s.layout.steps and len(held[n]) == size
+                for n, s in shapes.items()
+            )
             if held and not (is_whole and (size == 1 or all(self.rank_values or [None]))):
                 hole.container = table.UNKNOWN
                 continue
@@ -279,7 +313,9 @@ class Assembly:
             members |= {label: [*group.parameters] for label, group in earlier.items()}
             for number, label in labels.items():
                 name = self._accounts.parameters[number].names[0]
-                members.setdefault(str(label), []).extend(name + s.suffix for s in self._shares[number])
+                members.setdefault(str(label), []).extend(
+                    name + s.suffix for s in self._shares[number]
+                )
             groups = {label: ParameterGroup(names) for label, names in members.items()}
             optimizers[hole.owner[1:]] = Optimizer("", groups, self._state[hole.owner])
         return optimizers
@@ -338,7 +374,9 @@ class Assembly:
             where = f" at {hole.first.key!r}" * bool(hole.first.key)
             fate = "to any ranks" if "world_size" not in hole.entry else "only to the same ranks"
             what = f"{hole.first.path} has a {hole.container.name}{where}"
-            more = f", as are {len(unknown) - 8} more parts" * (hole is unknown[7:8] and len(unknown) > 8)
+            more = f", as are {len(unknown) - 8} more parts" * (
+                hole is unknown[7:8] and len(unknown) > 8
+            )
             report(f"{what}; it is carried as bytes, which return {fate}{more}")
         if name := getattr(self, "_stale", None):
             report(f"the plain module record has another {name!r}; only its names are taken")
@@ -346,7 +384,10 @@ class Assembly:
     def _files(self, job: Job) -> list[dict[str, Any]]:
         files, is_merged = [], bool(self._of_category(MODEL)) and MODEL in self._ranks_of
         for pattern, outlines in job.items():
-            first, holes = next(iter(outlines.values())), [h for h in self._holes if h.pattern == pattern]
+            first, holes = (
+                next(iter(outlines.values())),
+                [h for h in self._holes if h.pattern == pattern],
+            )
             is_merged = any(h.container is not PLAIN for h in self._of_category(MODEL))
             if is_merged and [hole.container.category for hole in holes] == [DELTA]:
                 continue

@@ -137,7 +137,9 @@ class Builder:
         self._facts = {name: hole[name] for name in hole.keys() & kind.fields - {"world_size"}}
         self._facts["group_count"] = hole.get("group_count")
         optimizer = context.catalog.optimizers.get(hole.get("optimizer", ""), Optimizer())
-        routes = {p: (n, k) for n, (k, g) in enumerate(optimizer.groups.items()) for p in g.parameters}
+        routes = {
+            p: (n, k) for n, (k, g) in enumerate(optimizer.groups.items()) for p in g.parameters
+        }
         with blame() as culprit:
             for row in self._rows:
                 culprit.tensor = row.placed.names[0]
@@ -170,7 +172,7 @@ class Builder:
                     raise refused("ruda takes no gradient for a frozen parameter", gradient.name)
                 addends = gradient.shape[0] if gradient.reduction else self._hole.get("world_size")
                 if addends not in (None, self._size) or gradient.reduction == "mean":
-                    cause = f"ruda's unreduced gradients are a sum with one addend on each of"
+                    cause = "ruda's unreduced gradients are a sum with one addend on each of"
                     cause += f" {self._size} ranks; reduce it first, or save between two windows"
                     raise Error(Code.RESIZE_REFUSED, cause, tensor=gradient.name)
 
@@ -202,7 +204,11 @@ class Builder:
 
     def _axis(self, row: _Row) -> int:
         saved = row.placed.layout
-        match [s for s in saved.steps if not isinstance(s, Own)] if isinstance(saved, Layout) else None:
+        match (
+            [s for s in saved.steps if not isinstance(s, Own)]
+            if isinstance(saved, Layout)
+            else None
+        ):
             case []:
                 return int(self._hole["placement"][row.placed.number])
             case [Split(dim=dim, sections=1, parts=None)]:
@@ -223,7 +229,9 @@ class Builder:
         for row in self._rows:
             row.owner = owners[row.placed.number] % self._size
             for info in row.slots.values() if before == self._size or not is_in_turn else ():
-                if isinstance(info.layout, Layout) and isinstance(own := (*info.layout.steps, 0)[0], Own):
+                if isinstance(info.layout, Layout) and isinstance(
+                    own := (*info.layout.steps, 0)[0], Own
+                ):
                     row.owner = own.indices[0]
         if before != self._size and not is_in_turn:
             owners_now = [row.owner for row in self._rows]
@@ -235,12 +243,18 @@ class Builder:
         for row in self._rows:
             if (at := standing(row.placed.shape, row.layout, rank)) is not None:
                 number = own_ids[rank].get(row.placed.number) if own_ids else None
-                other, _ = rows.setdefault(row.placed.number if number is None else number, (row, at))
+                other, _ = rows.setdefault(
+                    row.placed.number if number is None else number, (row, at)
+                )
                 if other is not row:
-                    cause = f"rank {rank} would hold it and {other.placed.names[0]!r}, which have one"
+                    cause = (
+                        f"rank {rank} would hold it and {other.placed.names[0]!r}, which have one"
+                    )
                     cause += " id; join partitions when you import them, with " + option("layout")
                     raise Error(Code.RESIZE_REFUSED, cause, tensor=row.placed.names[0])
-        columns = _RankColumns(rows if kind.keeps_order else dict(sorted(rows.items())), self._facts)
+        columns = _RankColumns(
+            rows if kind.keeps_order else dict(sorted(rows.items())), self._facts
+        )
         if kind is table.PLAIN:
             return self._module(columns, own_ids[rank] if own_ids else {})
         if "use_muon" in kind.fields and not any(columns["use_muon"].values()):
@@ -251,7 +265,9 @@ class Builder:
             columns["state"] = {n: x for n, x in columns["state"].items() if owners[n] == rank}
             facts = {"rank": rank, "world_size": self._size, "order": [*owners]}
             facts["owners"] = [*owners.values()]
-        if kind is table.BARE_GRADIENTS and any(r.gradient and r.gradient.reduction for r in self._rows):
+        if kind is table.BARE_GRADIENTS and any(
+            r.gradient and r.gradient.reduction for r in self._rows
+        ):
             addends = ((n, row.gradient) for n, (row, _) in rows.items() if row.gradient)
             columns["gradient"] = {number: _addend(info, rank) for number, info in addends}
         columns |= {name: {None: value} for name, value in facts.items()}
@@ -264,17 +280,24 @@ class Builder:
         tree, ids = min(trees, key=lambda each: len(values.keys() ^ each[1]))
         if odd := values.keys() - ids:
             name = columns.rows[min(odd)][0].placed.names[0]
-            raise Error(Code.RESIZE_REFUSED, "no rank's module had it beside the others", tensor=name)
+            raise Error(
+                Code.RESIZE_REFUSED, "no rank's module had it beside the others", tensor=name
+            )
         params = ({"id": id_text(n), "param": values[n]} if n in values else None for n in ids)
         return filled(tree, params)
 
     def _window(self, rank: int) -> dict[str, Any]:
         catalog, dtype = self._context.catalog, self._context.gradient_dtype
-        values, pending = catalog.values, [i for i in catalog.tensors.values() if i.role == "gradient"]
+        values, pending = (
+            catalog.values,
+            [i for i in catalog.tensors.values() if i.role == "gradient"],
+        )
         if self._container is table.LOCAL_WINDOW and catalog.value_ranks:
             values = self._context.source.rank_values(rank * (catalog.value_ranks == self._size))
         if (window := Accumulation.from_values(values)) is None:
-            cause = "ruda needs the Accumulation that it is part of, or each rank's if it is unreduced"
+            cause = (
+                "ruda needs the Accumulation that it is part of, or each rank's if it is unreduced"
+            )
             raise refused(cause, pending[0].name if pending else None)
         for info in pending:
             if info.dtype != dtype or dtype not in ("float32", "float64"):
@@ -305,7 +328,9 @@ def _has_no_tensor(scalars: Mapping[str, Any]) -> bool:
 
 def _carries_dtypes(template: Any) -> bool:
     inside = template.values() if type(template) is dict else template
-    return type(template) is tuple or (type(template) in (dict, list) and any(map(_carries_dtypes, inside)))
+    return type(template) is tuple or (
+        type(template) in (dict, list) and any(map(_carries_dtypes, inside))
+    )
 
 
 def _time(step: Any) -> int:

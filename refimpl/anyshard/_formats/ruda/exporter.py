@@ -58,7 +58,9 @@ def _export(job: ExportJob, suffix: str) -> None:
     with staged_folder(job, partial(_earlier_files, plan.files)) as root:
 
         def write(task: tuple[str, Callable[[], Any], Any]) -> None:
-            os.makedirs(os.path.dirname(path := os.path.join(root, task[0] + suffix)), exist_ok=True)
+            os.makedirs(
+                os.path.dirname(path := os.path.join(root, task[0] + suffix)), exist_ok=True
+            )
             write_record(path, task[1](), task[2], job, meter)
 
         map_threads(write, tasks, job.threads)
@@ -70,7 +72,9 @@ def _export(job: ExportJob, suffix: str) -> None:
     if lost:
         report(f"ruda's records have no place for {list_some(lost)}")
     if not suffix and any("MpkGz" in str(file.get("metadata")) for file in plan.files):
-        report("the job's own files were gzipped; for those, export with " + option("to", "ruda-gz"))
+        report(
+            "the job's own files were gzipped; for those, export with " + option("to", "ruda-gz")
+        )
 
 
 def _earlier_files(files: Sequence[File], folder: str) -> list[str]:
@@ -99,7 +103,9 @@ class _Plan:
         axes = (h.get("placement", {}) for h in holes if "axis" in TABLE[h["record"]].fields)
         ids = self._details.get("own_ids", [])
         ids = ids if len(ids) == self._size and not self._is_converted else []
-        gradients = (info.dtype.name for info in catalog.tensors.values() if info.role == "gradient")
+        gradients = (
+            info.dtype.name for info in catalog.tensors.values() if info.role == "gradient"
+        )
         self._context = Context(
             job.source,
             catalog,
@@ -173,7 +179,9 @@ class _Plan:
         if -1 in sources and kind.category != table.SAMPLER:
             cause = f"it is a {kind.name} that each of {before} ranks had for itself, and cannot"
             cause += " follow the job to other ranks; to do without it, export with "
-            raise Error(Code.RESIZE_REFUSED, cause + option("exclude", name), tensor=held[min(held)].name)
+            raise Error(
+                Code.RESIZE_REFUSED, cause + option("exclude", name), tensor=held[min(held)].name
+            )
 
         def fill(rank: int) -> Payload | None:
             source = rank if kind.category == table.SAMPLER else sources[rank]
@@ -195,8 +203,13 @@ class _Plan:
 
     def names(self) -> dict[str, tuple[str, ...]]:
         """Nothing, if the files give the same names by themselves."""
-        bare = {p.number: tuple(re.sub(r"@rank-[0-9]+$", "", n) for n in p.names) for p in self._parameters}
-        if not self._is_converted and self._details.get("names") == placing.digest([*bare.values()]):
+        bare = {
+            p.number: tuple(re.sub(r"@rank-[0-9]+$", "", n) for n in p.names)
+            for p in self._parameters
+        }
+        if not self._is_converted and self._details.get("names") == placing.digest(
+            [*bare.values()]
+        ):
             return {}
         return {id_text(n): names for n, names in bare.items() if names != (id_text(n),)}
 
@@ -204,7 +217,9 @@ class _Plan:
         catalog = self._catalog
         for name in catalog.tensors.keys() - self._context.written:
             parameter = catalog.tensors[name].parameter
-            cause = "ruda also needs the float parameter itself" if parameter else "no record lists it"
+            cause = (
+                "ruda also needs the float parameter itself" if parameter else "no record lists it"
+            )
             raise refused(f"it has no place in the job's files: {cause}", parameter or name)
         lost = [f"the value {n!r}" for n in catalog.values if n not in (DETAILS, ACCUMULATION)]
         own = {n for rank in range(catalog.value_ranks) for n in self._source.rank_values(rank)}
@@ -212,10 +227,16 @@ class _Plan:
         for name, optimizer in catalog.optimizers.items():
             if any(group.hyperparameters for group in optimizer.groups.values()):
                 lost.append(f"the hyperparameters of {name!r}")
-            held = {key for each in optimizer.state.values() if TEMPLATE not in each for key in each}
+            held = {
+                key for each in optimizer.state.values() if TEMPLATE not in each for key in each
+            }
             others = held - {STEP, VELOCITY, WRAPPERS, CODE_ATTRIBUTE}
             others |= without_hints(optimizer.attributes).keys() - {DETAILS}
             lost += [f"the {key!r} of {name!r}" for key in sorted(others)]
         ours = {RUDA_ID, RUDA_PART, CODE_ATTRIBUTE}
         marked = (i for i in catalog.tensors.values() if not i.attributes.keys() <= ours)
-        return lost + [f"the attributes of {i.name!r}" for i in marked if without_hints(i.attributes).keys() - ours]
+        return lost + [
+            f"the attributes of {i.name!r}"
+            for i in marked
+            if without_hints(i.attributes).keys() - ours
+        ]

@@ -27,7 +27,9 @@ _NUMBERED_FOLDER = re.compile(r"[^/0-9]*([0-9]{1,7})/")
 _SUFFIXES = (".mpk", ".mpk.gz")
 _UNREAD = {
     **dict.fromkeys((".bin", ".bin.gz"), "bincode, from a BinFileRecorder or BinGzFileRecorder"),
-    **dict.fromkeys((".json", ".json.gz"), "JSON, from a PrettyJsonFileRecorder or JsonGzFileRecorder"),
+    **dict.fromkeys(
+        (".json", ".json.gz"), "JSON, from a PrettyJsonFileRecorder or JsonGzFileRecorder"
+    ),
 }
 
 
@@ -78,7 +80,7 @@ def _are_ranks(folder: str) -> bool:
 def _start(path: str) -> bytes:
     with suppress(Error, EOFError, zlib.error), opened(path) as (descriptor, _):
         file = open(descriptor, "rb", closefd=False)  # noqa: SIM115
-        return (gzip.open(file) if path.endswith(".gz") else file).read(256)  # noqa: SIM115
+        return (gzip.open(file) if path.endswith(".gz") else file).read(256)
     return b""
 
 

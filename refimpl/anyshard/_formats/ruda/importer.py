@@ -51,7 +51,9 @@ def open_source(path: str, request: Request) -> AdaptedSource:
     if any("Half" in str(each.metadata.get("settings")) for each in outlines):
         report("ruda recorded it at half precision, which has rounded it")
     with as_source(path):
-        assembly = Assembly(*folder.rank_files([x for x in outlines if x.records], path), path, request)
+        assembly = Assembly(
+            *folder.rank_files([x for x in outlines if x.records], path), path, request
+        )
     source = FileSource(assembly.catalog, assembly.pieces, assembly.rank_values)
     return _Narrowed(source, assembly.catalog, assembly.payloads, spool)
 

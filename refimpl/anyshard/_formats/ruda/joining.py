@@ -87,14 +87,21 @@ def _inferred(
         copies = max(map(len, by_place.values()))
         if len(by_place) < (seat.world or 1) or min(map(len, by_place.values())) < copies:
             absent = (n for n in range(seat.world or 1) if len(by_place.get(n, ())) < copies)
-            sides = (f"rank {min(each.values())[0]} has {s.shape} on {s.world}" for s, each in alike.items())
+            sides = (
+                f"rank {min(each.values())[0]} has {s.shape} on {s.world}"
+                for s, each in alike.items()
+            )
             if len(alike) > 1:
                 raise malformed(f"the records differ in shape or world size: {list_some(sides)}")
             cause = f"its group has {seat.world} ranks, and a record is missing for "
             raise malformed(cause + list_some(absent))
-        groups += [(seat, ranks) for ranks in zip(*map(by_place.get, sorted(by_place)), strict=True)]  # type: ignore[arg-type]
+        groups += [
+            (seat, ranks) for ranks in zip(*map(by_place.get, sorted(by_place)), strict=True)
+        ]  # type: ignore[arg-type]
     partitions = [
-        Share(seat.shape or (), _layout(seat, [ranks], world_size, True), ranks, f"@rank-{ranks[0]}")
+        Share(
+            seat.shape or (), _layout(seat, [ranks], world_size, True), ranks, f"@rank-{ranks[0]}"
+        )
         for seat, ranks in groups
     ]
     known = [seat for seat in alike if seat.shape is not None] or list(alike)
@@ -128,7 +135,7 @@ def _as_told(parameter: Parameter, world_size: int, request: Request) -> tuple[S
     shape = next((seat.shape for seat in seats.values() if seat.shape is not None), ())
     info = TensorInfo(name, shape, None, None, aliases=tuple(aliases))  # type: ignore[arg-type]
     rule = request.rule_for(info)
-    steps = list(takewhile(lambda step: type(step) is not Flatten, rule and rule.steps or ()))
+    steps = list(takewhile(lambda step: type(step) is not Flatten, (rule and rule.steps) or ()))
     mesh = (rule and rule.mesh) or request.mesh
     if mesh is None and not steps:
         return None

@@ -38,7 +38,9 @@ def can_follow(parts: Sequence[Record], *, is_shared: bool) -> bool:
         is_same = first.blob and other.blob and first.blob.equals(other.blob)
         if not is_same and first.tree != other.tree:  # A map's order differs from rank to rank.
             if first.container is table.SCHEDULER:
-                cause = f"the scheduler is {first.tree!r:.80}, and in {other.path} {other.tree!r:.80}"
+                cause = (
+                    f"the scheduler is {first.tree!r:.80}, and in {other.path} {other.tree!r:.80}"
+                )
                 raise malformed(f"{TWO_SAVES}: {cause}", file=first.path)
             return False
     if first.container.category == table.OPAQUE:

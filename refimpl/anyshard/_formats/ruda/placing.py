@@ -203,4 +203,6 @@ def as_box(layout: Any, world_size: int, is_cut: bool) -> Layout:
     if not isinstance(layout, Layout):
         return everywhere(world_size)
     kinds = (Own, Split) if is_cut else Own
-    return interned(Layout(layout.mesh, [s for s in before_flatten(layout) if isinstance(s, kinds)]))
+    return interned(
+        Layout(layout.mesh, [s for s in before_flatten(layout) if isinstance(s, kinds)])
+    )

@@ -44,7 +44,9 @@ def _sharded(file: File, parameters: list[Placed], world_size: int) -> File:
     """A plain job's file, now that its parameters have been cut flat."""
     kinds = [TABLE[hole["record"]] for hole in file["holes"]]
     if table.BARE_GRADIENTS in kinds or kinds.count(table.PLAIN) > 1:
-        cause = f"{file['path']} holds a training record, a replica's gradients or parts of modules,"
+        cause = (
+            f"{file['path']} holds a training record, a replica's gradients or parts of modules,"
+        )
         cause += " which have no sharded form; reshard it without " + option("layout", "flat")
         raise refused(cause)
     holes = []
@@ -52,7 +54,7 @@ def _sharded(file: File, parameters: list[Placed], world_size: int) -> File:
         if form := _SHARDED_FORM.get(kind):
             ids = hole["ids"] if kind is table.PLAIN else _floats(parameters)
             form = _model_record(parameters) if kind is table.PLAIN else form
-            hole = hole | {"record": form.name, "ids": ids, "was_plain": True}  # noqa: PLW2901
+            hole = hole | {"record": form.name, "ids": ids, "was_plain": True}
             file = {key: file[key] for key in ("path", "metadata", "outline")}
         holes.append(hole)
     return file | {"holes": holes}

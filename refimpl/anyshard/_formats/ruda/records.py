@@ -134,9 +134,13 @@ def _read_states(record: Record) -> None:
         record.tensors[number] = dict(zip(slots, tensors, strict=True))
         record.scalars[number] = scalars
         working = "float32" if MASTER_SLOT in slots else dtypes.get(number)
-        if "buffers" in record.columns or record.container.is_flat and not roles:
+        if "buffers" in record.columns or (record.container.is_flat and not roles):
             codes = listed.get(number)
-            if codes is None or len(codes) != len(slots) or (codes and codes != codes[:1] * len(codes)):
+            if (
+                codes is None
+                or len(codes) != len(slots)
+                or (codes and codes != codes[:1] * len(codes))
+            ):
                 raise invalid(f"its dtype list does not match the state of {id_text(number)}")
             if codes and (found := parse_dtype(codes[0], FLOATS)) != working:
                 if TEMPLATE not in scalars:

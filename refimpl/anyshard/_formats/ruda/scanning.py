@@ -47,7 +47,7 @@ class Spool:
 
     @cached_property
     def file(self) -> IO[bytes]:
-        return tempfile.TemporaryFile()  # noqa: SIM115  (It lasts as long as the source does.)
+        return tempfile.TemporaryFile()
 
     @contextmanager
     def unpacking(self, packed: IO[bytes]) -> Iterator[tuple[ReadAt, str, int]]:

@@ -58,7 +58,9 @@ def write_record(
     bits = re.search("16|32|64|$", metadata["float"][-2:])
     recorded = _dtypes.named(f"float{(bits and bits[0]) or 32}")
     is_native = "Native" in metadata.get("settings", "")
-    head = msgpack.packb({"metadata": metadata, "item": None, "_b": []}).removesuffix(b"\xc0\xa2_b\x90")
+    head = msgpack.packb({"metadata": metadata, "item": None, "_b": []}).removesuffix(
+        b"\xc0\xa2_b\x90"
+    )
     texts = (head + packed + b"\xa2_b\x90").split(msgpack.packb(_MARK))
 
     payloads: list[tuple[Payload, DType, bytes]] = []  # each with what comes before it
@@ -105,7 +107,11 @@ def _usual_metadata(leaves: Sequence[Any]) -> dict[str, str]:
     bits, settings = (64, "Double") if "float64" in dtypes else (32, "Full")
     settings += "PrecisionSettings"
     recorder = f"NamedMpkFileRecorder<ruda_model::record::settings::{settings}>"
-    kinds = {"float": f"f{bits}", "int": f"i{bits}", "format": f"ruda_model::record::file::{recorder}"}
+    kinds = {
+        "float": f"f{bits}",
+        "int": f"i{bits}",
+        "format": f"ruda_model::record::file::{recorder}",
+    }
     return kinds | {"version": _RUDA_MODEL_VERSION, "settings": settings}
 
 
@@ -125,11 +131,16 @@ def _batches(
     payloads: Sequence[tuple[Payload, DType, bytes]], job: ExportJob, meter: Meter
 ) -> Iterator[list[Any]]:
     read, widened, begun = Scratch(), Scratch(), -1
-    growth = max((dtype.itemsize // each.info.dtype.itemsize for each, dtype, _ in payloads), default=1)
+    growth = max(
+        (dtype.itemsize // each.info.dtype.itemsize for each, dtype, _ in payloads), default=1
+    )
     reads = [(each.info, each.region) for each, _, _ in payloads]
     for batch in cut_into_batches(reads, job.batch_bytes // max(growth, 1)):
         sizes = [part.size * reads[number][0].dtype.itemsize for number, part in batch]
-        buffer, room = read.take(sum(sizes)).data, widened.take(sum(sizes) * growth * (growth > 1) or sum(sizes))
+        buffer, room = (
+            read.take(sum(sizes)).data,
+            widened.take(sum(sizes) * growth * (growth > 1) or sum(sizes)),
+        )
         job.source.read_regions([(reads[number][0], part) for number, part in batch], buffer)
         buffers, at = [], 0
         for (number, part), size in zip(batch, sizes, strict=True):

@@ -15,6 +15,7 @@ from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings, l
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store
 from anyshard._tools.reshard.device_source import on_device
+from anyshard._tools.reshard.order import OrderChoice, order_of
 from anyshard._tools.reshard.relayout import Resize, relayout
 from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, Rule, as_mesh, rules_for
 from anyshard._tools.reshard.workers import SharedReshard
@@ -33,6 +34,7 @@ def reshard(
     mesh: Mesh | None = None,
     layout: LayoutChoice | None = None,
     rebalance: bool = False,
+    order: OrderChoice | None = None,
     split_rule: str | None = None,
     align: int | None = None,
     base: Location | None = None,
@@ -54,6 +56,8 @@ def reshard(
         mesh: the new mesh. Tensors keep their steps unless `layout` gives them new ones.
         layout: "fsdp2", "flat", "replicated", a rules file's path, or Layouts by name pattern.
         rebalance: choose new owners for tensors that only some ranks hold.
+        order: the parameters' names as the model made them, or a file of those. Owned tensors are
+            dealt to ranks in that order, as boostr's ZeRO deals them.
         split_rule: the rule that replaces explicit split sizes.
         align: the alignment that replaces a flat buffer's explicit offsets.
         base: where a delta's base is, if it has moved. The result is a delta on the same base.
@@ -75,7 +79,9 @@ def reshard(
     if layout not in PRESETS:
         _warn_of_idle_rules(rules, reader.catalog)
     size = _world_size(world_size, mesh, rules, reader.catalog)
-    catalog = relayout(reader.catalog, Resize(size, mesh, rules, rebalance, split_rule, align))
+    names = None if order is None else order_of(order)
+    resize = Resize(size, mesh, rules, rebalance, split_rule, align, names)
+    catalog = relayout(reader.catalog, resize)
     inheritance = None
     if (base_reader := reader.base()) is not None:
         inherited = tuple(info for info in catalog.tensors.values() if info.layout is None)

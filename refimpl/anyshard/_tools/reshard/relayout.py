@@ -13,6 +13,7 @@ from anyshard._errors import Code, Error, blame, option
 from anyshard._layout.buffer import FlatBuffer
 from anyshard._layout.layout import Layout, Mesh, describe_step
 from anyshard._layout.steps import Axes, Flatten, Member, Own, Split, Step
+from anyshard._tools.reshard.order import Dealer
 from anyshard._tools.reshard.rules import Rule
 
 _LAYOUT, _MESH, _REBALANCE = option("layout"), option("mesh"), option("rebalance", True)
@@ -29,6 +30,7 @@ class Resize:
     rebalance: bool = False
     split_rule: str | None = None
     align: int | None = None
+    order: Sequence[str] | None = None
 
 
 def relayout(catalog: Catalog, resize: Resize) -> Catalog:
@@ -36,7 +38,9 @@ def relayout(catalog: Catalog, resize: Resize) -> Catalog:
     tensors = {}
     for name, info in catalog.tensors.items():
         with blame(tensor=name):
-            tensors[name] = replace(info, layout=planner.layout_of(info), replica=0)
+            tensors[name] = planner.placed(info)
+    if planner.dealer is not None:
+        planner.dealer.report_idle()
     result = replace(catalog, world_size=resize.world_size, tensors=tensors)
     check_catalog(result)
     return result
@@ -49,9 +53,18 @@ class _Planner:
         self._same_world = resize.world_size == catalog.world_size
         self._buffers: dict[tuple[FlatBuffer, Mesh], FlatBuffer] = {}
         self._owners: dict[tuple[Axes, int], dict[str, int]] = {}
+        self.dealer = None if resize.order is None else Dealer(resize.order, catalog)
 
-    def layout_of(self, info: TensorInfo) -> Layout | Explicit | None:
-        old, rule = info.layout, self._rule_for(info)
+    def placed(self, info: TensorInfo) -> TensorInfo:
+        if self.dealer is None:
+            return replace(info, layout=self._layout_of(info, info.layout), replica=0)
+        layout = self._layout_of(info, self.dealer.saved_layout(info))
+        return self.dealer.dealt(replace(info, layout=layout, replica=0))
+
+    def _layout_of(
+        self, info: TensorInfo, old: Layout | Explicit | None
+    ) -> Layout | Explicit | None:
+        rule = self._rule_for(info)
         if old is None:
             return None
         if rule is not None and rule.steps is not None:
@@ -116,7 +129,7 @@ class _Planner:
         return Mesh(dict.fromkeys(old.mesh.axes, resize.world_size))
 
     def _moved(self, old: Layout, mesh: Mesh, unit: str) -> Layout:  # RES-2
-        steps = []
+        steps, owns = [], [step for step in old.steps if isinstance(step, Own)]
         for step in old.steps:
             if not isinstance(step, Flatten):
                 if absent := [axis for axis in step.axes if axis not in mesh.axes]:
@@ -126,15 +139,20 @@ class _Planner:
                     )
                 old_size, size = old.mesh._size_of(step.axes), mesh._size_of(step.axes)
                 if size != old_size:
-                    step = self._resized(step, old_size, size, unit)
+                    step = self._resized(step, old_size, size, unit, owns)
             steps.append(step)
         return Layout(mesh, steps)
 
-    def _resized(self, step: Step, old_size: int, size: int, unit: str) -> Step:  # RES-3
+    def _resized(
+        self, step: Step, old_size: int, size: int, unit: str, owns: list[Own]
+    ) -> Step:  # RES-3
         change = f"{describe_step(step)} cannot follow its axis from {old_size} to {size} ranks"
         if isinstance(step, Own):
+            if self.dealer is not None and len(step.indices) == 1 == len(owns):
+                return Own(step.axes, (0,))  # until it is dealt
             if not self._resize.rebalance:
-                raise _refused(f"{change}; pass " + _REBALANCE + _OR_NEW_STEPS)
+                ways = option("order") + " if the job deals its tensors in turn, as boostr does,"
+                raise _refused(f"{change}; pass " + ways + " or " + _REBALANCE + _OR_NEW_STEPS)
             if len(step.indices) == old_size > 1:
                 return Own(step.axes, tuple(range(size)))
             return Own(step.axes, (self._owners_along(step.axes, size)[unit],))
@@ -145,6 +163,10 @@ class _Planner:
         return step
 
     def _buffer(self, old: FlatBuffer, mesh: Mesh) -> FlatBuffer:
+        if self.dealer is not None:
+            raise _refused(
+                f"it lies in buffer {old.name!r}, which cannot follow " + option("order")
+            )
         if (old, mesh) not in self._buffers:
             layouts = {name: self._moved(layout, mesh, name) for name, _, layout in old.members}
             if absent := [axis for axis in old.axes if axis not in mesh.axes]:

@@ -78,23 +78,27 @@ def rules_for(choice: LayoutChoice | None, mesh: Mesh | None) -> list[Rule]:
         )
         raise Error(Code.INVALID_ARGUMENT, cause)
     try:
-        return _parse_rules(parse_typed_json(_read(path)))
+        return _parse_rules(parse_json(read_typed(path).encode()))
     except Error as error:
         raise Error(Code.INVALID_ARGUMENT, error.cause, file=path) from None
 
 
-def _read(path: str) -> bytes:
+def read_typed(path: str) -> str:
     with storage_errors(path, "read"), open(path, "rb") as file:  # It may be a pipe.
         data = file.read(_MOST_BYTES + 1)
     if len(data) > _MOST_BYTES:
-        raise invalid("it is far too large for a rules file")
-    return data
+        raise invalid("it is far too large for a rules file or a list of names")
+    return _decoded(data)
 
 
 def parse_typed_json(data: bytes) -> Any:
-    """JSON that a person may have edited: in any Unicode encoding, BOM or not."""
+    return parse_json(_decoded(data).encode())
+
+
+def _decoded(data: bytes) -> str:
+    """Text that a person may have edited: in any Unicode encoding, BOM or not."""
     try:
-        return parse_json(data.decode(json.detect_encoding(data)).encode())
+        return data.decode(json.detect_encoding(data))
     except UnicodeError as error:
         raise invalid(f"not Unicode text: {error}") from None
 
