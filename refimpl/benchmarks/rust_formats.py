@@ -1,60 +1,76 @@
-"""Import and export ruda and boostr checkpoints of GPT-2 small with Adam's moments.
+"""Import and export ruda and boostr checkpoints with Adam's moments. Neither framework is run.
 
-Neither framework is run. The peer in each row does the least that a script would: it loads and
-stores each rank's files whole with the format's library, with no checksum, check or resharding.
+Large tensors are timed against a copy of the same files, and many small ones against a parse of
+the same files by their format's library. Neither peer checks or reshards anything.
 """
 
+import os
 import shutil
 import tempfile
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgpack
 import numpy as np
 from harness import argument_parser, describe_run, gpt2_shapes, interleaved, seconds
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 import anyshard
 
 
-def save_source(path, world_size, layers):
-    random, rows = np.random.default_rng(0), anyshard.Mesh(dp=world_size).split("dp")
-    shapes = {
-        name: shape
-        for name, shape in gpt2_shapes().items()
-        if not name.startswith("h.") or int(name.split(".")[1]) < layers
-    }
-    state = {}
+def small_shapes(count):
+    kinds = [(64,), (16, 64), (64, 16), (16,), (24, 24)]
+    return {f"layer.{n}.weight": kinds[n % len(kinds)] for n in range(count)}
+
+
+def write_job(folder, form, shapes, world_size):
+    """The framework's files: flat shards for ruda, and ZeRO-3's whole tensors for boostr."""
+    random, state = np.random.default_rng(0), {}
     for name, shape in shapes.items():
         state[name] = random.random(shape, np.float32)
         for slot in ("exp_avg", "exp_avg_sq"):
             array = random.random(shape, np.float32)
             state[anyshard.slot_name(name, slot)] = anyshard.Shard(array, parameter=name, slot=slot)
-    adam = anyshard.Optimizer("Adam", state={name: {"step": 7} for name in shapes})
-    anyshard.save(path, state, optimizers=adam)
-    anyshard.reshard(path, path, layout={"*": rows}, overwrite=True)
+    adam = anyshard.Optimizer(state={name: {"step": 7} for name in shapes})
+    anyshard.save(whole := folder.with_name("whole"), state, optimizers=adam, fsync=False)
+    how = {"layout": {"*": anyshard.Mesh(dp=world_size).own("dp", 0)}, "order": list(shapes)}
+    how = {"layout": "flat"} if form == "ruda" else how
+    anyshard.reshard(whole, whole, world_size=world_size, overwrite=True, **how)
+    anyshard.export(whole, folder, to=form)
+    shutil.rmtree(whole)
 
 
-def copy_with_library(source, destination):
+def tensor_files(folder):
+    return [file for file in sorted(folder.glob("*/*")) if file.suffix != ".json"]
+
+
+def parse(source, destination, threads):
     destination.mkdir()
-    for number, file in enumerate(sorted(source.glob("*/*"))):
-        if file.suffix == ".mpk":
-            tree = msgpack.unpackb(file.read_bytes())
-            (destination / str(number)).write_bytes(msgpack.packb(tree))
-        elif file.suffix == ".safetensors":
-            save_file(load_file(file), destination / str(number))
+    for file in tensor_files(source):
+        msgpack.unpackb(file.read_bytes()) if file.suffix == ".mpk" else load_file(file)
 
 
-def measure(root, form, arguments):
-    """Seconds, and the peak of Python's and NumPy's allocations, by operation."""
-    source, foreign, out = root / "source", root / form, root / "out"
+def copy(source, destination, threads):
+    def one(number, file):
+        with open(shutil.copyfile(file, destination / str(number)), "rb") as written:
+            os.fsync(written.fileno())
+
+    destination.mkdir()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(one, *zip(*enumerate(tensor_files(source)), strict=True)))
+
+
+def measure(root, form, shapes, world_size, peer, arguments):
+    job, imported, out = root / "job", root / "imported", root / "out"
     threads = {"threads": arguments.threads}
-    anyshard.export(source, foreign, to=form, **threads)
+    write_job(job, form, shapes, world_size)
+    anyshard.import_checkpoint(job, imported)
     operations = {
-        "import": lambda: anyshard.import_checkpoint(foreign, out, **threads),
-        "export": lambda: anyshard.export(source, out, to=form, **threads),
-        "library, load and store": lambda: copy_with_library(foreign, out),
+        "import": lambda: anyshard.import_checkpoint(job, out, **threads),
+        "export": lambda: anyshard.export(imported, out, to=form, **threads),
+        "peer": lambda: peer(job, out, **threads),
     }
 
     def timed(operation):
@@ -63,32 +79,43 @@ def measure(root, form, arguments):
         return {"seconds": taken}
 
     times = interleaved(arguments.rounds, {k: lambda v=v: timed(v) for k, v in operations.items()})
-    for name, operation in operations.items():
+    size, least = sum(file.stat().st_size for file in tensor_files(job)), times["peer"]["seconds"]
+    cells = [form, f"{len(shapes):,}", world_size, f"{size / 1e6:,.0f}"]
+    cells.append(f"{peer.__name__}, {least:.3f}")
+    for name in ("import", "export"):
         tracemalloc.start()
-        operation()
+        operations[name]()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-        if name in ("import", "export") and anyshard.diff(source, out, tensors_only=True):
+        if anyshard.diff(job, out, tensors_only=True):
             raise SystemExit(f"{form}: the {name} differs from its source")
         shutil.rmtree(out)
-        print(f"| {form} | {name} | {times[name]['seconds']:.2f} | {peak / 2**20:.0f} |")
-    shutil.rmtree(foreign)
+        taken = times[name]["seconds"]
+        cells += [f"{taken:.2f} ({taken / least:.1f}x)", f"{peak / 2**20:.0f}"]
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    shutil.rmtree(job)
+    shutil.rmtree(imported)
 
 
 def main():
+    workloads = {
+        "large": [(gpt2_shapes(), 4, copy)],
+        "small": [(small_shapes(3000), 8, parse)],
+        "ranks": [(small_shapes(300), ranks, parse) for ranks in (16, 160)],
+    }
     parser = argument_parser(__doc__)
-    parser.add_argument("--world-size", type=int, default=4)
-    parser.add_argument("--layers", type=int, default=12)
+    parser.add_argument("--workload", choices=workloads, action="append")
+    parser.add_argument("--format", choices=("ruda", "boostr"), action="append")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "boostr has no place")
-        root = Path(folder)
-        save_source(root / "source", arguments.world_size, arguments.layers)
-        total = sum(info.nbytes for info in anyshard.open(root / "source").tensors.values())
-        print(f"{total / 1e9:.2f} GB on {arguments.world_size} ranks; {describe_run(arguments)}\n")
-        print("| Format | Operation | Seconds | Peak MiB |\n|---|---|---:|---:|")
-        for form in ("ruda", "boostr"):
-            measure(root, form, arguments)
+    print(describe_run(arguments), end="\n\n")
+    print("| Format | Parameters | Ranks | MB | Peer | Import | Peak MiB | Export | Peak MiB |")
+    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
+    warnings.filterwarnings("ignore", ".* did not come from ruda")
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        for form in arguments.format or ("ruda", "boostr"):
+            for name in arguments.workload or workloads:
+                for workload in workloads[name]:
+                    measure(Path(folder), form, *workload, arguments)
 
 
 if __name__ == "__main__":
