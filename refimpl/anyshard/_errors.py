@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import shlex
 from collections.abc import Iterable, Mapping
 from enum import Enum, StrEnum
 from itertools import islice
@@ -64,7 +65,7 @@ def option(keyword: str, value: str | bool | None = None) -> Wording:
     """A keyword to a program, and its flag to whoever typed a command."""
     flag = "--" + keyword.replace("_", "-")
     if isinstance(value, str):
-        return Wording.of(f"{keyword}={value!r}", f"{flag} {value}")
+        return Wording.of(f"{keyword}={value!r}", f"{flag} {shlex.quote(value)}")
     return Wording.of(f"{keyword}={value or ''}", flag)
 
 

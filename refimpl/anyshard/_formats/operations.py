@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -45,9 +48,26 @@ if TYPE_CHECKING:
     from zarr.abc.store import Store
 
 _RUDA = ("ruda", "ruda-gz")
+_OBJECTS_PER_COLLECTION = 500_000
+
+
+@contextmanager
+def _few_collections() -> Iterator[None]:
+    """Each piece takes several objects, in no cycle. Scanning those again and again doubles the
+    time that small tensors take."""
+    usual = gc.get_threshold()
+    is_ours = 0 < usual[0] < _OBJECTS_PER_COLLECTION  # or else another thread's, or the program's
+    if is_ours:
+        gc.set_threshold(_OBJECTS_PER_COLLECTION, *usual[1:])
+    try:
+        yield
+    finally:
+        if is_ours:
+            gc.set_threshold(*usual)
 
 
 @listing_options(WriteOptions)
+@_few_collections()
 def import_checkpoint(
     source: Location,
     destination: Location,
@@ -94,11 +114,15 @@ def import_checkpoint(
 def _request(
     selection: Selection, max_memory: int | str, progress: Progress | None, is_all: bool = True
 ) -> Request:
-    needs_state = is_all and not matches(slot_name("any", "any"), selection.exclude)
-    budget = parse_size(max_memory, option("max_memory"))
-    return Request(budget, Stages(progress), needs_state=needs_state)
+    excludes_state = matches(slot_name("any", "any"), selection.exclude)
+    budget, needs_state = (
+        parse_size(max_memory, option("max_memory")),
+        is_all and not excludes_state,
+    )
+    return Request(budget, Stages(progress), needs_state=needs_state, excludes_state=excludes_state)
 
 
+@_few_collections()
 def export(
     source: Location,
     destination: Location,

@@ -30,7 +30,8 @@ if TYPE_CHECKING:
 
 _FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
 _TAKE_A_REQUEST = ("boostr", "ruda")
-_OF_THE_SOURCE = (Code.INVALID_SOURCE, Code.MISSING_OBJECT, Code.LIMIT_EXCEEDED)
+_OF_THE_SOURCE = {Code.INVALID_SOURCE, Code.UNSUPPORTED_SOURCE, Code.MISSING_OBJECT}
+_OF_THE_SOURCE |= {Code.LIMIT_EXCEEDED, Code.STORAGE}
 
 
 class Exporter(NamedTuple):
@@ -63,7 +64,7 @@ EXPORTERS = {
     "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
     "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
     "boostr-consolidated": Exporter("boostr.exporter", "export_consolidated", weights_only=False),
-    "ruda": Exporter("ruda.exporter", "export_plain", weights_only=False),
+    "ruda": Exporter("ruda.exporter", "export", weights_only=False),
     "ruda-gz": Exporter("ruda.exporter", "export_gzipped", weights_only=False),
 }
 
@@ -122,17 +123,24 @@ def _open_weights_first(path: str, name: str, request: Request) -> Source:
     try:
         return open_source(path, request)
     except Error as error:
-        if error.code not in _OF_THE_SOURCE or error.cause.startswith(TWO_SAVES):
+        is_mixed = error.cause.startswith(TWO_SAVES)  # Then the weights are in doubt too.
+        is_enough = request.excludes_state if is_mixed else not request.needs_state
+        if error.code not in _OF_THE_SOURCE:
             raise
         try:
-            with warnings.catch_warnings(action="ignore") if request.needs_state else nullcontext():
+            with nullcontext() if is_enough else warnings.catch_warnings(action="ignore"):
                 weights = open_source(path, replace(request, skips_state=True, stages=Stages()))
         except Error:
             raise error from None
         if not any(info.role == "parameter" for info in weights.catalog.tensors.values()):
             raise
-        if request.needs_state:
-            error.cause += ". For the weights alone, pass " + option("exclude", "'optimizer/*'")
+        if not is_enough:
+            advice = (
+                ". If you trust the weights, pass "
+                if is_mixed
+                else ". For the weights alone, pass "
+            )
+            error.cause += advice + option("exclude", "optimizer/*")
             raise
         report(f"only the weights are read, as the rest has a fault: {error}")
         return weights

@@ -9,6 +9,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from operator import itemgetter
 from typing import Any
 
 from anyshard import _limits
@@ -16,6 +17,7 @@ from anyshard._errors import Code, Error, blame
 from anyshard._storage.versions import watcher
 
 _MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS
+_MOST_SKIPPED = 2**15  # It takes as long to copy as another call would take.
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _READING = os.O_RDONLY | os.O_NONBLOCK  # A FIFO in a file's place is refused, not waited for.
 
@@ -67,6 +69,22 @@ def read_into(path: str, offset: int, buffers: Sequence[memoryview]) -> None:
             os.close(descriptor)
 
 
+def read_scattered(path: str, wanted: list[tuple[int, memoryview]]) -> None:
+    """Fill each buffer from its offset. Those with little between them take one call."""
+    wanted.sort(key=itemgetter(0))
+    skipped, buffers = memoryview(bytearray(_MOST_SKIPPED)), list[memoryview]()
+    start = end = 0
+    for offset, buffer in wanted:
+        if buffers and 0 <= offset - end <= _MOST_SKIPPED:
+            buffers += (skipped[: offset - end], buffer)
+        else:
+            if buffers:
+                read_into(path, start, buffers)
+            start, buffers = offset, [buffer]
+        end = offset + len(buffer)
+    read_into(path, start, buffers)
+
+
 def read_small(path: str, limit: int) -> bytes:
     with opened(path) as (descriptor, size), blame(file=path):
         _limits.check("the size of the file", size, limit)
@@ -74,7 +92,7 @@ def read_small(path: str, limit: int) -> bytes:
             return file.read(size)
 
 
-def write_all(descriptor: int, buffers: Sequence[memoryview]) -> None:
+def write_all(descriptor: int, buffers: Sequence[memoryview | bytes]) -> None:
     if not _transfer(lambda some, _: os.writev(descriptor, some), buffers):
         raise OSError(errno.EIO, "the write made no progress")
 
@@ -107,7 +125,7 @@ def _regular_size(descriptor: int, path: str) -> int:
     return status.st_size
 
 
-def _transfer(call: Callable[[list[memoryview], int], int], buffers: Sequence[memoryview]) -> bool:
+def _transfer(call: Callable[[list[Any], int], int], buffers: Sequence[memoryview | bytes]) -> bool:
     """Repeat `call` until all of `buffers` has moved, or say that it stopped moving."""
     pending, total = list(filter(len, buffers)), sum(map(len, buffers))
     first = done = 0

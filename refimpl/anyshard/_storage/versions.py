@@ -50,6 +50,8 @@ class FileVersions:
             watcher.reset(token)
 
     def note(self, path: str, status: os.stat_result) -> None:
+        if not status.st_nlink and path.startswith("/dev/fd/"):  # Nameless, so it is our own.
+            return
         if self._seen.setdefault(path, version := _Version.of(status)) != version:
             raise _changed(path)
 

@@ -36,11 +36,6 @@ class FilePiece(NamedTuple):
     signs: tuple[str, ...] = ()  # "conj" and "neg", for a whole tensor that is such a view
 
 
-def packed_piece(path: str, offset: int, region: Region, itemsize: int) -> FilePiece:
-    """The region's elements end to end, from byte `offset` of a file."""
-    return FilePiece(path, packed_placement(region, itemsize, offset))
-
-
 class StoredPart(NamedTuple):
     """One of the tensors that a tensor subclass, or a shard of one, is made of."""
 

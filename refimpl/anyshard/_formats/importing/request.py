@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from anyshard._documents.catalog import TensorInfo
+from anyshard._dtypes import named
+from anyshard._layout.integers import Shape
 from anyshard._layout.layout import Mesh
 from anyshard._options import DEFAULT_MAX_MEMORY, Meter, Progress
 from anyshard._tools.reshard.rules import Rule
@@ -35,6 +37,7 @@ class Request:
     """Attributes:
     mesh, rules: how tensors were cut, where the files do not say.
     needs_state: whether the optimizer's state is to be converted too.
+    excludes_state: whether the caller has asked to leave it out.
     skips_state: set for a second try, once that state has proved faulty.
     used_rules: the numbers of the rules that have matched.
     """
@@ -44,10 +47,13 @@ class Request:
     mesh: Mesh | None = None
     rules: Sequence[Rule] = ()
     needs_state: bool = True
+    excludes_state: bool = False
     skips_state: bool = False
     used_rules: set[int] = field(default_factory=set)
 
-    def rule_for(self, info: TensorInfo) -> Rule | None:
+    def rule_for(self, names: Sequence[str], shape: Shape) -> Rule | None:
+        """Of a parameter, whose dtype no rule asks for."""
+        info = TensorInfo(names[0], shape, named("uint8"), None, aliases=tuple(names[1:]))
         for number, rule in enumerate(self.rules):
             if rule.matches(info):
                 self.used_rules.add(number)

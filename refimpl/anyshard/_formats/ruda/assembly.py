@@ -1,4 +1,4 @@
-"""From a job's records to a catalog, whose value `ruda` says how to write the same files again."""
+"""From a job's records to a catalog. Its value `ruda` says how to write the same files again."""
 
 from __future__ import annotations
 
@@ -7,394 +7,343 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from anyshard import _dtypes
-from anyshard._documents.catalog import (
-    Catalog,
-    Optimizer,
-    ParameterGroup,
-    TensorInfo,
-    everywhere,
-    gradient_name,
-    slot_name,
-)
+from anyshard._documents import catalog as model
+from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._documents.conventions import Accumulation
 from anyshard._documents.layouts import LayoutTables
+from anyshard._dtypes import named
 from anyshard._errors import blame, list_some, option
-from anyshard._formats.importing.file_source import FilePiece, packed_piece
+from anyshard._formats.importing import partitions
+from anyshard._formats.importing.packed_source import PackedSource, PackedTensor
+from anyshard._formats.importing.partitions import HeldByRank, Share
+from anyshard._formats.importing.ranks import RANK, path_of
 from anyshard._formats.importing.request import TWO_SAVES, Request
 from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.ruda import containers as table
 from anyshard._formats.ruda import parts, placing
-from anyshard._formats.ruda.accounts import Accounts, Hole, holes_in, unify_ids
-from anyshard._formats.ruda.containers import DELTA, GRADIENTS, MODEL, PLAIN
-from anyshard._formats.ruda.folder import RANK, Job, path_of
-from anyshard._formats.ruda.joining import (
-    Held,
-    Parameter,
-    Share,
-    differing_copies,
-    is_cut_as,
-    regions_of,
-    shares_of,
-)
-from anyshard._formats.ruda.outline import CARRIED
+from anyshard._formats.ruda.accounts import Accounts, Hole, OutlinesByRank, holes_in, unify_ids
+from anyshard._formats.ruda.containers import DELTA, GRADIENTS, MODEL, OPTIMIZER, PLAIN
 from anyshard._formats.ruda.patterns import Columns, bind
-from anyshard._formats.ruda.placing import CODE_ATTRIBUTE, DETAILS
 from anyshard._formats.ruda.records import ITSELF, window_of
 from anyshard._formats.ruda.states import STEP
-from anyshard._formats.ruda.wire import CODES, Tensor
+from anyshard._formats.ruda.wire import CODES, DETAILS, SPELLING
 from anyshard._layout.layout import Mesh
-from anyshard._layout.steps import Own, Split
 from anyshard._sources.origins import RUDA_ID, RUDA_PART
 from anyshard._sources.problems import as_source, malformed, report
 
 _BESIDE = "beside"  # the owner of a plain record's values that a sharded record holds too
-_FACTS = ("config_key", "base_id", "group_count", "owners", "world_size")
+_FACTS = {"config_key", "base_id", "group_count", "owners", "job_size"}
+_MOST_IN_A_VALUE = 2**16
 
 
-class Assembly:
-    def __init__(self, job: Job, world_size: int, root: str, request: Request) -> None:
-        self.pieces: dict[str, list[FilePiece]] = {}
-        self.payloads: dict[str, TensorInfo] = {}  # each tensor in the dtype of its files
-        self.rank_values: list[dict[str, Any]] = []
-        self._tensors: dict[str, TensorInfo] = {}
-        self._state: defaultdict[str, dict[str, Any]] = defaultdict(dict)
-        self._details: defaultdict[str, Any] = defaultdict(dict)
-        self._world_size, self._holes = world_size, holes_in(job)
-        self._shares: dict[int, list[Share]] = {}
+class JobAssembly:
+    def __init__(self, job: OutlinesByRank, world_size: int, root: str, request: Request) -> None:
+        self._size, self._holes = world_size, holes_in(job)
+        self._tensors, self._payloads = dict[str, TensorInfo](), dict[str, TensorInfo]()
+        self._pieces, self._rank_values = dict[str, Any](), list[dict[str, Any]]()
+        self._shares, self._details = dict[int, list[Share]](), defaultdict[str, Any](dict)
+        # By id, by owner and slot, and by rank. By owner and id, and by rank. By owner and name.
+        self._held = defaultdict[int, Any](lambda: defaultdict(dict))
+        self._scalars, self._state = defaultdict[Any, Any](dict), defaultdict[str, Any](dict)
 
-        if own_ids := unify_ids(self._holes, world_size, request):
-            self._details["own_ids"] = own_ids
-        for hole in self._holes:
-            if hole.container is table.ZERO1 and not self._spans_job(hole):
-                hole.container = table.UNKNOWN
-        self._accounts = Accounts(self._of_category(*table.LIFTED), root)
-        self._ranks_of: defaultdict[str, set[int]] = defaultdict(set)
+        self._details["own_ids"] = unify_ids(self._holes, world_size, request)
+        for hole in (each for each in self._holes if each.first["job_size"]):
+            parts.check_group([*hole.records.values()])
+            if hole.container is table.ZERO1 and hole.first.facts["job_size"] != world_size:
+                hole.container = table.UNKNOWN  # Several groups have one each.
+        self._accounts = Accounts(self._of(MODEL, DELTA, OPTIMIZER, GRADIENTS, table.NOTES), root)
         values = self._window()
-        self._gather()
+        self._gather(is_reduced=bool(values))
         self._add_parameters(request)
-        self._add_unreduced()
+        for hole in () if values else self._of(GRADIENTS):
+            self._add_unreduced(hole)
         optimizers = self._optimizers()
-        for hole in self._holes:
-            (self._add_part if hole.container.category in CARRIED else self._describe)(hole)
-        self._report_unknown()
+        unknown = [self._add_part(hole) for hole in self._of(*table.CARRIED)]
+        if listed := list_some(filter(None, unknown), separator="; "):
+            report(f"anyshard does not read these, and carries them as bytes: {listed}")
         self._details["files"] = self._files(job)
-        values[DETAILS] = details = dict(self._details)
-        self.catalog = Catalog(world_size, self._tensors, optimizers, values, len(self.rank_values))
         if not self._accounts.has_names_file:
-            details["names"] = placing.digest([p.names for p in self._accounts.parameters.values()])
-        for hole in self._of_category(table.BY_PARTITION):
-            hole.entry["holdings"] = placing.holdings(self.catalog)
+            self._details["names"] = placing.digest(self._accounts.names)
+        values[DETAILS] = dict(self._details)
+        self.catalog = Catalog(
+            world_size, self._tensors, optimizers, values, len(self._rank_values)
+        )
+        in_files = replace(self.catalog, tensors=self._payloads)  # which may have other dtypes
+        self.source = PackedSource(in_files, self._pieces, self._rank_values)
 
-    def _of_category(self, *categories: str) -> list[Hole]:
+    def _of(self, *categories: str) -> list[Hole]:
         return [hole for hole in self._holes if hole.container.category in categories]
 
-    def _spans_job(self, hole: Hole) -> bool:
-        seats = {
-            (r.facts["world_rank"] - n, r.facts["world_size"]) for n, r in hole.records.items()
-        }
-        return seats == {(0, self._world_size)}
-
     def _window(self) -> dict[str, Any]:
-        """One that is the same on all ranks goes with reduced gradients."""
+        """As shared values, if it is the same on all ranks. Then gradients are reduced."""
         agreed: Columns = {}
-        for hole in self._of_category(GRADIENTS, table.NOTES):
+        for hole in (each for each in self._of(GRADIENTS, table.NOTES) if each.first["loss_scale"]):
             for rank, record in hole.records.items():
-                if "window_dtype" not in record.columns:
-                    continue
                 with as_source(record.path):
-                    window = window_of(record.facts)
-                    shared = {
-                        "dtype": record.facts["window_dtype"],
-                        "loss_scale": window.loss_scale,
-                    }
+                    window, dtype = window_of(record.facts), record.facts["window_dtype"]
+                    shared = {k: v for k, v in vars(window).items() if v is not None}
                     if hole.container is table.LOCAL_WINDOW:
-                        self.rank_values = self.rank_values or [{}] * self._world_size
-                        self.rank_values[rank] = window.to_values()
-                    else:
-                        shared |= {k: v for k, v in vars(window).items() if v is not None}
-                    for name, value in shared.items():
+                        self._rank_values = self._rank_values or [{}] * self._size
+                        self._rank_values[rank] = window.to_values()
+                        shared = {"loss_scale": window.loss_scale}
+                    for name, value in (shared | {"dtype": dtype}).items():
                         bind(agreed, name, {None: value}, f"{TWO_SAVES}: the windows give")
+                    if record["real"] and (
+                        not window.microbatches or {*record["real"].values()} != {dtype}
+                    ):
+                        raise malformed(f"its gradients do not fit {window} in {dtype}")
         facts = {name: column[None] for name, column in agreed.items()}
-        if facts:
-            self._details["gradient_dtype"] = facts.pop("dtype")
+        self._details |= {"gradient_dtype": facts.pop("dtype")} if facts else {}
         return Accumulation(**facts).to_values() if "count" in facts else {}
 
-    def _gather(self) -> None:
+    def _gather(self, *, is_reduced: bool) -> None:
         """A delta beside its base is applied to it. Alone, it brings only its updates."""
-        accounts, models, deltas = (
-            self._accounts,
-            self._of_category(MODEL),
-            self._of_category(DELTA),
-        )
-        sharded = {n for hole in models if hole.container is not PLAIN for n in hole.ids}
-        signed = {number for hole in deltas for number in hole.ids}
+        names, models = self._accounts.names, self._of(MODEL)
+        sharded = set().union(*(hole.ids for hole in models if hole.container is not PLAIN))
+        signed = set().union(*(hole.ids for hole in self._of(DELTA)))
         if sharded and signed and (odd := sharded ^ signed):
             cause = "only one of the delta's signatures and the module beside it has this parameter"
-            raise malformed(cause, tensor=accounts.parameters[min(odd)].names[0])
-        is_reduced = not self.rank_values and "gradient_dtype" in self._details
-        for hole in self._of_category(MODEL, DELTA, table.OPTIMIZER, GRADIENTS):
-            if hole.container is PLAIN and sharded.intersection(hole.ids):
-                hole.owner = _BESIDE
-            if hole.container is not table.BARE_GRADIENTS or is_reduced:
-                accounts.add_tensors(hole, hole.owner)
-                self._ranks_of[hole.owner].update(hole.records)
+            raise malformed(cause, tensor=names[min(odd)][0])
         weights = signed.union(*(hole.ids for hole in models))
         is_all = weights and not any(hole.container is table.QUANTIZED for hole in self._holes)
-        for hole in self._of_category(table.OPTIMIZER, GRADIENTS) if is_all else ():
-            if strangers := [n for n in hole.ids if n not in weights]:
-                names = list_some((accounts.parameters[n].names[0] for n in strangers), 3)
-                cause = f"it has state for {names}, which the model beside it lacks"
+        for hole in self._of(MODEL, DELTA, OPTIMIZER, *[GRADIENTS] * is_reduced):
+            if is_all and (strangers := [names[n][0] for n in hole.ids if n not in weights]):
+                cause = (
+                    f"it has state for {list_some(strangers, 3)}, which the model beside it lacks"
+                )
                 if len(strangers) == len(hole.ids):
                     raise malformed(f"{cause}; it is of another run", file=hole.first.path)
                 report(f"{hole.first.path}: {cause}")
+            owner = _BESIDE if hole.container is PLAIN and sharded & hole.ids.keys() else hole.owner
+            for rank, record in hole.records.items():
+                for number, slots in record["tensors"].items():
+                    held = self._held[number]
+                    for slot, tensor in slots.items():
+                        other = held[owner, slot].setdefault(rank, tensor)
+                        if other is not tensor and not (
+                            other.path == tensor.path and other.equals(tensor)
+                        ):
+                            cause = f"rank {rank} has it twice: here, and in {self._file_of(other)}"
+                            raise malformed(cause, tensor=names[number][0], file=record.path)
+                for number, scalars in record["scalars"].items():
+                    self._scalars[owner, number][rank] = scalars
+
+    def _file_of(self, tensor: PackedTensor) -> str:
+        records = (record for hole in self._holes for record in hole.records.values())
+        return next(r.path for r in records for x in r["tensors"].values() if tensor in x.values())
 
     def _add_parameters(self, request: Request) -> None:
-        accounts, pieces = self._accounts, []
-        self._owned = {h.owner for h in self._holes if h.container is table.ZERO1}
-        for number, parameter in accounts.parameters.items():
-            with blame(tensor=parameter.names[0]):
+        accounts, pieces, stale = self._accounts, [], []
+        self._ranks = defaultdict[str, set[int]](set)  # that have a record of each owner
+        for hole in (each for each in self._holes if each.container is not table.ZERO1):
+            self._ranks[hole.owner].update(hole.records)
+        owners = dict.fromkeys(hole.owner for hole in self._of(OPTIMIZER))
+        with blame() as culprit:
+            for number, names in accounts.names.items():
+                culprit.tensor, held, seats = names[0], self._held[number], accounts.seats[number]
                 marks = {
                     "is_local": number in accounts.local,
-                    "is_shard": number in accounts.shards,
+                    "is_piece": number in accounts.facts["is_shard"],
                 }
-                shares = self._shares[number] = shares_of(
-                    parameter, self._world_size, request, **marks
+                shares = partitions.shares_of(
+                    names, tuple(seats), held.values(), self._size, request, **marks
                 )
+                self._shares[number] = shares
+                pieces += [repr(names[0])] if shares[0].suffix else []
+                for owner in owners:
+                    self._add_scalars(owner, number)
                 for share in shares:
-                    self._add_share(parameter, share)
-                if shares[0].suffix:
-                    pieces.append(repr(parameter.names[0]))
-                    self._check_steps(parameter)
+                    stale += self._add_share(number, share)
         if pieces:
-            cause = (
-                f"the ranks hold different pieces of {list_some(pieces, 3)}, which are kept apart"
-            )
-            cause += " as NAME@rank-N. If they are not of two saves, join them with "
+            cause = f"the ranks hold pieces of {list_some(pieces, 3)}, kept apart as NAME@rank-N,"
+            cause += " and equal pieces look like copies. If they are of one save, join them with "
             report(cause + option("mesh") + " and " + option("layout"))
+        if stale:
+            report(
+                f"the plain module record has another {list_some(stale, 3)}; only its names count"
+            )
 
-    def _check_steps(self, parameter: Parameter) -> None:
+    def _add_scalars(self, owner: str, number: int) -> None:
         """Partitions are updated together. Only experts have counts of their own."""
-        for states in () if self._of_category(table.BY_PARTITION) else parameter.states.values():
-            _agreed({rank: scalars.get(STEP) for rank, scalars in states.items()}, "step count")
+        by_rank, shares = self._scalars[owner, number], self._shares[number]
+        if shares[1:] and not any(hole.container is table.EXPERTS for hole in self._holes):
+            _agreed({rank: each.get(STEP) for rank, each in by_rank.items()}, "step count")
+        for share in shares:
+            own = {rank: by_rank[rank] for rank in share.ranks if rank in by_rank}
+            if scalars := _agreed(own, "step count or branch"):
+                self._state[owner][self._accounts.names[number][0] + share.suffix] = scalars
 
-    def _add_share(self, parameter: Parameter, share: Share) -> None:
-        name, *aliases = (each + share.suffix for each in parameter.names)
-        number, facts, ranks = parameter.number, self._accounts.facts, set(share.ranks)
-        held = {}
-        for key, by_rank in parameter.tensors.items():
-            own = by_rank if not share.suffix else {r: by_rank[r] for r in ranks & by_rank.keys()}
-            if own and key[0] not in self._owned and len(own) < len(ranks):
-                if absent := (ranks & self._ranks_of[key[0]]) - own.keys():
-                    what = key[1] or ("gradient" if key[0] == GRADIENTS else "value")
-                    raise malformed(
-                        f"rank {list_some(sorted(absent))} lacks its {what}, unlike others"
-                    )
-            if own:
-                held[key] = own
-        values = [
-            held.pop(key) for kind in (DELTA, MODEL, _BESIDE) if (key := (kind, ITSELF)) in held
-        ]
-        if values:
-            tensor = next(iter(values[0].values()))
-            for each in values[0].values():
-                each.real = facts["dtype"].get(number, each.real)
-            attributes = {RUDA_ID: number}
-            if tensor.code != CODES[tensor.dtype]:
-                attributes[CODE_ATTRIBUTE] = tensor.code
-            details = {"trainable": facts["trainable"].get(number), "aliases": tuple(aliases)}
-            self._add(name, share, values[0], attributes=attributes, **details)
-            self._check_beside(parameter, share, values[0])
-        else:
-            self._details["parameters"][name] = self._unstored(number, aliases, share)
-        if any(type(step) is Split for step in placing.before_flatten(share.layout)):
-            self._details.setdefault("cut", []).append(number)
-        for owner, states in parameter.states.items():
-            if scalars := _agreed(
-                {r: states[r] for r in ranks & states.keys()}, "step count or branch"
+    def _add_share(self, number: int, share: Share) -> list[str]:
+        """Returns its name, if a plain record has another value for it than the sharded one."""
+        name, *aliases = (each + share.suffix for each in self._accounts.names[number])
+        facts = {
+            k: column[number] for k, column in self._accounts.facts.items() if number in column
+        }
+        values = {}
+        for (owner, slot), held in self._held[number].items():
+            if share.suffix:
+                held = {rank: held[rank] for rank in share.ranks if rank in held}
+            if 0 < len(held) < len(share.ranks) and (
+                absent := (self._ranks[owner] & {*share.ranks}) - {*held}
             ):
-                self._state[owner][name] = scalars
-        for (owner, slot), own in held.items():
-            if owner == GRADIENTS:
-                if facts["trainable"].get(number) is False:
+                what = slot or ("gradient" if owner == GRADIENTS else "value")
+                raise malformed(f"rank {list_some(sorted(absent))} lacks its {what}, unlike others")
+            if held and owner == GRADIENTS:
+                if facts.get("trainable") is False:
                     raise malformed("it is frozen, and has a gradient")
-                self._add(gradient_name(name), share, own, role="gradient", parameter=name)
-                continue
-            at = share
-            if owner in self._owned:
-                at = Share(share.shape, Mesh(dp=self._world_size).own("dp", own), tuple(own))
-            details = {"optimizer": owner[1:], "parameter": name, "slot": slot}
-            self._add(slot_name(name, slot, owner[1:]), at, own, role="optimizer", **details)
-
-    def _check_beside(self, parameter: Parameter, share: Share, chosen: Held) -> None:
-        for rank, tensor in parameter.tensors.get((_BESIDE, ITSELF), {}).items():
-            other, size = chosen.get(rank, tensor), regions_of(share).get(rank)
-            is_comparable = (other.shape, other.dtype) == (tensor.shape, tensor.dtype)
-            if (
-                other is not tensor
-                and size
-                and is_comparable
-                and not other.equals(tensor, size[0].size)
+                self._add(model.gradient_name(name), share, held, role="gradient", parameter=name)
+            elif held and slot == ITSELF:
+                values[owner] = held
+            elif held:
+                dealt = not self._ranks[owner] and Mesh(dp=self._size).own("dp", held)
+                at = Share(share.shape, dealt, tuple(held)) if dealt else share
+                about = {"optimizer": owner[1:], "parameter": name, "slot": slot}
+                self._add(
+                    model.slot_name(name, slot, owner[1:]), at, held, role="optimizer", **about
+                )
+        if placing.splits_of(share.layout):
+            self._details["cut"][number] = True
+        if not (held := values.get(DELTA) or values.get(MODEL) or values.get(_BESIDE)):
+            self._details["parameters"][name] = self._unstored(number, aliases, share) | facts
+            return []
+        for first in held.values():
+            first.real = facts.get("dtype", first.real)
+        attributes = {RUDA_ID: number} | (
+            {} if first.spelling == CODES[first.dtype] else {SPELLING: first.spelling}
+        )
+        about = {"trainable": facts.get("trainable"), "aliases": tuple(aliases)}
+        self._add(name, share, held, attributes=attributes, **about)
+        for rank, ours in values.get(_BESIDE, {}).items():
+            theirs, region = (
+                values.get(MODEL, held).get(rank, ours),
+                partitions.regions_of(share)[0][rank],
+            )
+            if (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype) and not ours.equals(
+                theirs, region.size
             ):
-                self._stale = parameter.names[0]
+                return [repr(name)]
+        return []
 
-    def _add(self, name: str, share: Share, held: Held, /, **details: Any) -> None:
+    def _add(self, name: str, share: Share, held: HeldByRank, /, **about: Any) -> None:
         first = next(iter(held.values()))
         if len({(each.dtype, each.real) for each in held.values()}) > 1:
-            raise malformed(f"the ranks hold {name!r} in different dtypes")
-        if not is_cut_as(share, held):  # It is whole, though its parameter may not be.
-            if ranks := differing_copies(held, {}):
+            raise malformed(f"the ranks hold {name!r} in different dtypes, or precisions")
+        if not partitions.is_cut_as(share, held):  # It is whole, though its parameter may not be.
+            if ranks := partitions.differing_copies(held, {}):
                 raise malformed(
                     f"{ranks} hold different {name!r}, in a shape that cannot be joined"
                 )
-            is_whole = all(type(step) is Own for step in share.layout.steps)
-            layout = share.layout if is_whole else everywhere(self._world_size)
-            share = Share(first.shape, layout, tuple(held))
-        info = TensorInfo(name, share.shape, _dtypes.named(first.real), share.layout, **details)
+            share = Share(first.shape, placing.as_box(share.layout, self._size, False), tuple(held))
+        info = TensorInfo(name, share.shape, named(first.real), share.layout, **about)
         if self._tensors.setdefault(name, info) is not info:
             raise malformed("two tensors would have this name", tensor=name)
-        dtype, regions = _dtypes.named(first.dtype), regions_of(share)
-        self.payloads[name] = info if first.dtype == first.real else replace(info, dtype=dtype)
-        blobs = {regions[rank][0]: tensor.blob for rank, tensor in held.items()}
-        self.pieces[name] = [
-            packed_piece(blob.path, blob.offset, region, dtype.itemsize)
-            for region, blob in blobs.items()
-            if region.size
-        ]
+        is_same, regions = first.dtype == first.real, partitions.regions_of(share)[0]
+        self._payloads[name] = info if is_same else replace(info, dtype=named(first.dtype))
+        self._pieces[name] = dict(zip(map(regions.__getitem__, held), held.values(), strict=True))
 
     def _unstored(self, number: int, aliases: list[str], share: Share) -> dict[str, Any]:
         """A parameter that the records list, and whose value they do not hold."""
         described = {"id": number, "aliases": aliases, "shape": share.shape}
-        described |= {k: v[number] for k, v in self._accounts.facts.items() if number in v}
-        if share.layout != flat_layout(Mesh(dp=self._world_size)):
+        if share.layout != flat_layout(Mesh(dp=self._size)):
             (tables := LayoutTables()).number(share.layout)
-            described |= {"world_size": self._world_size, "layout": json.dumps(tables.tables)}
+            described |= {"world_size": self._size, "layout": json.dumps(tables.tables)}
         return described
 
-    def _add_unreduced(self) -> None:
-        """Each rank's own sums of whole gradients. Without a window, only one rank's have a meaning."""
-        size = self._world_size
-        for hole in self._holes:
-            if hole.container is not table.BARE_GRADIENTS or GRADIENTS in self._ranks_of:
-                continue
+    def _add_unreduced(self, hole: Hole) -> None:
+        """Each rank's own sums. Without a window, only those of a lone rank have a meaning."""
+        size, shares = self._size, {number: self._shares[number][0] for number in hole.ids}
+        is_whole = all(not share.layout.steps for share in shares.values())
+        is_on_all = [len(record["id"]) for record in hole.records.values()] == [len(shares)] * size
+        if shares and not (is_whole and is_on_all and (size == 1 or all(self._rank_values or [0]))):
+            hole.container = table.UNKNOWN
+            return
+        for number, share in shares.items():
             held = {
-                n: {r: x.tensors[n][ITSELF] for r, x in hole.records.items() if n in x.tensors}
-                for n in hole.ids
+                rank: record["tensors"][number][ITSELF] for rank, record in hole.records.items()
             }
-            shapes = {n: self._shares[n][0] for n in held}
-            is_whole = all(
-                not s.suffix and not s.layout.steps and len(held[n]) == size
-                for n, s in shapes.items()
-            )
-            if held and not (is_whole and (size == 1 or all(self.rank_values or [None]))):
-                hole.container = table.UNKNOWN
-                continue
-            for number, tensors in held.items():
-                name, share = self._accounts.parameters[number].names[0], shapes[number]
-                details = {"role": "gradient", "parameter": name}
-                if self.rank_values:
-                    share = Share((size, *share.shape), Mesh(dp=size).split("dp"), share.ranks)
-                    tensors = {r: replace(t, shape=(1, *t.shape)) for r, t in tensors.items()}
-                    details["reduction"] = "sum"
-                self._add(gradient_name(name), share, tensors, **details)
-                hole.entry["world_size"] = size
+            about = {"role": "gradient", "parameter": (name := self._accounts.names[number][0])}
+            if self._rank_values:
+                share = Share((size, *share.shape), Mesh(dp=size).split("dp"), share.ranks)
+                held = {rank: replace(each, shape=(1, *each.shape)) for rank, each in held.items()}
+                about["reduction"] = "sum"
+            self._add(model.gradient_name(name), share, held, **about)
+            hole.entry["job_size"] = size
 
-    def _optimizers(self) -> dict[str, Optimizer]:
-        optimizers = {}
-        for hole in self._of_category(table.OPTIMIZER):
-            known: Columns = {"group": {}, "use_muon": {}}
+    def _optimizers(self) -> dict[str, model.Optimizer]:
+        optimizers, known = {}, defaultdict[str, Columns](dict)
+        for hole in self._of(OPTIMIZER):
             for record in hole.records.values():
-                for name in known:
-                    with as_source(record.path):
-                        bind(known, name, record[name], "it and another rank's record give")
-            labels = known["group"] | {n: table.ROLES[x] for n, x in known["use_muon"].items()}
-            earlier = optimizers.get(hole.owner[1:], Optimizer()).groups
-            members = {str(n): [] for n in range(hole.first.facts.get("group_count", 0))}
-            members |= {label: [*group.parameters] for label, group in earlier.items()}
-            for number, label in labels.items():
-                name = self._accounts.parameters[number].names[0]
-                members.setdefault(str(label), []).extend(
-                    name + s.suffix for s in self._shares[number]
-                )
-            groups = {label: ParameterGroup(names) for label, names in members.items()}
-            optimizers[hole.owner[1:]] = Optimizer("", groups, self._state[hole.owner])
+                with as_source(record.path):
+                    roles = {n: table.ROLES[flag] for n, flag in record["use_muon"].items()}
+                    bind(known[hole.owner], "group", record["group"] | roles, "the ranks give")
+            members = {str(n): list[str]() for n in range(hole.first.facts.get("group_count", 0))}
+            for number, label in known[hole.owner]["group"].items():
+                own = (self._accounts.names[number][0] + s.suffix for s in self._shares[number])
+                members.setdefault(str(label), []).extend(own)
+            groups = {label: model.ParameterGroup(names) for label, names in members.items()}
+            optimizers[hole.owner[1:]] = model.Optimizer("", groups, self._state[hole.owner])
         return optimizers
 
-    def _describe(self, hole: Hole) -> None:
-        entry, records = hole.entry, hole.records
-        entry |= {"record": hole.container.name, "ids": hole.ids}
+    def _add_part(self, hole: Hole) -> str | None:
+        """Returns a word of it for the user, if its content is unknown."""
+        kind, label = hole.container, hole.pattern + f"/{hole.first.key}" * bool(hole.first.key)
+        is_shared = self._size > 1 and not RANK.search(hole.pattern)
+        follows = hole.first.container is kind and parts.can_follow(
+            [*hole.records.values()], is_shared=is_shared
+        )
+        hole.entry = {"record": kind.name, "part": label} | (
+            {} if follows else {"job_size": self._size}
+        )
+        for rank, record in [*hole.records.items()][: 1 if follows else None]:
+            assert (data := record.data) is not None
+            if follows and data.nbytes <= _MOST_IN_A_VALUE:
+                hole.entry["bytes"] = data.read()
+                continue
+            tensor = PackedTensor(
+                data.path, data.offset, data.nbytes, (data.nbytes,), "uint8", "uint8"
+            )
+            share = Share(tensor.shape, model.everywhere(self._size), (rank,))
+            about = {"role": "other", "attributes": {RUDA_PART: [label, rank, kind.name]}}
+            self._add(f"{DETAILS}/{path_of(label, rank)}", share, {rank: tensor}, **about)
+        if kind.category != table.OPAQUE or (follows and parts.is_hollow(hole.first.tree)):
+            return None
+        return (
+            f"{RANK.sub('*', label)}, a {kind.name}, for {'any' if follows else 'the same'} ranks"
+        )
+
+    def _described(self, hole: Hole) -> dict[str, Any]:
+        records = hole.records
+        entry = {"record": hole.container.name, "ids": [*hole.ids], "optimizer": hole.owner[1:]}
         for name in hole.first.facts.keys() & _FACTS:
             entry[name] = _agreed({rank: each.facts[name] for rank, each in records.items()}, name)
-        if hole.container.category == table.OPTIMIZER:
-            entry["optimizer"] = hole.owner[1:]
-        if axes := {n: axis for each in records.values() for n, axis in each["axis"].items()}:
-            entry["placement"] = axes
+        entry["placement"] = {n: axis for r in records.values() for n, axis in r["axis"].items()}
         if hole.container is PLAIN:
-            trees = {(each.tree, tuple(n for n, _ in each.leaves)) for each in records.values()}
-            entry["trees"] = sorted(trees)
-        if not hole.container.is_flat:
-            entry["holds_shards"] = any(
-                self._is_shard(number, rank, tensor)
-                for rank, each in records.items()
-                for number, tensors in each.tensors.items()
-                for tensor in tensors.values()
+            entry["trees"] = sorted(
+                {(r.tree, tuple(n for n, _ in r.leaves)) for r in records.values()}
             )
+        held = () if hole.container.is_flat else hole.first["tensors"].items()
+        entry["is_whole"] = not all(  # though another record may have shards of the same
+            partitions.is_cut_as(self._shares[number][0], {min(records): tensor})
+            for number, own in held
+            for tensor in own.values()
+            if not self._shares[number][0].suffix
+        )
+        return entry | hole.entry
 
-    def _is_shard(self, number: int, rank: int, tensor: Tensor) -> bool:
-        seat = self._accounts.parameters[number].seats[rank]
-        return bool(seat.world) and seat.axis is None and tensor.shape != seat.shape
-
-    def _add_part(self, hole: Hole) -> None:
-        records = list(hole.records.values())
-        if hole.container.category == table.SAMPLER:
-            parts.check_samplers(records)
-        for record in records:
-            record.container = hole.container
-        is_shared = self._world_size > 1 and not RANK.search(hole.pattern)
-        follows = parts.can_follow(records, is_shared=is_shared)
-        label = hole.pattern + f"/{hole.first.key}" * bool(hole.first.key)
-        hole.entry |= {"record": hole.container.name, "part": label}
-        hole.entry |= {} if follows else {"world_size": self._world_size}
-        for rank, record in hole.records.items():
-            assert record.blob is not None
-            if follows and (data := parts.small_bytes(record.blob)) is not None:
-                hole.entry["bytes"] = data
-                return
-            tensor = Tensor(record.blob, (record.blob.nbytes,), "uint8", "uint8", "U8")
-            share = Share(tensor.shape, everywhere(self._world_size), (rank,))
-            attributes = {RUDA_PART: [label, rank, hole.container.name]}
-            name = f"{DETAILS}/{path_of(label, rank)}"
-            self._add(name, share, {rank: tensor}, role="other", attributes=attributes)
-            if follows:
-                return
-
-    def _report_unknown(self) -> None:
-        unknown = [h for h in self._of_category(table.OPAQUE) if not parts.is_hollow(h.first.tree)]
-        for hole in unknown[:8]:
-            where = f" at {hole.first.key!r}" * bool(hole.first.key)
-            fate = "to any ranks" if "world_size" not in hole.entry else "only to the same ranks"
-            what = f"{hole.first.path} has a {hole.container.name}{where}"
-            more = f", as are {len(unknown) - 8} more parts" * (
-                hole is unknown[7:8] and len(unknown) > 8
-            )
-            report(f"{what}; it is carried as bytes, which return {fate}{more}")
-        if name := getattr(self, "_stale", None):
-            report(f"the plain module record has another {name!r}; only its names are taken")
-
-    def _files(self, job: Job) -> list[dict[str, Any]]:
-        files, is_merged = [], bool(self._of_category(MODEL)) and MODEL in self._ranks_of
+    def _files(self, job: OutlinesByRank) -> list[dict[str, Any]]:
+        files, is_merged = [], any(hole.container is not PLAIN for hole in self._of(MODEL))
         for pattern, outlines in job.items():
             first, holes = (
                 next(iter(outlines.values())),
                 [h for h in self._holes if h.pattern == pattern],
             )
-            is_merged = any(h.container is not PLAIN for h in self._of_category(MODEL))
-            if is_merged and [hole.container.category for hole in holes] == [DELTA]:
-                continue
             file = {"path": pattern, "metadata": first.metadata, "outline": first.packed}
-            if len(outlines) < self._world_size:
-                file |= {"ranks": list(outlines), "world_size": self._world_size}
-            files.append(file | {"holes": [hole.entry for hole in holes]})
+            file |= (
+                {"ranks": [*outlines], "job_size": self._size} if len(outlines) < self._size else {}
+            )
+            entries = [h.entry if "part" in h.entry else self._described(h) for h in holes]
+            if not (is_merged and [hole.container.category for hole in holes] == [DELTA]):
+                files.append(file | {"holes": entries})
         return files
 
 

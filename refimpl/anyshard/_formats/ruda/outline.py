@@ -5,158 +5,151 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterator
-from itertools import count
-from typing import Any, NamedTuple
+from typing import Any
 
 from anyshard._documents.envelope import invalid
+from anyshard._formats.importing.packed_source import PackedTensor
 from anyshard._formats.ruda import containers as table
-from anyshard._formats.ruda import patterns
 from anyshard._formats.ruda.containers import PLAIN, TABLE, UNKNOWN, Container
-from anyshard._formats.ruda.patterns import Field
+from anyshard._formats.ruda.patterns import Field, evidence
 from anyshard._formats.ruda.records import ITSELF, Record, read_record
 from anyshard._formats.ruda.scanning import Structure
-from anyshard._formats.ruda.wire import Tensor, id_text, parse_id, with_gaps
+from anyshard._formats.ruda.wire import id_text, parse_id, with_gaps
 from anyshard._sources.problems import unsupported
 
-CARRIED = (table.SHARED, table.SAMPLER, table.BY_PARTITION, table.OPAQUE)
+Names = tuple[str, ...]
 
-_MAY_BE_CARRIED = (table.BARE_GRADIENTS, table.ZERO1)  # if the other ranks' do not fit with them
-_BY_LABEL = {"": table.SETTING, "scheduler": table.SCHEDULER}
-_MOST_DEPTH, _MOST_VISITS = 100, 2**13
+_MOST_DEPTH, _MOST_VISITS = 100, 2**12
 _SHARD = {"local", "logical_shape", "rank", "world_size"}  # a sharded Param in a plain record
 _OF_SCHEDULER = re.compile(r"sched|(?<![a-z])lr(?![a-z])", re.IGNORECASE)
 
 
-class Outline(NamedTuple):
-    path: str
-    metadata: dict[str, str]
-    packed: bytes  # with a gap for each record
-    records: list[Record]
+class Outline:
+    """`packed` is the file's item with a gap for each record. `skipped` categories become nil."""
 
+    def __init__(self, path: str, structure: Structure, skipped: Names) -> None:
+        self.path, self._skipped, self._visits = path, skipped, 0
+        match tree := structure.parse():
+            case {"metadata": {"float": str()} as metadata, "item": item, **rest}:
+                self.metadata: dict[str, str] = metadata
+            case _:
+                raise invalid("it is not a ruda record: a map of 'metadata' and 'item'")
+        if not all(type(text) is str for pair in metadata.items() for text in pair):
+            raise invalid("its metadata is not all text")
+        if unknown := [key for key in rest if key != "_b"]:
+            raise unsupported(f"it has the unknown field {unknown[0]!r:.80} beside its 'item'")
+        self.packed, self.records = with_gaps(self._lift(item, ([*tree].index("item"),), (), ()))
+        for record in self.records:
+            if not record["world"] and record.container is not PLAIN:
+                record.data = structure.bytes_at(record.route)
+            if record.container.category not in table.CARRIED and record.container is not PLAIN:
+                record.tree = None
 
-class _Spot(NamedTuple):
-    route: tuple[int, ...]  # by position
-    key: tuple[str, ...] = ()
-    name: tuple[str, ...] = ()  # what a parameter's name starts with
-
-
-def read_outline(path: str, structure: Structure, skipped: tuple[str, ...]) -> Outline:
-    """Records of the `skipped` categories become nil."""
-    match tree := structure.parse():
-        case {"metadata": {"float": str()} as metadata, "item": item, **rest}:
-            if unknown := [key for key in rest if key != "_b"]:
-                raise unsupported(f"it has the unknown field {unknown[0]!r:.80} beside its 'item'")
-        case _:
-            raise invalid("it is not a ruda record: a map of 'metadata' and 'item'")
-    lifted = _Lifter(path, skipped, count()).lift(item, _Spot((list(tree).index("item"),)))
-    packed, records = with_gaps(lifted)
-    for record in records:
-        if record.container.category in CARRIED or record.container in _MAY_BE_CARRIED:
-            record.blob = structure.bytes_at(record.route)
-        elif record.container is not PLAIN:
-            record.tree = None
-    return Outline(path, metadata, packed, records)
-
-
-class _Lifter(NamedTuple):
-    path: str
-    skipped: tuple[str, ...]
-    visits: Iterator[int]
-
-    def lift(self, tree: Any, spot: _Spot, otherwise: Container = UNKNOWN) -> Any:
-        if len(spot.route) > _MOST_DEPTH:
-            raise invalid("its values nest too deep")
-        container = _container_of(tree) or otherwise
-        record = Record(container, ".".join(spot.key), self.path, spot.route, tree)
-        if container.category in self.skipped:
+    def _lift(
+        self,
+        tree: Any,
+        route: tuple[int, ...],
+        key: Names,
+        prefix: Names,
+        other: Container = UNKNOWN,
+    ) -> Any:
+        """`prefix` starts a parameter's name. `other` is what the tree is, if no record."""
+        kind = _container_of(tree) or (table.ADAPTOR if tree == {} and not key else other)
+        record = Record(kind, self.path, ".".join(key), route, tree)
+        if kind.category in self._skipped:
             return None
-        if container is PLAIN:
-            record.container = _read_module(record, spot.name)
-        elif container.category == table.WRAPPER or (container is UNKNOWN and self._enters(tree)):
-            inside = self._lift_inside(tree, spot, container.pattern)
+        if kind is PLAIN:
+            _read_module(record, prefix)
+        elif kind.category == table.WRAPPER or (kind is UNKNOWN and self._enters(tree, route)):
+            inside = self._lift_inside(record, key, prefix)
             found = [each.container for each in with_gaps(inside)[1]]
-            if container is not UNKNOWN or any(each.category != table.OPAQUE for each in found):
+            if kind is not UNKNOWN or any(each.category != table.OPAQUE for each in found):
                 return inside
             record.container = next((each for each in found if each is not UNKNOWN), UNKNOWN)
-        elif container.category not in CARRIED or container.category == table.SAMPLER:
+        elif kind.category not in table.CARRIED or "job_size" in kind.fields:
             read_record(record)
-        elif container is UNKNOWN and type(tree) in (int, float):
-            name = spot.key[-1] if spot.key else os.path.basename(self.path)
-            record.container = table.SCHEDULER if _OF_SCHEDULER.search(name) else UNKNOWN
+        elif type(tree) in (int, float) and _OF_SCHEDULER.search(
+            record.key or os.path.basename(self.path)
+        ):
+            record.container = table.SCHEDULER
         return record
 
-    def _enters(self, tree: Any) -> bool:
+    def _enters(self, tree: Any, route: tuple[int, ...]) -> bool:
         """A long list of small things is the application's data, and holds no record."""
-        inner = sum(type(child) in (dict, tuple) for _, child in _items(tree))
-        return bool(inner) and len(tree) <= _MOST_VISITS and next(self.visits) < _MOST_VISITS
+        if not any(type(child) in (dict, tuple) for _, child in _items(tree)):
+            return False
+        self._visits += len(tree)
+        return self._visits < _MOST_VISITS and len(route) < _MOST_DEPTH
 
-    def _lift_inside(self, tree: Any, spot: _Spot, pattern: Any) -> Any:
+    def _lift_inside(self, record: Record, key: Names, prefix: Names) -> Any:
         """A wrapper's named fields are open to anything. The rest are its own settings."""
-        lifted, known = {}, dict(_items(pattern))
-        is_row = type(tree) is tuple and not pattern and type(tree[0]) is int and len(tree) > 4
-        for position, (key, child) in enumerate(_items(tree)):
-            label = each.name if isinstance(each := known.get(key), Field) else ""
-            name = () if label == "model" else (*spot.name, label or str(key))
-            inner = _Spot((*spot.route, position), (*spot.key, label or str(key)), name)
-            if each == 1 != child:
+        lifted, known, tree = {}, dict(_items(record.container.pattern)), record.tree
+        for position, (at, child) in enumerate(_items(tree)):
+            label = field.name if isinstance(field := known.get(at), Field) else ""
+            route, inner = (*record.route, position), (*key, label or str(at))
+            if field == 1 != child:
                 raise invalid(f"it has version {child!r:.80}, and ruda has only 1")
-            kind = _BY_LABEL.get(label, UNKNOWN) if key in known else UNKNOWN
-            if is_row and _is_param(child):  # It may be a shard, and no record says of what.
-                lifted[key] = Record(UNKNOWN, ".".join(inner.key), self.path, inner.route, child)
-            else:
-                lifted[key] = self.lift(child, inner, kind)
+            if type(tree) is tuple and _is_param(child):  # It may be a shard of who knows what.
+                lifted[at] = Record(UNKNOWN, self.path, ".".join(inner), route, child)
+                continue
+            other = {"": table.SETTING, "scheduler": table.SCHEDULER}.get(label, UNKNOWN)
+            name = () if label == "model" else (*prefix, inner[-1])
+            lifted[at] = self._lift(child, route, inner, name, other if at in known else UNKNOWN)
         return lifted if type(tree) is dict else list(lifted.values())
 
 
 def _container_of(tree: Any) -> Container | None:
-    if type(tree) not in (dict, tuple) or not tree:
-        return None
-    for container in TABLE.values():
-        if container.pattern and patterns.evidence(container.pattern, tree) > 0:
-            ids = [row[0] for row in tree["entries"]] if container is table.DTYPE_RECORD else []
-            return container if len(set(map(str, ids))) == len(ids) else None  # It allows twins.
-    leaves = (_is_param(leaf) for _, leaf, _ in _leaves(tree) if leaf is not None)
+    for kind in TABLE.values() if type(tree) in (dict, tuple) else ():
+        if kind.pattern and evidence(kind.pattern, tree) > 0:
+            rows = tree["entries"] if kind is table.DTYPE_RECORD else ()  # It allows an id twice.
+            ids = [row[0] for row in rows if type(row) is tuple and row and type(row[0]) is int]
+            return kind if len(set(ids)) == len(ids) else None
+    leaves = (_is_param(leaf) for _, leaf, _ in _leaves(tree, ()))
     return PLAIN if next(leaves, False) and all(leaves) else None
 
 
 def _items(tree: Any) -> Any:
-    if type(tree) is dict:
-        return tree.items()
-    return enumerate(tree if type(tree) in (tuple, list) else ())
+    return (
+        tree.items()
+        if type(tree) is dict
+        else enumerate(tree if type(tree) in (tuple, list) else ())
+    )
 
 
 def _is_param(tree: Any) -> bool:
     return type(tree) is dict and "param" in tree and type(tree.get("id")) is str
 
 
-def _leaves(tree: Any, name: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any, bool]]:
-    """Each with its name, and whether it is marked as a shard."""
+def _leaves(tree: Any, name: Names) -> Iterator[tuple[Names, Any, bool]]:
+    """Each but nil, with its name, and whether it is marked as a shard."""
     if len(name) > _MOST_DEPTH:
         raise invalid("its values nest too deep")
-    if type(tree) is dict and tree.keys() == _SHARD and _is_param(tree["local"]):
-        yield name, tree["local"], True
-    elif type(tree) in (dict, tuple) and not _is_param(tree):
+    if type(tree) in (dict, tuple) and not _is_param(tree):
+        is_shard = type(tree) is dict and tree.keys() == _SHARD
         for key, child in _items(tree):
-            yield from _leaves(child, (*name, str(key)))
-    else:
+            yield from (
+                [(name, child, True)] if is_shard and child else _leaves(child, (*name, str(key)))
+            )
+    elif tree is not None:
         yield name, tree, False
 
 
-def _read_module(record: Record, prefix: tuple[str, ...]) -> Container:
+def _read_module(record: Record, prefix: Names) -> None:
     """Here names and ids meet. It does not say how anything is sharded."""
-    params = [each for each in _leaves(record.tree, prefix) if each[1] is not None]
-    if not all(len(param) == 2 and type(param["param"]) is Tensor for _, param, _ in params):
-        return table.QUANTIZED
+    params = list(_leaves(record.tree, prefix))
+    if not all(len(param) == 2 and type(param["param"]) is PackedTensor for _, param, _ in params):
+        record.container = table.QUANTIZED
+        return
+    tensors: dict[int, Any] = {}
+    record.columns = {"id": tensors, "tensors": tensors, "is_shard": {}}
     for path, param, is_shard in params:
         number, tensor = parse_id(param["id"]), param["param"]
         record.leaves.append((number, name := ".".join(path) or id_text(number)))
-        first = record.tensors.setdefault(number, {ITSELF: tensor})[ITSELF]
+        first = tensors.setdefault(number, {ITSELF: tensor})[ITSELF]
         if first is not tensor and not first.equals(tensor):
             raise invalid(f"the tied {dict(record.leaves[::-1])[number]!r} and {name!r} differ")
-        record.columns.setdefault("is_shard" if is_shard else "id", {})[number] = True
-    record.columns["id"] = dict.fromkeys(record.tensors)
+        record["is_shard"].update({number: True} if is_shard else {})
     record.tree = with_gaps(_without_params(record.tree))[0]
-    return PLAIN
 
 
 def _without_params(tree: Any) -> Any:

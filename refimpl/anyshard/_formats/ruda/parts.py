@@ -6,23 +6,18 @@ other is a tensor for each rank, with the world size that it is good for.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgpack
 import numpy as np
 
-from anyshard._documents.envelope import invalid
-from anyshard._errors import blame
+from anyshard._formats.importing.packed_source import PackedTensor
 from anyshard._formats.importing.request import TWO_SAVES
 from anyshard._formats.ruda import containers as table
 from anyshard._formats.ruda.records import Record
-from anyshard._formats.ruda.wire import Blob, with_gaps
+from anyshard._formats.ruda.wire import with_gaps
 from anyshard._sources.problems import malformed
-from anyshard._storage import files
-
-_MOST_IN_A_VALUE = 2**16
-_OWN = ("world_rank", "indices", "committed")
 
 
 def is_hollow(tree: Any) -> bool:
@@ -31,75 +26,63 @@ def is_hollow(tree: Any) -> bool:
 
 
 def can_follow(parts: Sequence[Record], *, is_shared: bool) -> bool:
-    """What one rank alone has may be its own, such as a seed, unless it is in a file of the job's."""
+    """What one rank alone has may be its own, as a seed is, unless it is in a file of the job's."""
     first, *others = parts
-    has_tensors = any(not getattr(each, "count", 0) for each in with_gaps(first.tree)[1])
-    for other in others:
-        is_same = first.blob and other.blob and first.blob.equals(other.blob)
-        if not is_same and first.tree != other.tree:  # A map's order differs from rank to rank.
-            if first.container is table.SCHEDULER:
-                cause = (
-                    f"the scheduler is {first.tree!r:.80}, and in {other.path} {other.tree!r:.80}"
-                )
-                raise malformed(f"{TWO_SAVES}: {cause}", file=first.path)
-            return False
-    if first.container.category == table.OPAQUE:
-        return is_hollow(first.tree) or (not has_tensors and (is_shared or bool(others)))
-    return first.container.category == table.SHARED
+    for other in others:  # A map's order differs from rank to rank.
+        if first.tree != other.tree and not (
+            first.data and other.data and first.data.is_copy_of(other.data)
+        ):
+            if first.container is not table.SCHEDULER:
+                return False
+            cause = f"the scheduler is {first.tree!r:.80}, and in {other.path} {other.tree!r:.80}"
+            raise malformed(f"{TWO_SAVES}: {cause}", file=first.path)
+    if first.container.category == table.OPAQUE and not is_hollow(first.tree):
+        has_tensors = first.container is not table.UNKNOWN or any(
+            type(each) is PackedTensor for each in with_gaps(first.tree)[1]
+        )
+        return not has_tensors and (is_shared or bool(others))
+    return first.container.category != table.SAMPLER
 
 
-def small_bytes(blob: Blob) -> bytes | None:
-    if blob.nbytes > _MOST_IN_A_VALUE:
-        return None
-    files.read_into(blob.path, blob.offset, [data := memoryview(bytearray(blob.nbytes))])
-    return bytes(data)
-
-
-def check_samplers(records: Sequence[Record]) -> None:
-    first, seen = records[0].facts, set()
+def check_group(records: Sequence[Record]) -> None:
+    """Of records that each give their rank in the job, or in its data-parallel group."""
+    first, ranks = records[0].facts, {record.facts["job_rank"] for record in records}
     for record in records:
-        facts = record.facts
-        rank, indices, committed = (facts[name] for name in _OWN)
-        for name in facts.keys() - _OWN:
-            if facts[name] != first[name]:
-                cause = f"the sampler's {name} is {facts[name]}, and {first[name]} in"
-                raise malformed(f"{TWO_SAVES}: {cause} {records[0].path}", file=record.path)
-        length = indices.count if isinstance(indices, Blob) else len(indices)
-        scope, world = facts["scope_size"], facts["world_size"]
-        adds_up = 0 <= rank < world and 0 <= committed <= length == len(range(rank, scope, world))
-        if not adds_up or facts["carried_consumed"] + scope != facts["epoch_size"]:
-            raise malformed("the sampler's counts do not add up", file=record.path)
-        seen.add(rank)
-    if len(seen) < first["world_size"]:
-        cause = f"the sampler has {first['world_size']} ranks, and only {len(seen)} are here"
-        raise malformed(cause, file=records[0].path)
+        for name in first.keys() - {"job_rank", "indices", "committed"}:
+            if record.facts[name] != first[name]:
+                cause = f"the {name} of its {record.container.name} differs from {records[0].path}"
+                raise malformed(f"{TWO_SAVES}: {cause}", file=record.path)
+    if len(ranks) < first["job_size"]:
+        cause = f"its {records[0].container.name} is of {first['job_size']} ranks, and only"
+        raise malformed(f"{cause} {len(ranks)} are here", file=records[0].path)
 
 
 class Epoch:
     """The samples that no rank has consumed, in their order. Position p was on rank p % world."""
 
-    def __init__(self, states: Mapping[int, Any], read: Any) -> None:
-        committed: dict[int, int] = {}
-        for info in states.values():
-            self.state = state = msgpack.unpackb(read(info))
-            if not committed:
-                order = np.empty(state["scope_size"], np.uint64)
-                is_left = np.ones(len(order), bool)
-            rank, world = state["rank"], state["world_size"]
-            with blame(tensor=info.name):
-                if committed.setdefault(rank, state["committed"]) != state["committed"]:
-                    raise invalid(f"two copies of rank {rank}'s sampler differ")
-                if not set(map(type, state["indices"])) <= {int} or min([0, *state["indices"]]):
-                    raise invalid("its indices are not all positions in a data set")
-            order[rank::world] = state.pop("indices")
-            is_left[rank : committed[rank] * world : world] = False
-        if len(np.unique(order)) < len(order):
-            raise invalid("the ranks' samplers have the same sample twice")
+    def __init__(self, samplers: Iterable[bytes]) -> None:
+        shares, committed = {}, {}
+        for state in map(msgpack.unpackb, samplers):
+            indices, rank, self.state = state.pop("indices"), state["rank"], state
+            length = len(range(rank, state["scope_size"], world := state["world_size"]))
+            is_sound = all(type(index) is int and index >= 0 for index in indices)
+            if not (is_sound and 0 <= (done := state.pop("committed")) <= len(indices) == length):
+                raise malformed(f"the counts of rank {rank}'s sampler do not add up")
+            if committed.setdefault(rank, done) != done:
+                raise malformed(f"two copies of rank {rank}'s sampler differ")
+            shares[rank] = np.array(indices, np.uint64)
+        order, is_left = (
+            np.empty(state["scope_size"], np.uint64),
+            np.ones(state["scope_size"], bool),
+        )
+        for rank, share in shares.items():
+            order[rank::world], is_left[rank : committed[rank] * world : world] = share, False
+        if len(shares) < world or len(np.unique(order)) < len(order):
+            raise malformed("the samplers lack a rank, or have one sample twice")
         self._left = order[is_left]
+        state["carried_consumed"] += sum(committed.values())
 
     def dealt(self, rank: int, world: int) -> bytes:
-        counts = {"carried_consumed": self.state["epoch_size"] - len(self._left)}
-        counts |= {"rank": rank, "world_size": world, "scope_size": len(self._left)}
+        counts = {"rank": rank, "world_size": world, "scope_size": len(self._left)}
         own = {"indices": self._left[rank::world].tolist(), "committed": 0}
-        head = {name: value for name, value in self.state.items() if name not in own}
-        return bytes(msgpack.packb(head | counts | own))
+        return bytes(msgpack.packb(self.state | counts | own))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from anyshard._documents.envelope import invalid
@@ -18,7 +18,6 @@ from anyshard._formats.ruda.wire import id_text, parse_id
 Columns = dict[str, dict[Any, Any]]
 
 _MISFIT = -math.inf
-_ODD = "a state has no variant, or several"
 
 
 @dataclass(frozen=True)
@@ -49,18 +48,11 @@ class ById:
         self.kinds = kinds
 
 
-@dataclass(frozen=True)
-class ByGroup:
-    """An array with one of these for each parameter group."""
-
-    each: Each
-
-    def of(self, group: int) -> ById:
-        return ById(Each(self.each.row, group=group))
+class ByGroup(Each):
+    """An array with one such map for each parameter group."""
 
 
-ID = Field("id", (int,))
-ID_TEXT = replace(ID, kinds=(str,), parse=parse_id, show=id_text)
+ID, ID_TEXT = Field("id", (int,)), Field("id", (str,), parse_id, id_text)
 
 
 def evidence(pattern: Any, value: Any) -> float:
@@ -70,20 +62,18 @@ def evidence(pattern: Any, value: Any) -> float:
             return 0 if not kinds or type(value) in kinds else _MISFIT
         case list() if type(value) is tuple and len(value) == len(pattern):
             return sum(map(evidence, pattern, value))
-        case dict() if type(value) is dict and len(value) == 1 and _is_tagged(pattern):
-            return evidence(*pattern.values(), *value.values())
         case dict() if type(value) is dict and pattern.keys() <= value.keys():
             found = 1 + sum(evidence(each, value[key]) for key, each in pattern.items())
             return found if len(value) == len(pattern) or len(pattern) > 2 else _MISFIT
-        case Lone(row=row):
-            return 1 + evidence(row, value)
+        case Lone():
+            return 1 + evidence(pattern.row, value)
+        case ByGroup() if type(value) is tuple:
+            return sum(evidence(ById(pattern), each) for each in value)
         case Each() if type(value) is tuple:
             return _of_rows([pattern], value)
         case ById() if type(value) is dict:
             return _of_rows(pattern.kinds, list(value.values()))
-        case ByGroup() if type(value) is tuple:
-            return sum(evidence(pattern.of(0), each) for each in value)
-    return 0 if type(pattern) is type(value) and type(value) is not dict else _MISFIT
+    return 0 if type(pattern) is type(value) is not dict else _MISFIT
 
 
 def _of_rows(kinds: Sequence[Each], rows: Sequence[Any]) -> float:
@@ -93,24 +83,23 @@ def _of_rows(kinds: Sequence[Each], rows: Sequence[Any]) -> float:
 
 
 def read(pattern: Any, value: Any, into: Columns) -> None:
-    for field, (found,) in _split(pattern, [value], into):
-        bind(into, field.name, {None: found})
+    for name, (found,) in _split(pattern, [value], into):
+        bind(into, name, {None: found})
 
 
 def bind(into: Columns, name: str, column: dict[Any, Any], who: str = "it gives") -> None:
     known = into.setdefault(name, {})
-    if known and not column.items() <= known.items():
-        for number in known.keys() & column.keys():
-            if known[number] != column[number]:
-                whose = "" if number is None else f" of parameter {id_text(number)}"
-                both = f"{known[number]!r:.80} and {column[number]!r:.80}"
-                raise invalid(f"{who} both {both} as the {name}{whose}")
+    for number in known.keys() & column.keys() if known != column else ():
+        if known[number] != column[number]:
+            whose = "" if number is None else f" of parameter {id_text(number)}"
+            both = f"{known[number]!r:.80} and {column[number]!r:.80}"
+            raise invalid(f"{who} both {both} as the {name}{whose}")
     known |= column
 
 
 def _read_rows(kind: Each, rows: Sequence[Any], ids: Sequence[int], into: Columns) -> None:
     """With no `ids`, the rows have theirs in them."""
-    found = [(field.name, column) for field, column in _split(kind.row, rows, into)] if rows else []
+    found = list(_split(kind.row, rows, into)) if rows else []
     ids = ids or dict(found).get(ID.name, ())
     if len(set(ids)) < len(ids) or min(ids, default=0) < 0:
         raise invalid("it lists a parameter twice, or one with a negative id")
@@ -119,31 +108,29 @@ def _read_rows(kind: Each, rows: Sequence[Any], ids: Sequence[int], into: Column
         bind(into, name, dict(zip(ids, column, strict=True)))
 
 
-def _split(pattern: Any, values: Sequence[Any], into: Columns) -> Iterator[tuple[Field, Any]]:
-    """Each field with its value in each of `values`. Rows go straight `into` the columns."""
+def _split(pattern: Any, values: Sequence[Any], into: Columns) -> Iterator[tuple[str, Any]]:
+    """Each field's name, with its value in each of `values`. Rows go straight `into` columns."""
     match pattern:
         case Field(name, kinds, parse):
             _expect(values, kinds, f"a {name}")
-            yield pattern, list(map(parse, values)) if parse else values
-        case list() | dict():
-            _expect(values, (tuple if type(pattern) is list else dict,), "a record", len(pattern))
-            if type(pattern) is list:
-                pairs = zip(pattern, zip(*values, strict=True), strict=True)
-            elif _is_tagged(pattern):
-                rows = (row for value in values for row in value.items())
-                pairs = zip(*pattern.items(), zip(*rows, strict=True), strict=True)
-            elif unknown := set().union(*values) - pattern.keys():
-                raise invalid(f"it has the unknown field {unknown.pop()!r:.80}")
-            else:
-                columns = ([value[key] for value in values] for key in pattern)
-                pairs = zip(pattern.values(), columns, strict=True)
-            for inner, column in pairs:
+            yield name, list(map(parse, values)) if parse else values
+        case list():
+            _expect(values, (tuple,), f"{len(pattern)} fields", len(pattern))
+            for inner, column in zip(pattern, zip(*values, strict=True), strict=True):
                 yield from _split(inner, column, into)
-        case Lone():
-            _read_rows(pattern, values, (), into)
+        case dict():
+            _expect(values, (dict,), f"the fields {[*pattern]}", len(pattern))
+            if unknown := set().union(*values) - pattern.keys():
+                raise invalid(f"it has the unknown field {unknown.pop()!r:.80}")
+            for key, inner in pattern.items():
+                yield from _split(inner, [value[key] for value in values], into)
+        case ByGroup():
+            yield "group_count", [len(values[0])]
+            for group, value in enumerate(values[0]):
+                read(ById(Each(pattern.row, group=group)), value, into)
         case Each():
             _expect(values, (tuple,), "a list")
-            _read_rows(pattern, values[0], (), into)
+            _read_rows(pattern, values if type(pattern) is Lone else values[0], (), into)
         case ById(kinds=kinds):
             _expect(values, (dict,), "a map by id")
             _expect(list(rest := values[0]), (str,), "an id")
@@ -152,22 +139,17 @@ def _split(pattern: Any, values: Sequence[Any], into: Columns) -> Iterator[tuple
                 own = {k: v for k, v in rest.items() if is_last or evidence(kind.row, v) >= 0}
                 _read_rows(kind, list(own.values()), list(map(parse_id, own)), into)
                 rest = {key: row for key, row in rest.items() if key not in own}
-        case ByGroup():
-            bind(into, "group_count", {None: len(values[0])})
-            for group, value in enumerate(values[0]):
-                read(pattern.of(group), value, into)
         case _ if values.count(pattern) < len(values):
             odd = next(value for value in values if value != pattern)
-            raise invalid(f"it has version {odd!r:.80}, and ruda has only 1" if pattern else _ODD)
+            version = f"it has version {odd!r:.80}, and ruda has only 1"
+            raise invalid(version if pattern else "a state has not just one variant")
 
 
 def _expect(values: Sequence[Any], kinds: tuple[type, ...], what: str, length: int = 0) -> None:
     is_typed = not kinds or set(map(type, values)) <= set(kinds)
-    if is_typed and (not length or set(map(len, values)) == {length}):
-        return
-    odd = next(v for v in values if type(v) not in kinds or (length and len(v) != length))
-    found = f"the fields {list(odd)!r:.300}" if type(odd) is dict else f"{odd!r:.80}"
-    raise invalid(f"expected {what}{f' of {length} fields' * bool(length)}, and found {found}")
+    if not is_typed or (length and set(map(len, values)) != {length}):
+        odd = next(v for v in values if type(v) not in kinds or (length and len(v) != length))
+        raise invalid(f"expected {what}, and found {[*odd] if type(odd) is dict else odd!r:.300}")
 
 
 def write(pattern: Any, columns: Mapping[str, Any], ids: Sequence[Any] = (None,)) -> list[Any]:
@@ -179,20 +161,16 @@ def write(pattern: Any, columns: Mapping[str, Any], ids: Sequence[Any] = (None,)
         case list():
             return list(zip(*(write(each, columns, ids) for each in pattern), strict=True))
         case dict():
-            rows = write([list(pair) for pair in pattern.items()], columns, ids)
-            return list(map(dict, rows))
-        case Each():
-            rows = write(pattern.row, columns, _chosen(pattern, columns))
-            return (rows or [None]) if isinstance(pattern, Lone) else [rows]
-        case ById(kinds=kinds):
-            made: dict[str, Any] = {}
-            for kind in reversed(kinds):
-                own = _chosen(kind, columns)
-                made.update(write([ID_TEXT, kind.row], columns, own))
-            return [made]
+            return list(map(dict, write(list(map(list, pattern.items())), columns, ids)))
         case ByGroup():
             groups = range(columns["group_count"][None])
-            return write([pattern.of(group) for group in groups], columns) or [[]]
+            return write([ById(Each(pattern.row, group=group)) for group in groups], columns)
+        case Each():
+            rows = write(pattern.row, columns, _chosen(pattern, columns))
+            return (rows or [None]) if type(pattern) is Lone else [rows]
+        case ById(kinds=kinds):
+            pairs = (write([ID_TEXT, k.row], columns, _chosen(k, columns)) for k in kinds[::-1])
+            return [{text: row for each in pairs for text, row in each}]
     return [pattern] * len(ids)
 
 
@@ -207,16 +185,8 @@ def _chosen(kind: Each, columns: Mapping[str, Any]) -> list[int]:
 
 def fields_in(pattern: Any) -> set[str]:
     match pattern:
-        case list() | dict():
-            inner = [*pattern, *pattern.values()] if type(pattern) is dict else pattern
+        case [*inner] | ById(kinds=[*inner]):
             return set().union(*map(fields_in, inner))
-        case Each(row=inner) | ByGroup(each=inner):
-            return fields_in(inner)
-        case ById(kinds=kinds):
-            return fields_in(list(kinds))
+        case dict() | Each():
+            return fields_in([*pattern.values()] if type(pattern) is dict else pattern.row)
     return {pattern.name} if isinstance(pattern, Field) else set()
-
-
-def _is_tagged(pattern: dict[Any, Any]) -> bool:
-    """An enum's variant: one entry, whose key is a field too."""
-    return isinstance(next(iter(pattern)), Field)

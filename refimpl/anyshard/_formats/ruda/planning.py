@@ -12,96 +12,81 @@ from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, Optimizer
 from anyshard._documents.conventions import Accumulation
 from anyshard._errors import option
 from anyshard._formats.ruda import containers as table
-from anyshard._formats.ruda.containers import TABLE
-from anyshard._formats.ruda.folder import RANK
-from anyshard._formats.ruda.placing import Placed, details_of, is_flat
-from anyshard._formats.ruda.wire import GAP, with_gaps
+from anyshard._formats.ruda.containers import ADAPTOR, ELEMENTWISE, GROUPED, PLAIN, TABLE
+from anyshard._formats.ruda.placing import Placed, is_flat
+from anyshard._formats.ruda.wire import DETAILS, GAP, with_gaps
 from anyshard._sources.problems import refused
 
-File = dict[str, Any]  # an entry of the value `ruda`: a path, an outline, and its holes
-
-_SHARDED_FORM = {
-    table.PLAIN: table.MODULE,
-    table.ADAPTOR: table.ELEMENTWISE,
-    table.ZERO1: table.ELEMENTWISE,
-    table.GROUPED_ADAPTOR: table.GROUPED,
-}
+FilePlan = dict[str, Any]  # an entry of the value `ruda`: a path, an outline, and its holes
 
 
-def planned_files(catalog: Catalog, by_name: Mapping[str, Placed]) -> list[File]:
-    details, parameters = details_of(catalog.values), list(dict.fromkeys(by_name.values()))
+def details_of(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What an import from ruda left in a checkpoint's values or an optimizer's attributes."""
+    return values[DETAILS] if isinstance(values.get(DETAILS), dict) else {}
+
+
+def planned_files(catalog: Catalog, parameters: list[Placed]) -> list[FilePlan]:
+    details = details_of(catalog.values)
+    floats = [each.number for each in parameters if "float" in each.dtype or not each.dtype]
+    is_packed = any(each.info and "float" not in each.dtype for each in parameters)
+    model = table.STORAGE if is_packed or "storage" in details else table.MODULE
     if "files" not in details:
-        return list(_usual_files(catalog, details, parameters))
-    files: list[File] = details["files"]
-    kinds = [TABLE[hole["record"]] for file in files for hole in file["holes"]]
+        return list(_usual_files(catalog, model, [p.number for p in parameters if p.info], floats))
+    kinds = [TABLE[hole["record"]] for file in details["files"] for hole in file["holes"]]
     is_plain = not any(kind.is_flat or "use_muon" in kind.fields for kind in kinds)
-    if is_plain and any(is_flat(each.layout) for each in parameters):
-        return [_sharded(file, parameters, catalog.world_size) for file in files]
-    return files
+    if not (is_plain and any(is_flat(each.layout) for each in parameters)):
+        return list(details["files"])
+    forms = {PLAIN: model, ADAPTOR: ELEMENTWISE, table.ZERO1: ELEMENTWISE, table.ADAPTORS: GROUPED}
+    return [_sharded(file, forms, floats) for file in details["files"]]
 
 
-def _sharded(file: File, parameters: list[Placed], world_size: int) -> File:
+def _sharded(file: FilePlan, forms: dict[table.Container, Any], floats: list[int]) -> FilePlan:
     """A plain job's file, now that its parameters have been cut flat."""
-    kinds = [TABLE[hole["record"]] for hole in file["holes"]]
-    if table.BARE_GRADIENTS in kinds or kinds.count(table.PLAIN) > 1:
-        cause = (
-            f"{file['path']} holds a training record, a replica's gradients or parts of modules,"
-        )
-        cause += " which have no sharded form; reshard it without " + option("layout", "flat")
-        raise refused(cause)
     holes = []
-    for hole, kind in zip(file["holes"], kinds, strict=True):
-        if form := _SHARDED_FORM.get(kind):
-            ids = hole["ids"] if kind is table.PLAIN else _floats(parameters)
-            form = _model_record(parameters) if kind is table.PLAIN else form
-            hole = hole | {"record": form.name, "ids": ids, "was_plain": True}
+    for hole in file["holes"]:
+        if (kind := TABLE[hole["record"]]) is table.BARE_GRADIENTS:
+            cause = (
+                f"{file['path']} holds a training record or a replica's gradients, which have no"
+            )
+            raise refused(f"{cause} sharded form; reshard it without " + option("layout", "flat"))
+        if kind in forms:
+            ids = hole["ids"] if kind is PLAIN else floats
+            hole = hole | {"record": forms[kind].name, "ids": ids, "was_plain": True}
             file = {key: file[key] for key in ("path", "metadata", "outline")}
         holes.append(hole)
     return file | {"holes": holes}
 
 
-def _floats(parameters: list[Placed]) -> list[int]:
-    return [each.number for each in parameters if each.is_float or each.dtype is None]
-
-
-def _model_record(parameters: list[Placed], is_storage: bool = False) -> table.Container:
-    is_packed = any(each.info and not each.is_float for each in parameters)
-    return table.STORAGE if is_storage or is_packed else table.MODULE
-
-
 def _usual_files(
-    catalog: Catalog, details: Mapping[str, Any], parameters: list[Placed]
-) -> Iterator[File]:
+    catalog: Catalog, model: table.Container, stored: list[int], floats: list[int]
+) -> Iterator[FilePlan]:
     """For a checkpoint from elsewhere, or from before imports kept their files' outlines."""
-    stored = [each.number for each in parameters if each.info is not None]
-    model = _model_record(parameters, "storage" in details)
-    if stored and "outline" in details:
-        ids: list[int] = []  # Each Param was `(id,)`.
-        tree = msgpack.packb(
-            details["outline"], strict_types=True, default=lambda leaf: ids.extend(leaf) or GAP
-        )
-        yield _file("model", table.PLAIN, ids=ids, trees=[(tree, ids)])
+    details, ids = details_of(catalog.values), list[int]()
+    if stored and "outline" in details:  # Each Param is `(id,)`.
+        packer = msgpack.Packer(strict_types=True, default=lambda leaf: ids.extend(leaf) or GAP)  # type: ignore[func-returns-value]
+        yield _file("model", PLAIN, ids=ids, trees=[(packer.pack(details["outline"]), ids)])
     elif "base_id" in details:
         delta = table.STORAGE_DELTA if model is table.STORAGE else table.MODULE_DELTA
         yield _file("model", delta, ids=details["signatures"], base_id=details["base_id"])
     elif stored:
         yield _file("model", model, ids=stored)
 
-    slotted = (info.optimizer for info in catalog.tensors.values() if info.optimizer)
-    for name in dict.fromkeys([*catalog.optimizers, *slotted]):
+    for name in dict.fromkeys([*catalog.optimizers, *(name or "" for name, _ in catalog.slots)]):
         optimizer = catalog.optimizers.get(name, Optimizer())
         facts = {"optimizer": name, "group_count": len(optimizer.groups)}
         facts |= details_of(optimizer.attributes)
-        usual = table.GROUPED if len(optimizer.groups) > 1 else table.ELEMENTWISE
-        kind, listed = TABLE[facts.pop("record", usual.name)], facts.pop("parameters", None)
-        if kind is table.ADAPTOR:
-            kind, listed, facts["was_plain"] = usual, None, True
+        usual = GROUPED if len(optimizer.groups) > 1 else ELEMENTWISE
+        kind, listed = TABLE[facts.pop("record", usual.name)], facts.pop("parameters", floats)
+        if kind is ADAPTOR:
+            kind, listed, facts["was_plain"] = usual, floats, True
         label = "" if name == DEFAULT_OPTIMIZER else f"={quote(name, safe='')}"
-        yield _file(DEFAULT_OPTIMIZER + label, kind, ids=listed or _floats(parameters), **facts)
+        yield _file(DEFAULT_OPTIMIZER + label, kind, ids=listed, **facts)
 
     pending = [info for info in catalog.tensors.values() if info.role == "gradient"]
-    window = Accumulation.from_values(catalog.values)
-    ids = details.get("gradient_parameters") or _floats(parameters)
+    window, ids = (
+        Accumulation.from_values(catalog.values),
+        details.get("gradient_parameters", floats),
+    )
     if any(info.reduction for info in pending) or (not window and "gradient_dtype" in details):
         file = _file("gradients", table.BARE_GRADIENTS, ids=ids)
         holes = [*file["holes"], {"record": table.LOCAL_WINDOW.name, "ids": []}]
@@ -111,12 +96,6 @@ def _usual_files(
         yield _file("gradients", table.WEIGHTED if is_weighted else table.REDUCED, ids=ids)
 
 
-def _file(stem: str, kind: table.Container, **hole: Any) -> File:
+def _file(stem: str, kind: table.Container, **hole: Any) -> FilePlan:
     holes = [hole | {"record": kind.name}]
     return {"path": f"rank-{{rank}}/{stem}.mpk", "outline": with_gaps(...)[0], "holes": holes}
-
-
-def path_pattern(file: File, world_size: int) -> str:
-    """The files of a job of one process gain folders when it becomes several."""
-    is_ranked = RANK.search(file["path"]) or "ranks" in file or world_size == 1
-    return str(file["path"] if is_ranked else "rank-{rank}/" + file["path"])

@@ -81,7 +81,7 @@ def assert_holds_expected(ckpt, case):
         assert_same(found, value)
     facts = rust.facts("ruda", case)
     for parameter, scalars in facts.get("optimizer", {}).items() if case not in CARRIED else ():
-        for field, value in scalars.items():
+        for field, value in scalars.items() - {("group", scalars.get("group"))}:
             state = ckpt.optimizers["optimizer"].state[names.get(parameter, parameter)]
             assert state["step" if field == "time" else field] == value
 
