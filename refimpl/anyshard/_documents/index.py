@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -25,14 +26,16 @@ class StoredPiece(NamedTuple):
     region: Region
 
 
-def encode_index(pieces: Sequence[StoredPiece], crcs: Iterable[Sequence[int]]) -> bytes:
+def encode_index(pieces: Iterable[tuple[int, int, Region]], crcs: Iterable[Sequence[int]]) -> bytes:
+    """Each piece is a StoredPiece, or a tuple like one."""
     rows: list[int] = []
-    intervals: list[int] = []
+    intervals = []
     for array, offset, region in pieces:
-        words = _interval_words(region)
-        rows += (array, offset, *region.flat, len(words) // _INTERVAL_WORDS)
-        intervals += words
-    return np.array(rows + intervals + [crc for each in crcs for crc in each], _WORD).tobytes()
+        start, stop, words = spelled(region)
+        rows += (array, offset, start, stop, len(words) // _INTERVAL_BYTES)
+        intervals.append(words)
+    tables = (np.array(each, _WORD).tobytes() for each in (rows, [*chain.from_iterable(crcs)]))
+    return b"".join(intervals).join(tables)
 
 
 class Index:
@@ -59,6 +62,14 @@ class Index:
         for number, name in enumerate(part.pieces):
             self._numbers.setdefault(name, []).append(number)
 
+    def place_of(self, tensor: str, region: tuple[int, int, bytes]) -> tuple[int, int] | None:
+        """Its array and offset, if the tensor has just one piece here, of the `spelled` region."""
+        if len(numbers := self._numbers.get(tensor, ())) != 1:
+            return None
+        array, offset, start, stop, intervals, end = self._rows[numbers[0]].tolist()
+        words = self._data[end - intervals * _INTERVAL_BYTES : end]
+        return (array, offset) if (start, stop, words) == region else None
+
     def pieces(self, tensor: str, shape: Shape) -> list[StoredPiece]:
         pieces = []
         for number in self._numbers.get(tensor, ()):
@@ -69,10 +80,10 @@ class Index:
 
 
 @lru_cache(maxsize=4096)
-def _interval_words(region: Region) -> tuple[int, ...]:
-    return tuple(
-        word for dim, each in enumerate(region.intervals) for span in each for word in (dim, *span)
-    )
+def spelled(region: Region) -> tuple[int, int, bytes]:
+    """Its flat range, and its rows in the table of intervals."""
+    rows = [(dim, *span) for dim, each in enumerate(region.intervals) for span in each]
+    return *region.flat, np.array(rows, _WORD).tobytes()
 
 
 @lru_cache(maxsize=4096)

@@ -160,7 +160,10 @@ def _open(path: str, name: str | None, request: Request) -> Source:
                 source = _module(IMPORTERS[name]).open_source(path)
         with as_source(path):
             check_catalog(source.catalog)
-            encode_catalog(source.catalog)  # Refuses a value that cannot be stored.
+            marked = {
+                name: info for name, info in source.catalog.tensors.items() if info.attributes
+            }
+            encode_catalog(replace(source.catalog, tensors=marked))  # Can all values be stored?
             check_claims(source)
         return source
     if os.path.exists(os.path.join(path, keys.ROOT)):

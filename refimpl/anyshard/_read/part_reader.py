@@ -64,8 +64,12 @@ class PartReader:
         return pieces
 
     def array_of(self, piece: StoredPiece) -> ArrayReader:
-        array = self.array(piece.array)
-        if piece.offset + piece.region.size > array.metadata.length:  # IDX-2
+        itemsize = self.part.arrays[piece.array].dtype.itemsize
+        return self.array_reaching(piece.array, (piece.offset + piece.region.size) * itemsize)
+
+    def array_reaching(self, number: int, nbytes: int) -> ArrayReader:
+        array = self.array(number)
+        if nbytes > array.metadata.length * array.metadata.dtype.itemsize:  # IDX-2
             raise Error(Code.INVALID_DOCUMENT, "a piece runs past its array", file=self.index_file)
         return array
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from copy import copy as shallow_copy
 from operator import itemgetter
 from typing import Any
@@ -30,6 +31,7 @@ from anyshard._read.documents import read_pinned, require_root
 from anyshard._read.fetch import Fetch, ReadPlan
 from anyshard._read.other_saves import kept_save, warn_of_newer_save
 from anyshard._read.part_reader import PartReader
+from anyshard._read.whole_pieces import plan_whole_pieces
 from anyshard._sources.source import Read
 from anyshard._state.matching import Target
 from anyshard._storage.large_chunks import LargeChunks
@@ -39,6 +41,7 @@ from anyshard._storage.store import Store
 from anyshard._threads import map_threads
 
 _TAKEN_ON_TRUST = 2**26
+_MANY_READS = 16
 
 _PieceCopies = list[tuple[int, Region, tuple[Copy, ...]]]
 _Geometry = dict[
@@ -155,12 +158,21 @@ class SaveReader:
 
     def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
         memory, targets, offset = memory_of(np.asarray(buffer)), [], 0
+        if len(reads) >= _MANY_READS and self.store.lookups == 1:
+            with suppress(Error):  # The long way says better which tensors a fault touches.
+                return self._read_many(reads, memory, min(len(buffer), BATCH_BYTES))
         for info, region in reads:
             targets.append(
                 Target(info.name, packed_placement(region, info.dtype.itemsize, offset), memory)
             )
             offset += region.size * info.dtype.itemsize
-        self.fetch_within(min(len(buffer), BATCH_BYTES), targets)
+        return self.fetch_within(min(len(buffer), BATCH_BYTES), targets)
+
+    def _read_many(self, reads: Sequence[Read], memory: Memory, window_bytes: int) -> None:
+        plan, others = plan_whole_pieces(self.catalog, self.part, reads, memory)
+        for array, moves in self.plan(others).items():
+            plan.setdefault(array, []).extend(moves)
+        Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks).run(plan)
 
     def fetch_within(self, window_bytes: int, targets: Iterable[Target]) -> None:
         Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks).run(self.plan(targets))

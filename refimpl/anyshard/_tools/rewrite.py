@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo, check_catalog
 from anyshard._errors import option
-from anyshard._layout.holders import replica_sets
+from anyshard._layout.holders import replica_number, replica_sets
 from anyshard._layout.integers import ceil_div
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Region
@@ -24,7 +24,7 @@ from anyshard._options import (
     within_budget,
 )
 from anyshard._read.save_reader import SaveReader
-from anyshard._sources.source import Source
+from anyshard._sources.source import Source, nbytes_of
 from anyshard._storage.locations import is_url, open_store
 from anyshard._storage.store import LEAST_UPLOAD_BYTES, UPLOAD_BYTES, Store
 from anyshard._threads import map_threads
@@ -33,6 +33,8 @@ from anyshard._write.delta import Inheritance
 from anyshard._write.packing import LEAST_OBJECT_BYTES, Piece
 from anyshard._write.part_writer import PartContent, Receipt, declare, write_part
 from anyshard._write.replicas import spread_over_replicas
+
+_FEW_RANKS = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,8 +45,8 @@ class _SourceFeed:
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
         scratch = Scratch()
         for batch in batches:
-            buffer = scratch.take(sum([piece.nbytes for piece in batch])).data
-            self.source.read_regions([(piece.tensor, piece.region) for piece in batch], buffer)
+            reads = [piece[:2] for piece in batch]
+            self.source.read_regions(reads, buffer := scratch.take(nbytes_of(reads)).data)
             yield [buffer]
 
 
@@ -71,16 +73,29 @@ class Conversion:
         self.declaration = declare(self.catalog, settings)
 
     @cached_property
-    def _stored_by(self) -> dict[int, list[TensorInfo]]:
-        """Under ZeRO a tensor has one rank, so no rank should have to look at all of them."""
-        stored: defaultdict[int, list[TensorInfo]] = defaultdict(list)
-        for name, rank in self._regions:
-            stored[rank].append(self.catalog.tensors[name])
-        for info in self.catalog.tensors.values():
-            if isinstance(info.layout, Layout):
-                for rank in replica_sets(info.layout)[:, info.replica].tolist():
-                    stored[rank].append(info)
+    def _by_storer(self) -> dict[int | None, list[tuple[int, TensorInfo]]]:
+        """In order. A tensor of few ranks is under those, as under ZeRO, and others under None."""
+        stored: defaultdict[int | None, list[tuple[int, TensorInfo]]] = defaultdict(list)
+        for each in enumerate(self.catalog.tensors.values()):
+            layout, replica = each[1].layout, each[1].replica
+            ranks = replica_sets(layout)[:, replica] if isinstance(layout, Layout) else ()
+            for rank in map(int, ranks) if 0 < len(ranks) <= _FEW_RANKS else [None]:
+                stored[rank].append(each)
         return dict(stored)
+
+    def _pieces_of(self, rank: int) -> list[Piece]:
+        feed, pieces, known = _SourceFeed(self._source), [], dict[object, Region | None]()
+        for _, info in sorted([*self._by_storer.get(None, ()), *self._by_storer.get(rank, ())]):
+            if not isinstance(layout := info.layout, Layout):
+                regions = self._regions.get((info.name, rank), ())
+                pieces += [Piece(info, region, feed) for region in regions]
+                continue
+            if (key := (info.shape, id(layout), info.replica)) not in known:
+                is_stored = replica_number(layout, rank) == info.replica
+                known[key] = view_on_rank(info.shape, layout, rank).region if is_stored else None
+            if (region := known[key]) is not None and region.size:
+                pieces.append(Piece(info, region, feed))
+        return pieces
 
     @property
     def nbytes(self) -> int:
@@ -103,17 +118,9 @@ class Conversion:
         settings = replace(settings, threads=settings.threads // at_once)
         # A store of its own, since a flush answers only for what the one store has written.
         store = open_store(store.location, fsync=settings.fsync, upload_bytes=upload_bytes)
-        feed = _SourceFeed(self._source)
-        pieces = []
-        for info in self._stored_by.get(rank, ()):
-            if not isinstance(info.layout, Layout):
-                pieces += [Piece(info, region, feed) for region in self._regions[info.name, rank]]
-            else:
-                region = view_on_rank(info.shape, info.layout, rank).region
-                pieces += [Piece(info, region, feed)] if region.size else []
         value_ranks = range(rank, self.catalog.value_ranks, self.catalog.world_size)  # RES-4
         values = {each: found for each in value_ranks if (found := self._source.rank_values(each))}
-        content = PartContent(rank, self.declaration, pieces, {}, values)
+        content = PartContent(rank, self.declaration, self._pieces_of(rank), {}, values)
         return write_part(store, save_id, content, settings, meter)
 
     def write(

@@ -80,17 +80,16 @@ def pieces_between(
 def pack(pieces: Iterable[Piece], settings: WriteSettings) -> list[PackedArray]:
     """One array per role and dtype, so that a load of the weights reads no optimizer state."""
     groups: defaultdict[tuple[str, _dtypes.DType, Feed], list[Piece]] = defaultdict(list)
-    total = 0
     for piece in pieces:
         groups[piece.tensor.role, piece.tensor.dtype, piece.feed].append(piece)
-        total += piece.nbytes
+    ends = [[0, *accumulate([piece.region.size for piece in group])] for group in groups.values()]
+    total = sum(own[-1] * dtype.itemsize for (_, dtype, _), own in zip(groups, ends, strict=True))
     # A file system lets one thread write to a file at a time, so each thread needs its own.
     least, most = _OBJECT_BYTES
     object_bytes = settings.object_bytes or min(max(total // (4 * settings.threads), least), most)
     object_bytes = min(object_bytes, _MOST_OBJECT_BYTES)
     arrays = []
-    for (role, dtype, _), group in groups.items():
-        offsets = [0, *accumulate(piece.region.size for piece in group)]
+    for ((role, dtype, _), group), offsets in zip(groups.items(), ends, strict=True):
         name = keys.new_node_name(f"{role}.{_dtypes.name_of(dtype)}")
         arrays.append(
             PackedArray(name, _shaped(dtype, offsets[-1], object_bytes, settings), group, offsets)

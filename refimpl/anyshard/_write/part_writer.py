@@ -12,7 +12,7 @@ from anyshard._documents import keys
 from anyshard._documents.arrays import encode_index_metadata
 from anyshard._documents.catalog import Catalog
 from anyshard._documents.envelope import sha256
-from anyshard._documents.index import StoredPiece, encode_index
+from anyshard._documents.index import encode_index
 from anyshard._documents.manifest import COMPRESSION, Declaration
 from anyshard._documents.part import ArrayEntry, IndexEntry, Part
 from anyshard._errors import Code, Error, blame
@@ -139,7 +139,7 @@ def _write_index(
     store: Store, group: str, name: str, arrays: list[PackedArray], crcs: list[list[int]]
 ) -> IndexEntry:
     pieces = [
-        StoredPiece(number, offset, piece.region)
+        (number, offset, piece.region)
         for number, array in enumerate(arrays)
         for piece, offset in zip(array.pieces, array.offsets, strict=False)
     ]

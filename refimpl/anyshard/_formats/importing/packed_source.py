@@ -11,6 +11,7 @@ from anyshard import _dtypes
 from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._formats.importing.checksums import same_bytes
 from anyshard._formats.importing.file_source import FilePiece, FileSource
+from anyshard._formats.importing.unpacking import Spool
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import Region
@@ -62,7 +63,9 @@ class PackedSource:
         catalog: Catalog,
         pieces: Mapping[str, Mapping[Region, FileBytes]],
         values_by_rank: Sequence[Mapping[str, Any]],
+        spool: Spool,
     ) -> None:
+        self._spool = spool  # Unpacked files last as long as it does.
         self.catalog, self._pieces = catalog, pieces
         self._placed: dict[str, list[FilePiece]] = {}  # made when another read needs them
         self._planned = FileSource(catalog, self._placed, values_by_rank)

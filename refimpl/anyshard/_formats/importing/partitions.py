@@ -190,7 +190,7 @@ def regions_of(share: Share) -> tuple[dict[int, Region], dict[int, Shape]]:
 def is_cut_as(share: Share, held: HeldByRank) -> bool:
     """Whether these are the ranks' own parts of a tensor of the share's shape."""
     shapes = regions_of(share)[1]
-    return all([shapes[rank] == tensor.shape for rank, tensor in held.items()])  # noqa: C419
+    return [*map(shapes.get, held)] == [tensor.shape for tensor in held.values()]
 
 
 def _differing(tensors: Collection[HeldByRank], share: Share) -> str | None:

@@ -129,7 +129,7 @@ class Accounts:
                     into = self.facts if name in self.facts else known
                     bind(into, name, record[name], "it and another record give")
             for number, tensors in () if record.container.is_flat else record["tensors"].items():
-                held |= {number: tensor.shape for tensor in reversed(tensors.values())}
+                held.update((number, tensor.shape) for tensor in reversed(tensors.values()))
         known["shape"] = held | known["local_shape"] | known["shape"]
         ids = set().union(*(record["id"] for record in records))
         seats = zip(*(map(known[name].get, ids) for name in Seat._fields), strict=True)

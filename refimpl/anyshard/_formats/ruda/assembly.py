@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import defaultdict
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any
 
 from anyshard._documents import catalog as model
@@ -14,7 +15,7 @@ from anyshard._documents.layouts import LayoutTables
 from anyshard._dtypes import named
 from anyshard._errors import blame, list_some, option
 from anyshard._formats.importing import partitions
-from anyshard._formats.importing.packed_source import PackedSource, PackedTensor
+from anyshard._formats.importing.packed_source import PackedTensor
 from anyshard._formats.importing.partitions import HeldByRank, Share
 from anyshard._formats.importing.ranks import RANK, path_of
 from anyshard._formats.importing.request import TWO_SAVES, Request
@@ -40,7 +41,7 @@ class JobAssembly:
     def __init__(self, job: OutlinesByRank, world_size: int, root: str, request: Request) -> None:
         self._size, self._holes = world_size, holes_in(job)
         self._tensors, self._payloads = dict[str, TensorInfo](), dict[str, TensorInfo]()
-        self._pieces, self._rank_values = dict[str, Any](), list[dict[str, Any]]()
+        self.pieces, self.rank_values = dict[str, Any](), list[dict[str, Any]]()
         self._shares, self._details = dict[int, list[Share]](), defaultdict[str, Any](dict)
         # By id, by owner and slot, and by rank. By owner and id, and by rank. By owner and name.
         self._held = defaultdict[int, Any](lambda: defaultdict(dict))
@@ -65,11 +66,8 @@ class JobAssembly:
         if not self._accounts.has_names_file:
             self._details["names"] = placing.digest(self._accounts.names)
         values[DETAILS] = dict(self._details)
-        self.catalog = Catalog(
-            world_size, self._tensors, optimizers, values, len(self._rank_values)
-        )
-        in_files = replace(self.catalog, tensors=self._payloads)  # which may have other dtypes
-        self.source = PackedSource(in_files, self._pieces, self._rank_values)
+        self.catalog = Catalog(world_size, self._tensors, optimizers, values, len(self.rank_values))
+        self.in_files = replace(self.catalog, tensors=self._payloads)  # in the payloads' dtypes
 
     def _of(self, *categories: str) -> list[Hole]:
         return [hole for hole in self._holes if hole.container.category in categories]
@@ -83,8 +81,8 @@ class JobAssembly:
                     window, dtype = window_of(record.facts), record.facts["window_dtype"]
                     shared = {k: v for k, v in vars(window).items() if v is not None}
                     if hole.container is table.LOCAL_WINDOW:
-                        self._rank_values = self._rank_values or [{}] * self._size
-                        self._rank_values[rank] = window.to_values()
+                        self.rank_values = self.rank_values or [{}] * self._size
+                        self.rank_values[rank] = window.to_values()
                         shared = {"loss_scale": window.loss_scale}
                     for name, value in (shared | {"dtype": dtype}).items():
                         bind(agreed, name, {None: value}, f"{TWO_SAVES}: the windows give")
@@ -226,7 +224,7 @@ class JobAssembly:
 
     def _add(self, name: str, share: Share, held: HeldByRank, /, **about: Any) -> None:
         first = next(iter(held.values()))
-        if len({(each.dtype, each.real) for each in held.values()}) > 1:
+        if len(set(map(attrgetter("dtype", "real"), held.values()))) > 1:
             raise malformed(f"the ranks hold {name!r} in different dtypes, or precisions")
         if not partitions.is_cut_as(share, held):  # It is whole, though its parameter may not be.
             if ranks := partitions.differing_copies(held, {}):
@@ -239,7 +237,7 @@ class JobAssembly:
             raise malformed("two tensors would have this name", tensor=name)
         is_same, regions = first.dtype == first.real, partitions.regions_of(share)[0]
         self._payloads[name] = info if is_same else replace(info, dtype=named(first.dtype))
-        self._pieces[name] = dict(zip(map(regions.__getitem__, held), held.values(), strict=True))
+        self.pieces[name] = dict(zip(map(regions.__getitem__, held), held.values(), strict=True))
 
     def _unstored(self, number: int, aliases: list[str], share: Share) -> dict[str, Any]:
         """A parameter that the records list, and whose value they do not hold."""
@@ -254,7 +252,7 @@ class JobAssembly:
         size, shares = self._size, {number: self._shares[number][0] for number in hole.ids}
         is_whole = all(not share.layout.steps for share in shares.values())
         is_on_all = [len(record["id"]) for record in hole.records.values()] == [len(shares)] * size
-        if shares and not (is_whole and is_on_all and (size == 1 or all(self._rank_values or [0]))):
+        if shares and not (is_whole and is_on_all and (size == 1 or all(self.rank_values or [0]))):
             hole.container = table.UNKNOWN
             return
         for number, share in shares.items():
@@ -262,7 +260,7 @@ class JobAssembly:
                 rank: record["tensors"][number][ITSELF] for rank, record in hole.records.items()
             }
             about = {"role": "gradient", "parameter": (name := self._accounts.names[number][0])}
-            if self._rank_values:
+            if self.rank_values:
                 share = Share((size, *share.shape), Mesh(dp=size).split("dp"), share.ranks)
                 held = {rank: replace(each, shape=(1, *each.shape)) for rank, each in held.items()}
                 about["reduction"] = "sum"
@@ -295,7 +293,8 @@ class JobAssembly:
             {} if follows else {"job_size": self._size}
         )
         for rank, record in [*hole.records.items()][: 1 if follows else None]:
-            assert (data := record.data) is not None
+            data = record.data
+            assert data is not None
             if follows and data.nbytes <= _MOST_IN_A_VALUE:
                 hole.entry["bytes"] = data.read()
                 continue

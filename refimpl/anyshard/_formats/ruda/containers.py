@@ -76,7 +76,8 @@ _row("FullyShardedPackedParameterRecord", MODEL, Lone(_PACKED.row, **_PACKED.giv
 MODULE_DELTA = _row("FullyShardedModuleDeltaRecord", DELTA, [1, BASE_ID, _PLACEMENT, _MODULE])
 STORAGE_DELTA = _row("FullyShardedStorageDeltaRecord", DELTA, [1, BASE_ID, _SIGNED, _STORAGE])
 
-_ELEMENTWISE = [1, _PLACEMENT, ById(Each(STATE)), Each([ID, Field("buffers", (tuple,))])]
+_BUFFERS = Field("buffers", (tuple,), lambda codes: tuple(parse_dtype(FLOATS, x) for x in codes))
+_ELEMENTWISE = [1, _PLACEMENT, ById(Each(STATE)), Each([ID, _BUFFERS])]
 _ROUTES = Each([ID, GROUP])
 _GROUPED = [1, _ELEMENTWISE, _ROUTES, Field("group_count", (int,))]
 _ADAPTED = {"V1": Field("adapted", (dict,))}  # the state, under a key such as "Rank2"

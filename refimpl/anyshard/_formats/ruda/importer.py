@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass
 
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import Array
 from anyshard._formats.importing.markers import is_step_name
 from anyshard._formats.importing.other_encodings import other_encoding, refuse_by_name, start_of
+from anyshard._formats.importing.packed_source import PackedSource
 from anyshard._formats.importing.ranks import Testimony, rank_files, rank_label
 from anyshard._formats.importing.request import Request
 from anyshard._formats.importing.unpacking import Spool
@@ -21,17 +21,15 @@ from anyshard._formats.ruda.scanning import Structure
 from anyshard._formats.ruda.wire import convert
 from anyshard._sources.adapted import AdaptedSource
 from anyshard._sources.problems import as_source, malformed, report
+from anyshard._sources.source import Source
 
 _OF_STATE = re.compile(
     r"(?i)(?!.*(model|weight)).*(optim|\bopt[._/]|grad|adam|muon|sgd|sched|sampl)"
 )
 
 
-@dataclass(frozen=True)
 class _Narrowed(AdaptedSource):
     """A recorder may have widened the payloads from their real dtypes."""
-
-    spool: Spool  # Unpacked files last as long as this does.
 
     def _cast(self, info: TensorInfo, saved: Array, target: Array) -> None:
         convert(saved, target)
@@ -46,7 +44,7 @@ def recognises(path: str) -> bool:
     return bool(files)
 
 
-def open_source(path: str, request: Request) -> AdaptedSource:
+def open_source(path: str, request: Request) -> Source:
     root, files = (
         (path, _record_files(path))
         if os.path.isdir(path)
@@ -73,7 +71,9 @@ def open_source(path: str, request: Request) -> AdaptedSource:
     }
     with as_source(path):
         assembly = JobAssembly(job, size, path, request)
-    return _Narrowed(assembly.source, assembly.catalog, assembly.source.catalog.tensors, spool)
+    source = PackedSource(assembly.in_files, assembly.pieces, assembly.rank_values, spool)
+    is_narrowed = assembly.in_files.tensors != assembly.catalog.tensors
+    return _Narrowed(source, assembly.catalog, source.catalog.tensors) if is_narrowed else source
 
 
 def _testimony(outline: Outline) -> Testimony:

@@ -113,7 +113,11 @@ def _split(pattern: Any, values: Sequence[Any], into: Columns) -> Iterator[tuple
     match pattern:
         case Field(name, kinds, parse):
             _expect(values, kinds, f"a {name}")
-            yield name, list(map(parse, values)) if parse else values
+            try:  # Few of them differ.
+                parsed = {value: parse(value) for value in set(values)} if parse else {}
+            except TypeError:
+                raise invalid(f"a {name} holds what is not a number") from None
+            yield name, list(map(parsed.get, values)) if parse else values
         case list():
             _expect(values, (tuple,), f"{len(pattern)} fields", len(pattern))
             for inner, column in zip(pattern, zip(*values, strict=True), strict=True):

@@ -16,7 +16,7 @@ from anyshard._formats.importing.packed_source import FileBytes, PackedTensor
 from anyshard._formats.ruda.containers import MODULE_DELTA, ZERO1, Container
 from anyshard._formats.ruda.patterns import Columns, bind, read
 from anyshard._formats.ruda.states import STEP, TEMPLATE, VELOCITY, read_state
-from anyshard._formats.ruda.wire import FLOATS, PACKED, id_text, parse_dtype, with_gaps
+from anyshard._formats.ruda.wire import FLOATS, PACKED, gap_packer, id_text, parse_dtype
 from anyshard._sources.problems import unsupported
 
 ITSELF = ""  # in place of a slot, for a parameter's own value or its gradient
@@ -88,24 +88,31 @@ def _read_states(record: Record) -> None:
         if len(ranked) != 1 or not str(label := next(iter(ranked))).startswith("Rank"):
             raise invalid(f"the state of {id_text(number)} is under {[*ranked]!r:.80}")
         trees[number] = ranked[label]
-    dtypes, has_list = record["dtype"], "buffers" in record.container.fields
+    dtypes, listed, known = record["dtype"], record["buffers"], {}
+    pack = gap_packer(tensors := list[Any]())
     for number, tree in trees.items():
-        packed, tensors = with_gaps(tree)
-        slots, scalars = read_state(packed)
-        working = "float32" if MASTER_SLOT in slots and dtypes else dtypes.get(number)
-        if has_list:
-            codes = record["buffers"].get(number)
-            if codes is None or codes != codes[:1] * len(slots) or len(codes) != len(slots):
-                raise invalid(f"its dtype list does not match the state of {id_text(number)}")
-            needed, working = working, parse_dtype(FLOATS, codes[0]) if codes else working
-            if working != needed and TEMPLATE not in scalars:
-                raise invalid(f"the state of {id_text(number)} is {working}, and must be {needed}")
-        for tensor, real in zip(tensors, slots.values(), strict=True):
+        tensors.clear()
+        if (key := (pack(tree), dtypes.get(number), listed.get(number))) not in known:
+            known[key] = _slots_of(record, number, *key)  # Most differ only in their tensors.
+        slots, record.columns["scalars"][number] = known[key]
+        held = record.columns["tensors"][number] = {}
+        for (slot, real), tensor in zip(slots, tensors, strict=True):
             if type(tensor) is not PackedTensor:
                 raise unsupported("an optimizer's state holds quantized or very long data")
-            tensor.real = real or working or tensor.dtype
-        record.columns["tensors"][number] = dict(zip(slots, tensors, strict=True))
-        record.columns["scalars"][number] = scalars
+            held[slot], tensor.real = tensor, real or tensor.dtype
+
+
+def _slots_of(record: Record, number: int, packed: bytes, dtype: Any, codes: Any) -> Any:
+    """Each slot's name with its real dtype, if the record gives that, and the scalars."""
+    slots, scalars = read_state(packed)
+    working = "float32" if MASTER_SLOT in slots and dtype else dtype
+    if "buffers" in record.container.fields:
+        if codes is None or codes != codes[:1] * len(slots) or len(codes) != len(slots):
+            raise invalid(f"its dtype list does not match the state of {id_text(number)}")
+        needed, working = working, codes[0] if codes else working
+        if working != needed and TEMPLATE not in scalars:
+            raise invalid(f"the state of {id_text(number)} is {working}, and must be {needed}")
+    return [(slot, real or working) for slot, real in slots.items()], scalars
 
 
 def _read_owners(record: Record) -> None:

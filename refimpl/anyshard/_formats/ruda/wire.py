@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -68,8 +68,16 @@ def convert(source: Array, target: Array) -> None:
 def with_gaps(tree: Any, gap: Any = GAP) -> tuple[bytes, list[Any]]:
     """The tree as MessagePack, and the objects in it that have no such form, in order."""
     taken: list[Any] = []
-    packer = msgpack.Packer(default=lambda leaf: taken.append(leaf) or gap, buf_size=256)  # type: ignore[func-returns-value]
-    return packer.pack(tree), taken
+    return gap_packer(taken, gap)(tree), taken
+
+
+def gap_packer(taken: list[Any], gap: Any = GAP) -> Callable[[Any], bytes]:
+    def take(leaf: Any) -> Any:
+        taken.append(leaf)
+        return gap
+
+    pack: Callable[[Any], bytes] = msgpack.Packer(default=take, buf_size=256).pack
+    return pack
 
 
 def filled(packed: bytes | bytearray, leaves: Iterable[Any], **hooks: Any) -> Any:
