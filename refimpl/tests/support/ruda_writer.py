@@ -114,7 +114,7 @@ def flat_muon(params, rank, world):
     manifest, seats, states = [], [], {}
     for p in on(rank, params):
         use_muon = p.value.ndim == 2
-        manifest.append([p.id, p.cut(p.value, rank, world).size, p.trainable, p.code.lower()])
+        manifest.append([p.id, p.cut(p.value, rank, world).size, p.trainable, p.code])
         seats.append([p.id, *p.head(rank, world), use_muon])
         if not p.state:
             continue
@@ -125,7 +125,7 @@ def flat_muon(params, rank, world):
             inner = [1, *p.seat(rank, world), matrix, "F32" if master else p.code, inner]
         entry = [master, inner] if master else inner
         pair = [entry, None] if use_muon else [None, entry]
-        states[idstr(p.id)] = [p.code, None, None, *pair] if master else [p.code, *pair, None, None]
+        states[idstr(p.id)] = ["F32", None, None, *pair] if master else [p.code, *pair, None, None]
     return [1, "flat-fsdp-muon-adamw-v1:Config { lr: 0.02 }", manifest, seats, states]
 
 
@@ -139,7 +139,7 @@ def split_muon(params, cuts, rank, world):
     manifest, muon, adamw = [], {}, {}
     for p in params:
         cut = cuts.get(p.id)
-        manifest.append([p.id, list(piece(p.value, cut, rank).shape), bool(cut), p.code.lower()])
+        manifest.append([p.id, list(piece(p.value, cut, rank).shape), bool(cut), p.code])
         state = p.state and p.state(lambda array, cut=cut: converted(piece(array, cut, rank)))
         if state and cut:
             muon[idstr(p.id)] = [1, rank, *cut, list(p.value.shape), state]
@@ -150,7 +150,7 @@ def split_muon(params, cuts, rank, world):
 
 
 def whole_muon(params):
-    manifest = [[p.id, list(p.value.shape), p.value.ndim == 2, p.code.lower()] for p in params]
+    manifest = [[p.id, list(p.value.shape), p.value.ndim == 2, p.code] for p in params]
     muon, adamw = (
         {
             idstr(p.id): {"V1": {f"Rank{p.value.ndim}": p.state(converted)}}
