@@ -65,10 +65,15 @@ def cases() -> Iterator[Case]:
         }
         for level in levels.split():
             duty, given, taken = by_level[level]
-            # The layout chapter binds no core reader, which finds its regions in the index.
-            own_ids = [each for each in cited.split() if level != "core" or each in _OF_CORE]
+            own_ids = [each for each in cited.split() if _binds(each, level)]
             requirements = " ".join(dict.fromkeys([*duty.split(), *own_ids]))
             yield case(f"{level}/valid/{name}", requirements, description, given, *taken)
+
+
+def _binds(requirement: str, level: str) -> bool:
+    if level == "core":  # It finds its regions in the index, and needs no layouts.
+        return requirement in _OF_CORE
+    return level == "writer" or not requirement.startswith("WRI-")
 
 
 def _one(
@@ -81,6 +86,24 @@ def _one(
 ) -> Scenario:
     saved, target = (content(n, tensor("w", shape, layout)) for n, layout in layouts)
     return Scenario(name, levels, cited, description, saved, target)
+
+
+def _many_splits(dp: int, tp: int, shift: int) -> Json:
+    """`shift` pairs each tensor with another layout."""
+    grid, shape = mesh(dp=dp, tp=tp), [18, 2]
+    splits = [
+        split("dp", rule=rule, unit=unit, sections=sections)
+        for rule in ("ceil", "balanced")
+        for unit in (1, 2, 5)
+        for sections in (1, [7, 3, 8])
+    ]
+    layouts = [on(grid, each, split("tp", unit=2)) for each in splits]
+    layouts += [on(grid, split("dp", rule="even", unit=unit)) for unit in (1, 3)]
+    layouts += [on(grid, split("tp dp", rule=rule)) for rule in ("ceil", "even")]
+    members = {name: (shape, on(grid, FLATTEN)) for name in "abc"}
+    layouts += bucket(members, axis="dp tp", align=5, per_rank=3)
+    layouts = layouts[shift:] + layouts[:shift]
+    return content(dp * tp, *(tensor(f"w{n}", shape, x, first=n) for n, x in enumerate(layouts)))
 
 
 def _layouts() -> Iterator[Scenario]:
@@ -97,7 +120,7 @@ def _layouts() -> Iterator[Scenario]:
     yield _one(
         "empty-last-ranks",
         _ALL,
-        "LAY-7",
+        "LAY-7 WRI-4",
         "There are more ranks than a ceil split has use for.",
         [6],
         (4, rows(4)),
@@ -129,6 +152,14 @@ def _layouts() -> Iterator[Scenario]:
         [12],
         (2, rows(2, rule="balanced", unit=2, sections=[5, 7])),
         (3, rows(3, rule="balanced", unit=4, sections=2)),
+    )
+    yield Scenario(
+        "many-splits",
+        _ABOVE_CORE,
+        "LAY-7 LAY-8",
+        "Each rule meets each unit and kind of section, and aligned members meet a buffer's cuts.",
+        _many_splits(3, 2, 0),
+        _many_splits(2, 3, 7),
     )
     yield _one(
         "wide-options",
@@ -235,7 +266,8 @@ def _layouts() -> Iterator[Scenario]:
         (3, regions),
         (2, rows(2)),
     )
-    hybrid = content(4, tensor("w", [3], on(grid, split("tp")), replica=1))
+    weight = tensor("w", [3], on(grid, split("tp")))
+    hybrid = content(4, weight | {"replica": 1}, weight | {"name": "v"})
     yield Scenario(
         "replicas",
         _ALL,
@@ -243,6 +275,18 @@ def _layouts() -> Iterator[Scenario]:
         "One replica of each cut stores it.",
         hybrid,
         laid_out(hybrid, 2, on(mesh(dp=2))),
+    )
+    cut, whole = bucket(
+        {"w": ([3], on(grid, split("tp"), FLATTEN)), "v": ([3], on(grid, FLATTEN))}, per_rank=3
+    )
+    apart = content(4, tensor("w", [3], cut), tensor("v", [3], whole, first=4))
+    yield Scenario(
+        "replicas-cut-apart",
+        _ALL,
+        "LAY-10 WRI-5",
+        "The member before it differs in length, so a tensor's replicas are cut in other places.",
+        apart,
+        laid_out(apart, 2, rows(2)),
     )
     shapes: Json = {"scalar": [], "one": [1], "none": [0], "hollow": [2, 0, 3]}
     tiny = content(2, *(tensor(x, shapes[x], on(mesh(dp=2)), first=7) for x in shapes))
