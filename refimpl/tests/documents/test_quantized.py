@@ -8,8 +8,8 @@ import pytest
 import anyshard
 from anyshard import Mesh, Quantized, Shard
 from anyshard._documents.schemes import SCHEMES
-from support import ruda_writer
 from support.helpers import assert_same, random_bits, refused, save_ranks
+from support.rust import read_record
 
 AWQ = Quantized("q", "awq", (8, 16), ["qweight", "qzeros", "scales"], {"group_size": 4})
 NF4 = Quantized("k", "nf4", (3, 5), ["packed", "scales", "codebook"], {"block_size": 4})
@@ -169,7 +169,7 @@ def test_components_go_to_ruda_frozen(tmp_path, path):
     anyshard.save(path, state_of(AWQ) | state_of(NF4))
     with pytest.warns(UserWarning, match="attributes"):
         anyshard.export(path, tmp_path / "ruda", to="ruda")
-    _, floats, packed = ruda_writer.read(tmp_path / "ruda/rank-0/model.mpk")["item"]
+    _, floats, packed = read_record(tmp_path / "ruda/rank-0/model.mpk")["item"]
     assert ([entry[5] for entry in floats], len(packed)) == ([False] * 3, 3)
 
 

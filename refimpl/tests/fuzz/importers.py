@@ -19,7 +19,7 @@ from anyshard._formats.pytorch.saved import read_saved
 from anyshard._formats.pytorch.unpickle import unpickle
 from fuzz import mutations
 from fuzz.sealing import files_of, write
-from support import ruda_examples, ruda_writer
+from support import rust
 from support.helpers import arange, save_rows
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -147,25 +147,8 @@ def safetensors_files(folder):
     return [folder / "one", folder / "two"]
 
 
-def boostr_files(folder):
-    state = {"a": arange(6, 4, dtype=np.float32), "b": arange(4, dtype=np.float32)}
-    save_rows(folder / "native", state, 2)
-    for to in ("boostr", "boostr-consolidated"):
-        anyshard.export(folder / "native", folder / to, to=to)
-    return [folder / "boostr", folder / "boostr-consolidated"]
-
-
-def ruda_files(folder):
-    params = ruda_examples.model()
-    builders = {
-        "model": partial(ruda_writer.module, params),
-        "optimizer": partial(ruda_writer.elementwise, params),
-        "gradients": partial(ruda_writer.gradients, params),
-    }
-    return [
-        ruda_writer.write_job(folder / f"job{suffix}", 2, suffix, **builders)
-        for suffix in (".mpk", ".mpk.gz")
-    ]
+def rust_files(framework, *cases):
+    return lambda folder: [rust.copied(framework, case, folder / case) for case in cases]
 
 
 class Pickles:
@@ -196,7 +179,10 @@ _SAMPLES = {
         "deepspeed-universal-zero3-fp16",
     ),
     "orbax": fixtures("orbax-folders", "orbax-folders-zarr3", "orbax-nnx"),
-    "boostr": boostr_files,
-    "ruda": ruda_files,
+    "boostr": rust_files("boostr", "0.1.0-zero3", "0.10.0-plain", "0.10.0-tp-f16", "0.10.0-zero1"),
+    "ruda": rust_files(
+        *("ruda", "job-group-training-record", "job-parts", "recorder-gz", "fsdp-muon-master"),
+        *("tp-muon", "packed-delta", "ddp-window", "zero1", "single-groups", "fsdp-experts"),
+    ),
 }
 TARGETS = {"pickle": Pickles} | {name: partial(Importer, make) for name, make in _SAMPLES.items()}

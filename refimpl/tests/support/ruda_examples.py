@@ -4,7 +4,7 @@ import ml_dtypes  # noqa: F401  (gives NumPy the name bfloat16)
 import numpy as np
 
 import anyshard
-from support.ruda_writer import Param, converted, idstr
+from support.ruda_writer import Param
 
 BIG_ID = 2**64 - 59
 
@@ -13,43 +13,19 @@ def numbers(shape, dtype="float32", seed=0):
     return np.asarray(np.random.default_rng(seed).standard_normal(shape)).astype(dtype)
 
 
-def adam(t, amsgrad=False):
-    moments = {"moment_1": t(), "moment_2": t(), "max_moment_2": t() if amsgrad else None}
-    return {"momentum": {"time": 7, **moments}}
+def adam(t):
+    return {"momentum": {"time": 7, "moment_1": t(), "moment_2": t(), "max_moment_2": None}}
 
 
-def sgd(t):
-    return {"momentum": {"velocity": t()}}
-
-
-def rmsprop(t, full=False):
-    return {
-        "square_avg": {"square_avg": t()},
-        "centered": {"grad_avg": t() if full else None, "avg": t()},
-        "momentum": {"buf": t()} if full else None,
-    }
-
-
-def adan(t):
-    names = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
-    return {"momentum": {"time": 2**40, **{name: t() for name in names}}}
-
-
-# Each takes a function that makes the next buffer.
+# Each takes a function that makes the next buffer. But for Adam's, no real file has these.
 STATES = {
     "adam": adam,
-    "amsgrad": lambda t: adam(t, amsgrad=True),
-    "sgd": sgd,
-    "plain sgd": lambda t: {"momentum": None},
-    "adagrad": lambda t: {"lr_decay": {"time": 3, "sum": t()}},
-    "rmsprop": rmsprop,
-    "centered rmsprop": lambda t: rmsprop(t, full=True),
-    "adan": adan,
+    "long run": lambda t: {"lr_decay": {"time": 2**63, "sum": t()}},
     "choice": lambda t: {"Right": {"Left": adam(t)}},
-    "master": lambda t: [t(), adam(t)],
     "master alone": lambda t: [t(), None],
-    "master of sgd": lambda t: [t(), sgd(t)],
     "master among choices": lambda t: {"Left": [t(), {"Right": {"momentum": None}}]},
+    "an application's": lambda t: {"history": [t(), t()], "decay": 0.5, "note": "", "more": None},
+    "no tensors": lambda t: {"calls": 3},
 }
 
 
@@ -69,12 +45,6 @@ def trained(number, shape, dtype="float32", algorithm="adam", **details):
 
     param.state, param.buffers = state, made
     return param
-
-
-def adapted(number, state, shape):
-    """One parameter's entry in an unsharded optimizer's record."""
-    tree = state(lambda: converted(numbers(shape)))
-    return {idstr(number): {"V1": {f"Rank{len(shape)}": tree}}}
 
 
 def imported(source, **options):

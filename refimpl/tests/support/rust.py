@@ -11,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import msgpack
+import numpy as np
 
 import anyshard
 from support.foreign import FIXTURES, read_safetensors
@@ -76,26 +77,33 @@ def read_record(file):
 
 def edit_record(file, change):
     """`change` edits the item in place."""
-    record = read_record(file)
-    change(record["item"])
-    file.write_bytes(msgpack.packb(record))
+    change(item := read_record(file)["item"])
+    write_item(file, item)
 
 
-def records_in(folder):
-    found = {str(f.relative_to(folder)): _settled(read_record(f)) for f in folder.rglob("*.mpk*")}
+def write_item(file, item):
+    file.write_bytes(msgpack.packb(read_record(file) | {"item": item}))
+
+
+def records_in(folder, zeroed=False):
+    """If `zeroed`, with 0.0 for -0.0, which ruda leaves in some padding."""
+    files = folder.rglob("*.mpk*")
+    found = {str(f.relative_to(folder)): _settled(read_record(f), zeroed) for f in files}
     assert found
     return found
 
 
-def _settled(tree):
+def _settled(tree, zeroed):
     """Without the order of an optimizer's dtype list, which ruda draws anew in each run."""
     match tree:
         case [1, list() as placement, dict() as states, [[int(), list()], *_] as dtypes]:
-            return [1, placement, states, sorted(dtypes)]
+            return [1, placement, _settled(states, zeroed), sorted(dtypes)]
         case list():
-            return list(map(_settled, tree))
+            return [_settled(child, zeroed) for child in tree]
         case dict():
-            return {key: _settled(child) for key, child in tree.items()}
+            return {key: _settled(child, zeroed) for key, child in tree.items()}
+        case bytes() if zeroed:
+            return (np.frombuffer(tree, "f4") + 0).tobytes()
     return tree
 
 

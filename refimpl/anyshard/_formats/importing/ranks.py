@@ -46,7 +46,7 @@ def rank_files(said: Mapping[str, Testimony], root: str) -> tuple[FilesByRank, i
     numbers = {int(found[1]) for found in labels.values()}
     width = max((len(found[1]) for found in labels.values() if found[1][0] == "0"), default=1)
     mark = f"{{rank:0{width}}}" if width > 1 else "{rank}"
-    spanning = {path for path in labels if said[path].world >= len(numbers)}
+    spanning = {path for path in labels if said[path].world >= max(len(numbers), 2)}
     ranks = {int(labels[path][1]): said[path].rank for path in sorted(spanning)}
     if len({said[path].rank for path in spanning}) < len(numbers):  # They are copies, or damaged.
         spanning, ranks = set(), {}

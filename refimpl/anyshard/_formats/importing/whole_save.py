@@ -6,13 +6,16 @@ import os
 import re
 from collections.abc import Iterable
 
-from anyshard._errors import list_some
+from anyshard._errors import Code, Error, list_some
 from anyshard._formats.importing.markers import is_step_name, names_in
+from anyshard._formats.importing.ranks import rank_label
 from anyshard._formats.importing.request import TWO_SAVES
 from anyshard._sources.problems import malformed, report
 
-_STATE_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors", ".ot", ".bpk")
-_STATE_SUFFIXES += (".mpk", ".mpk.gz")  # type: ignore[assignment]
+_STATE_SUFFIXES = (
+    *(".pt", ".pth", ".bin", ".pkl", ".ckpt", ".safetensors"),
+    *(".ot", ".bpk", ".mpk", ".mpk.gz"),
+)
 # As ruda and boostr name a file until it is complete, and as a script or a download does.
 _UNFINISHED = re.compile(
     r"\.(.+)\.(?:ruda-[0-9]+-[0-9]+\.tmp|tmp-[0-9]+-[0-9]+)|(.+)\.(?:tmp|part|incomplete)"
@@ -21,55 +24,49 @@ _UNFINISHED = re.compile(
 
 def check_surroundings(source: str, read: Iterable[str]) -> None:
     """Look at what lies beside the files that were read, in their folders and in `source`."""
-    read = {os.path.normpath(path) for path in read}
-    source = os.path.normpath(source)
+    read, source = set(map(os.path.abspath, read)), os.path.abspath(source)
     if not os.path.isdir(source):
-        folder = os.path.dirname(source)
-        if os.access(folder or ".", os.R_OK):
-            _check_finished(folder, [n for n in names_in(folder or ".") if _target(n)], read)
         return
     inside = (os.path.dirname(path) for path in read if path.startswith(source + os.sep))
     used = dict.fromkeys([source, *sorted(inside)])
+    unread, unfinished = [], []
     for folder in used:
-        names = [name for name in names_in(folder) if os.path.join(folder, name) not in read]
-        if unfinished := _check_finished(folder, [name for name in names if _target(name)], read):
-            report(f"{folder} holds {list_some(unfinished)}, of a save that did not finish")
-        paths = {name: os.path.join(folder, name) for name in names}
-        notes = (
-            name + note for name, path in paths.items() if path not in used for note in _notes(path)
-        )
-        if unread := list(notes):
-            report(f"{folder} also holds {list_some(unread)}; not imported")
+        for name in names_in(folder):
+            if (path := os.path.join(folder, name)) in read or path in used:
+                continue
+            if found := _UNFINISHED.fullmatch(name):
+                _check_is_older(path, os.path.join(folder, found[1] or found[2]), read)
+                unfinished.append(os.path.relpath(path, source))
+            unread += (os.path.relpath(each, source) for each in _state_at(path))
+    if unfinished:
+        report(f"{source} holds {list_some(unfinished)}, of a save that did not finish")
+    if unread:
+        report(f"{source} also holds {list_some(unread)}; not imported")
 
 
-def _target(name: str) -> str | None:
-    found = _UNFINISHED.fullmatch(name)
-    return found and (found[1] or found[2])
+def _check_is_older(path: str, target: str, read: set[str]) -> None:
+    """A save that began after `target` was written may have replaced other files already."""
+    is_a_save = os.path.basename(path).startswith(".") and target in read and len(read) > 1
+    if is_a_save and os.lstat(path).st_mtime_ns >= os.stat(target).st_mtime_ns:
+        cause = f"{TWO_SAVES}, or may: this write was not finished. If you know that the other"
+        raise malformed(f"{cause} files are of one step, delete it", file=path)
 
 
-def _check_finished(folder: str, names: list[str], read: set[str]) -> list[str]:
-    """A write that began after a file was saved may have replaced the other ranks' already."""
-    for name in names:
-        path, target = os.path.join(folder, name), os.path.join(folder, _target(name) or "")
-        is_later = target in read and os.lstat(path).st_mtime_ns >= os.stat(target).st_mtime_ns
-        if is_later and name.startswith(".") and len(read) > 1:
-            cause = f"{TWO_SAVES}, or may: this write was not finished. If you know that the other"
-            raise malformed(f"{cause} files are of one step, delete it", file=path)
-    return names
-
-
-def _notes(path: str) -> list[str]:
-    """What to add to its name, once for each thing there that may be state."""
+def _state_at(path: str) -> list[str]:
+    """What may be state, there or one level down. Other steps of a run are not."""
     name = os.path.basename(path)
     if not os.path.isdir(path):
         is_dangling = os.path.islink(path) and not os.path.exists(path)
-        return [" (a link to nothing)"] if is_dangling else [""] * name.endswith(_STATE_SUFFIXES)
+        return [path] * (is_dangling or name.endswith(_STATE_SUFFIXES))
+    if name.startswith(".") or name == "lost+found" or is_step_name(name):
+        return []
     try:
-        names = [] if name.startswith(".") else names_in(path)
-    except OSError:
-        return [" (which cannot be read)"] * (name != "lost+found")
+        names = names_in(path)
+    except OSError as error:
+        if rank_label(name):  # Without it, the job would seem to have had fewer ranks.
+            raise Error(Code.STORAGE, f"cannot read it: {error.strerror}", file=path) from None
+        report(f"{path} cannot be read, and may hold a part of the save")
+        return []
     if ".metadata" in names:
-        return [""]
-    return [
-        f"/{each}" for each in names if each.endswith(_STATE_SUFFIXES) and not is_step_name(name)
-    ]
+        return [path]
+    return [os.path.join(path, each) for each in names if each.endswith(_STATE_SUFFIXES)]

@@ -10,7 +10,7 @@ from typing import Any
 
 from anyshard._documents import catalog as model
 from anyshard._documents.catalog import Catalog, TensorInfo
-from anyshard._documents.conventions import Accumulation
+from anyshard._documents.conventions import ACCUMULATION, Accumulation
 from anyshard._documents.layouts import LayoutTables
 from anyshard._dtypes import named
 from anyshard._errors import blame, list_some, option
@@ -51,7 +51,7 @@ class JobAssembly:
         for hole in (each for each in self._holes if each.first["job_size"]):
             parts.check_group([*hole.records.values()])
             if hole.container is table.ZERO1 and hole.first.facts["job_size"] != world_size:
-                hole.container = table.UNKNOWN  # Several groups have one each.
+                hole.container = table.UNJOINED  # Several groups have one each.
         self._accounts = Accounts(self._of(MODEL, DELTA, OPTIMIZER, GRADIENTS, table.NOTES), root)
         values = self._window()
         self._gather(is_reduced=bool(values))
@@ -253,7 +253,7 @@ class JobAssembly:
         is_whole = all(not share.layout.steps for share in shares.values())
         is_on_all = [len(record["id"]) for record in hole.records.values()] == [len(shares)] * size
         if shares and not (is_whole and is_on_all and (size == 1 or all(self.rank_values or [0]))):
-            hole.container = table.UNKNOWN
+            hole.container = table.UNJOINED
             return
         for number, share in shares.items():
             held = {
@@ -261,6 +261,10 @@ class JobAssembly:
             }
             about = {"role": "gradient", "parameter": (name := self._accounts.names[number][0])}
             if self.rank_values:
+                if not all(own[ACCUMULATION]["weight"] for own in self.rank_values):
+                    raise malformed(
+                        "it has gradients, but their total weight is 0", file=hole.first.path
+                    )
                 share = Share((size, *share.shape), Mesh(dp=size).split("dp"), share.ranks)
                 held = {rank: replace(each, shape=(1, *each.shape)) for rank, each in held.items()}
                 about["reduction"] = "sum"

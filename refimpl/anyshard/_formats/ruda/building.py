@@ -69,7 +69,8 @@ class Builder:
         self._routes = {name: (n, label) for n, (label, x) in groups for name in x.parameters}
         with blame() as culprit:
             for row, (placed, layout) in enumerate(self._rows):
-                culprit.tensor, fields = placed.names[0], self._fields(placed, layout)
+                culprit.tensor = placed.names[0]
+                fields = self._fields(placed, layout)
                 if kind.category == table.OPTIMIZER:
                     fields |= self._state(placed, layout, optimizer) | self._cut(placed, layout)
                 for name, value in fields.items():

@@ -119,7 +119,7 @@ def _unstored(
     """A reshard moves only tensors, so it follows its state, or one that shares its group."""
     layout: Any = guide.layout if guide else flat_layout(Mesh(dp=size))
     if "layout" in described:
-        saved: Any = parse_layouts(json.loads(described["layout"]))[0]
+        saved: Any = parse_layouts({**described, **json.loads(described["layout"])})[0]
         is_by_rule = [type(getattr(step, "rule", None)) for step in saved.steps] == [str]
         if not saved.steps and not (guide and is_flat(layout)):
             layout = everywhere(size)

@@ -32,6 +32,14 @@ _REST = re.compile(rb"(?s)\xa5shape[\x90-\x98]%b*\xa5dtype(?:\xa3[FIU]..|\xa4BF1
 _GAP_BYTES = msgpack.packb(GAP)
 _PARSED_PER_BYTE = 64  # the most memory that a byte of structure takes once it is parsed
 _BYTES_PER_PAYLOAD = 512  # of structure, far more than any of ruda's records has
+_FAULTS = {
+    msgpack.ExtraData: "it is not one MessagePack value",
+    msgpack.StackError: "it nests too deep",
+}
+_FAULTS |= {
+    msgpack.FormatError: "a byte starts no value",
+    UnicodeDecodeError: "its text is not UTF-8",
+}
 
 
 class Structure:
@@ -71,10 +79,8 @@ class Structure:
         payloads = iter(self._cut)
         try:
             tree = filled(self._packed, payloads, object_pairs_hook=_map_or_tensor)
-        except msgpack.ExtraData:
-            raise invalid("it is not one MessagePack value") from None
-        except (ValueError, TypeError, StopIteration):
-            raise invalid("it is cut short, or damaged") from None
+        except (ValueError, TypeError, StopIteration) as error:
+            raise invalid(_FAULTS.get(type(error), "it is cut short, or damaged")) from None
         if next(payloads, None):
             raise invalid("it holds a tensor's bytes inside a string")
         return tree

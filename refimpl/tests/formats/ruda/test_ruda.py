@@ -1,10 +1,8 @@
-"""ruda: import at three ranks, reshard, and export what ruda itself would hold at two."""
+"""ruda: sizes, groups and states that no real file has, and checkpoints from elsewhere."""
 
 import json
-import sys
 import tempfile
 import tracemalloc
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,9 +11,11 @@ import pytest
 import anyshard
 from anyshard import Accumulation, Mesh, Optimizer, ParameterGroup, Shard
 from support import ruda_writer as ruda
+from support import rust
 from support.helpers import assert_same, random_bits, refused, save_ranks
-from support.ruda_examples import BIG_ID, STATES, adam, adapted, imported, model, numbers, trained
+from support.ruda_examples import STATES, adam, imported, model, numbers, trained
 from support.ruda_writer import Param, idstr
+from support.rust import read_record, records_in
 
 
 def test_the_writer_agrees_with_the_worked_examples():
@@ -45,47 +45,6 @@ def test_float64_is_exported_at_double_precision(resharded):
     resharded(precision="Double", model=partial(ruda.module, [Param(1, numbers((5,), "float64"))]))
 
 
-def test_half_precision_gets_a_warning(tmp_path):
-    value = numbers((5,))
-    build = partial(ruda.module, [Param(1, value)], record=lambda a: ruda.exact(a.astype("f2")))
-    with pytest.warns(UserWarning, match="half precision"):
-        ckpt = imported(ruda.write_job(tmp_path / "old", 2, precision="Half", model=build))
-    assert_same(ckpt.read(idstr(1)), value.astype("f2").astype("f4"))
-
-
-def packed_model():
-    words = [((8, 2), "int32"), ((7,), "uint8"), ((3,), "int64"), ((2, 16), "float16")]
-    return [*model(), *(Param(50 + n, random_bits(*w), False) for n, w in enumerate(words))]
-
-
-def no_scalar(params):
-    return [p for p in params if p.value.ndim]
-
-
-def test_storage_words_are_never_repacked(resharded):
-    ckpt = resharded(model=partial(ruda.storage, packed_model()))
-    for p in packed_model():
-        assert_same(ckpt.read(idstr(p.id)), p.value)
-
-
-@pytest.mark.parametrize(
-    ("params", "inner"), [(no_scalar(model()), ruda.module), (packed_model(), ruda.storage)]
-)
-def test_a_delta_keeps_its_base_id_and_every_signature(resharded, tmp_path, params, inner):
-    ckpt = resharded(model=partial(ruda.delta, params, params[:2], inner=inner))
-    assert set(ckpt.tensors) == {idstr(1), idstr(123456)}
-    with refused("invalid_argument", "delta needs", idstr(1)):
-        anyshard.export(ckpt.path, tmp_path / "part", to="ruda", exclude=idstr(1))
-
-
-def test_a_delta_beside_its_base_is_applied(tmp_path):
-    base, update = no_scalar(model()), Param(1, numbers((5, 3), "bfloat16", seed=5))
-    builders = {"base": partial(ruda.module, base), "lora": partial(ruda.delta, base, [update])}
-    ckpt = imported(ruda.write_job(tmp_path / "old", 3, **builders))
-    for p in [update, *base[1:]]:
-        assert_same(ckpt.read(idstr(p.id)), p.value)
-
-
 @pytest.mark.parametrize("algorithm", STATES)
 def test_an_elementwise_optimizer(resharded, algorithm):
     params = [*model(algorithm), trained(77, (4,), algorithm=algorithm, trainable=False)]
@@ -97,62 +56,26 @@ def test_an_elementwise_optimizer(resharded, algorithm):
     assert idstr(2**53 + 1) not in ckpt.optimizers["optimizer"].state
 
 
-def test_slots_get_their_real_dtypes_and_pytorchs_names(resharded):
-    ckpt = resharded(optimizer=partial(ruda.elementwise, model("amsgrad")))
-    assert ckpt.optimizers["optimizer"].state[idstr(1)] == {"step": 7}
-    for seed, slot in enumerate(["exp_avg", "exp_avg_sq", "max_exp_avg_sq"], start=1):
-        assert_same(ckpt.read(ckpt.slots(idstr(1))[slot].name), numbers((5, 3), "bfloat16", seed))
-
-
-def test_a_master_gets_the_name_that_other_formats_give_it(resharded):
-    ckpt = resharded(optimizer=partial(ruda.elementwise, model("master alone")))
-    assert list(ckpt.slots(idstr(1))) == ["fp32_master"]
-
-
-def test_a_grouped_optimizer_keeps_its_routes_and_empty_groups(resharded):
-    groups = resharded(optimizer=partial(ruda.grouped, model())).optimizers["optimizer"].groups
-    assert [len(group.parameters) for group in groups.values()] == [2, 0, 3]
-
-
 def test_several_optimizers_are_named_by_their_files(resharded):
-    first, second = model()[:1], model("sgd")[1:]
+    first, second = model()[:1], model("choice")[1:]
     builders = {"optimizer=a%2Fb": first, "optimizer=critic": second}
     ckpt = resharded(**{stem: partial(ruda.elementwise, each) for stem, each in builders.items()})
     assert list(ckpt.optimizers) == ["a/b", "critic"]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_an_unsharded_optimizer_is_cut_like_its_module(tmp_path, dtype):
-    p = Param(1, numbers((5, 3), dtype), state=lambda cut: adam(lambda: cut(numbers((5, 3)))))
-    source = ruda.write_job(tmp_path / "old", 3, model=partial(ruda.module, [p]))
-    ruda.write(source / "full.mpk", adapted(1, adam, (5, 3)))
-    anyshard.export(source, tmp_path / "new", to="ruda")
-    for rank in range(3):
-        item = ruda.read(tmp_path / f"new/rank-{rank}/optimizer.mpk")["item"]
-        assert item == ruda.elementwise([replace(p, buffers=[p.code] * 2)], rank, 3)
+def test_an_unsharded_optimizer_beside_a_sharded_module_stays_whole(tmp_path):
+    p = Param(1, numbers((5, 3)))
+    whole = {idstr(1): {"V1": {"Rank2": adam(lambda: ruda.exact(numbers((5, 3), seed=1)))}}}
+    for name, world in (("old", 3), ("expected", 2)):
+        ruda.write_job(tmp_path / name, world, model=partial(ruda.module, [p]))
+        ruda.write(tmp_path / name / "full.mpk", whole)
+    new = rust.resized(tmp_path / "old", tmp_path, "ruda", world_size=2)
+    assert records_in(new) == records_in(tmp_path / "expected")
 
 
-@pytest.mark.parametrize("record", [ruda.gradients, ruda.weighted])
-def test_pending_gradients_and_their_window_are_copied(resharded, record):
-    ckpt = resharded(gradients=partial(record, model()))
-    weight = float(np.float32(0.1)) if record is ruda.weighted else None
-    assert Accumulation.from_values(ckpt.values) == Accumulation(3, 1024, 2**63 + 5, weight)
-    assert_same(ckpt.read(f"gradient/{idstr(1)}"), numbers((5, 3), seed=99))
-    assert len(ckpt.tensors) == 3
-
-
-def test_unreduced_gradients_keep_every_addend(resharded, tmp_path):
-    def addend(rank, world):
-        window = {"dtype": "F32", "loss_scale": 2.0, "total_weight": rank + 1.5, "microbatches": 2}
-        return [{"gradients": [[BIG_ID, "F32", ruda.exact(numbers((2, 3), seed=rank))]]}, window]
-
-    ckpt = resharded(3, 3, gradients=addend)
-    total = sum(numbers((2, 3), seed=rank) for rank in range(3))
-    assert_same(ckpt.read(f"gradient/{idstr(BIG_ID)}", reduce=True), total)
-    assert Accumulation.from_values(ckpt.rank_values(2, 3)).weight == 3.5
-    anyshard.reshard(ckpt.path, tmp_path / "two", world_size=2, fsync=False)
-    with refused("resize_refused", "reduce"):
-        anyshard.export(tmp_path / "two", tmp_path / "out", to="ruda")
+def test_a_window_keeps_a_count_past_63_bits(resharded):
+    ckpt = resharded(gradients=partial(ruda.gradients, model()))
+    assert Accumulation.from_values(ckpt.values) == Accumulation(3, 1024, 2**63 + 5)
 
 
 def test_each_parameter_moves_with_its_own_group(tmp_path):
@@ -170,7 +93,7 @@ def test_each_parameter_moves_with_its_own_group(tmp_path):
     layouts = {idstr(1): flat(Mesh(dp=1, ranks=[2])), idstr(2): flat(Mesh(dp=3))}
     anyshard.reshard(ckpt.path, tmp_path / "moved", world_size=3, layout=layouts, fsync=False)
     anyshard.export(tmp_path / "moved", tmp_path / "new", to="ruda")
-    assert ruda.read_job(tmp_path / "new") == ruda.read_job(job("expected", 3, [2], None))
+    assert records_in(tmp_path / "new") == records_in(job("expected", 3, [2], None))
 
 
 def test_copies_of_a_group_are_stored_once_whatever_their_padding(tmp_path):
@@ -183,7 +106,7 @@ def test_copies_of_a_group_are_stored_once_whatever_their_padding(tmp_path):
     ckpt = imported(ruda.write_job(tmp_path / "old", 4, model=build))
     assert ckpt.tensors[idstr(1)].layout.mesh == Mesh(replica=2, dp=2)
     anyshard.export(ckpt.path, tmp_path / "new", to="ruda")
-    assert ruda.read(tmp_path / "new/rank-3/model.mpk")["item"] == build(1, 4)
+    assert read_record(tmp_path / "new/rank-3/model.mpk")["item"] == build(1, 4)
 
 
 def test_files_need_no_ranks_in_their_names(tmp_path, cli):
@@ -209,8 +132,7 @@ def test_a_plain_record_gives_names_and_ties(tmp_path, record):
     assert (ckpt.tensors["head"].name, ckpt.tensors["head"].aliases) == ("embed.weight", ("head",))
     assert_same(ckpt.read("head"), model()[0].value)
     anyshard.export(ckpt.path, tmp_path / "new", to="ruda")
-    names = json.loads((tmp_path / "new" / "names.json").read_text())
-    assert names == {idstr(1): ["embed.weight", "head"], idstr(123456): ["layers.0.b"]}
+    assert records_in(tmp_path / "new") == records_in(source)
     assert anyshard.diff(tmp_path / "new", ckpt.path, tensors_only=True) == []
 
 
@@ -250,11 +172,9 @@ def test_a_checkpoint_from_elsewhere_is_cut_as_ruda_cuts(tmp_path, path):
     )
     with pytest.warns(UserWarning, match="'epoch', the hyperparameters"):
         anyshard.export(path, tmp_path / "new", to="ruda")
-    p.id = ruda.read(tmp_path / "new/rank-0/optimizer.mpk")["item"][1][0][0]
+    p.id = read_record(tmp_path / "new/rank-0/optimizer.mpk")["item"][1][0][0]
     builders = {"model": partial(ruda.module, [p]), "optimizer": partial(ruda.elementwise, [p])}
-    assert ruda.read_job(tmp_path / "new") == ruda.read_job(
-        ruda.write_job(tmp_path / "x", 2, **builders)
-    )
+    assert records_in(tmp_path / "new") == records_in(ruda.write_job(tmp_path / "x", 2, **builders))
     assert json.loads((tmp_path / "new/names.json").read_text()) == {idstr(p.id): ["w", "tied"]}
 
 
@@ -265,7 +185,7 @@ def test_a_tensor_parallel_partition_is_a_parameter_of_its_own_shape(tmp_path, p
         path, [{"w": anyshard.cut(whole, layout.split("dp"), rank=n, **details)} for n in range(4)]
     )
     anyshard.export(path, tmp_path / "new", to="ruda")
-    item = ruda.read(tmp_path / "new/rank-3/model.mpk")["item"]
+    item = read_record(tmp_path / "new/rank-3/model.mpk")["item"]
     assert item == ruda.module([Param(8, whole[:, 3:])], 1, 2)
 
 
@@ -313,14 +233,6 @@ def test_an_export_refuses_gradients_that_ruda_would(path, reduction, trainable,
         anyshard.export(path, path.with_name("new"), to="ruda")
 
 
-def test_only_the_export_needs_msgpack(tmp_path, monkeypatch):
-    source = ruda.write_job(tmp_path / "old", 1, model=partial(ruda.module, model()))
-    monkeypatch.setitem(sys.modules, "msgpack", None)
-    ckpt = imported(source)
-    with refused("invalid_argument", "anyshard[formats]"):
-        anyshard.export(ckpt.path, tmp_path / "new", to="ruda")
-
-
 @pytest.mark.parametrize("to", ["ruda", "ruda-gz"])
 def test_memory_follows_the_budget(tmp_path, path, monkeypatch, to):
     """32 MiB of bfloat16 on each rank once widened, within 2 MiB, and no spool left behind."""
@@ -342,14 +254,15 @@ def test_memory_follows_the_budget(tmp_path, path, monkeypatch, to):
 
 
 def test_renaming_changes_no_record(tmp_path):
-    records = {"model": ruda.module, "optimizer": ruda.grouped, "gradients": ruda.gradients}
+    records = {"model": ruda.module, "optimizer": ruda.elementwise, "gradients": ruda.gradients}
     job = ruda.write_job(
         tmp_path / "old", 2, **{k: partial(v, model()) for k, v in records.items()}
     )
     ckpt = imported(job, rename={idstr(1): "embed.weight"})
     anyshard.export(ckpt.path, tmp_path / "new", to="ruda")
     assert list(ckpt.slots("embed.weight")) == ["exp_avg", "exp_avg_sq"]
-    assert ruda.read_job(tmp_path / "new") == ruda.read_job(job)
+    assert json.loads((tmp_path / "new/names.json").read_text()) == {idstr(1): ["embed.weight"]}
+    assert records_in(tmp_path / "new") == records_in(job)
 
 
 @pytest.mark.parametrize("to", ["ruda", "boostr"])

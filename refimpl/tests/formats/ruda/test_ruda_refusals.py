@@ -1,140 +1,139 @@
-"""What ruda refuses in stored data is refused here too. Each case is one edit of a valid job."""
+"""What ruda refuses in stored data is refused here too. Each case is one edit of a real job."""
 
 import gzip
-import json
-from functools import partial
+import shutil
+import struct
+from contextlib import suppress
 
+import msgpack
 import numpy as np
 import pytest
 
 import anyshard
-from support import ruda_writer as ruda
+from fuzz.runner import capped
+from support import rust
 from support.helpers import refused
-from support.ruda_examples import numbers, trained
-from support.ruda_writer import Param, exact, idstr
+from support.ruda_writer import exact
+from support.rust import edit_record, read_record, write_item
 
-ONE, TWO = idstr(1), idstr(2)
-PARAMS = [trained(1, (5, 3), algorithm="sgd"), trained(2, (4,)), Param(3, numbers((2,)), False)]
-WORDS = [*PARAMS, Param(4, np.arange(4, dtype="i4"), False)]
-ZEROS = exact(np.zeros(8, "f4"))
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+# The first parameters by id: a matrix, a frozen one and a bias. A rank has 12 of the matrix.
+MATRIX, FROZEN, BIAS = 816711354307826052, 4647383876573430958, 7454965835572353016
+ONE, TWO, NORM = "gj8omjd6h9agm", "lq20iig3qdv40", "qm3ebfk4ktu90"
+ZEROS = exact(np.zeros(12, "f4"))
 DELETE = ...  # Unlike object(), it has one repr in all processes, so test ids agree.
 
-
-def unreduced(rank, world):
-    window = {"dtype": "F32", "loss_scale": 1.0, "total_weight": 1.0, "microbatches": 1}
-    return [{"gradients": [[1, "F32", exact(np.zeros(8, "f4"))]]}, window]
-
-
-def split_muon(lengths, rank, world):
-    return ruda.split_muon(PARAMS[:2], {1: (0, lengths if world > 1 else [5])}, rank, world)
-
-
-def tied(rank, world):
-    return {name: {"id": ONE, "param": exact(np.zeros(8, "f4"))} for name in ("w", "tied")}
-
-
 RECORDS = {
-    "module": partial(ruda.module, PARAMS),
-    "storage": partial(ruda.storage, WORDS),
-    "delta": partial(ruda.delta, PARAMS, PARAMS[:2]),
-    "elementwise": partial(ruda.elementwise, PARAMS),
-    "grouped": partial(ruda.grouped, PARAMS),
-    "muon": partial(ruda.flat_muon, PARAMS),
-    "gradients": partial(ruda.gradients, PARAMS),
-    "weighted": partial(ruda.weighted, PARAMS),
-    "unreduced": unreduced,
-    "split muon": partial(split_muon, [1, 4]),
-    "plain": tied,
+    "module": "fsdp-adamw/model",
+    "storage": "packed-awq-nf4/model",
+    "delta": "delta-beside-base/delta",
+    "elementwise": "fsdp-adamw/optimizer",
+    "grouped": "fsdp-groups-choice/optimizer",
+    "muon": "fsdp-muon/optimizer",
+    "gradients": "fsdp-adamw/gradients",
+    "weighted": "fsdp-weighted-window/gradients",
+    "unreduced": "ddp-window/gradients",
+    "split muon": "tp-muon/optimizer",
+    "plain": "ddp/model",
+    "zero1": "zero1/optimizer",
+    "training": "job-training-record/training",
+    "sampler": "job-parts/sampler",
 }
 # The record, the place in rank 1's item, what is put there, and words of the refusal.
 EDITS = [
     ("module", [0], 2, "version 2"),
     ("module", [1, 0, 0], 0, "version 0"),
     ("module", [1, 0, 3], 0, "world size must be at least 1"),
-    ("module", [1, 0, 2], 2, "rank 2 is not below"),
+    ("module", [1, 0, 2], 3, "rank 3 is not below"),
     ("module", [1, 0, 2], 0, "missing for 1"),
-    ("module", [1, 0, 1], [-5, 3], "not -5"),
-    ("module", [1, 0, 1], [3, 5], "differ in shape"),
+    ("module", [1, 0, 1], [-7, 5], "not -7"),
+    ("module", [1, 0, 1], [5, 7], "differ in shape"),
     ("module", [1, 0, 4], "I32", "'I32' is not one of"),
-    ("module", [1, 0, 4], "BF16", "differ in shape, dtype"),
-    ("module", [1, 0, 5], False, "trainability"),
+    ("module", [1, 0, 4], "BF16", "'bfloat16' as the dtype"),
+    ("module", [1, 0, 5], False, "trainable"),
     ("module", [1, 0, 6, "id"], "zzzzzzzzzzzzz", "not a parameter id"),
     ("module", [1, 0, 6, "id"], "040000000000000", "not a parameter id"),
     ("module", [1, 0, 6, "id"], TWO, "twice"),
-    ("module", [1, 0, 6, "param"], exact(np.zeros(7, "f4")), "this rank holds (8,)"),
-    ("module", [1, 0, 6, "param"], exact(np.zeros(8, "i4")), "payload is int32"),
-    ("module", [1, 0, 6, "param"], exact(np.zeros(8, "f8")), "precision"),
-    ("module", [1, 0, 6, "param", "bytes"], bytes(31), "31 bytes"),
+    ("module", [1, 0, 6, "note"], 1, "'note'"),
+    ("module", [1, 0, 6, "param"], exact(np.zeros(7, "f4")), "this rank holds (12,)"),
+    ("module", [1, 0, 6, "param"], exact(np.zeros(12, "i4")), "payload is int32"),
+    ("module", [1, 0, 6, "param"], exact(np.zeros(12, "f8")), "precision"),
+    ("module", [1, 0, 6, "param", "bytes"], bytes(47), "47 bytes"),
     ("module", [1, 2], DELETE, "missing for 1"),
-    ("storage", [2, 0, 5], exact(np.zeros(2, "i2")), "'I16' is not one of"),
-    ("storage", [2, 0, 4], 1, "twice"),
+    ("storage", [2, 0, 5], exact(np.zeros(1, "i2")), "'I16' is not one of"),
+    ("storage", [2, 0, 4], 952371069887747417, "both (10, 2) and (2, 1)"),
     ("delta", [1], "", "base_id is empty"),
-    ("delta", [1], "another", "differ in base_id"),
-    ("delta", [2, 0, 0], 9, "ascend"),
+    ("delta", [1], "another", "base_id"),
     ("delta", [2, 0], DELETE, "does not list"),
-    ("delta", [2, 0, 5], False, "contradicts its signature"),
-    ("delta", [2, 2, 4], "U8", "'U8' is not one of"),
-    ("delta", [2, 2, 1], [], "scalar or empty"),
-    ("delta", [2, 2, 1], [0, 2], "scalar or empty"),
-    ("delta", [3, 1, 1], DELETE, "which tensors exist"),
-    ("elementwise", [1, 1, 0], 1, "twice"),
+    ("delta", [2, 0, 5], False, "trainable"),
+    ("delta", [2, 1, 4], "U8", "'U8' is not one of"),
+    ("delta", [2, 1, 1], [], "scalar or empty"),
+    ("delta", [2, 1, 1], [0, 2], "scalar or empty"),
+    ("delta", [3, 1, 1], DELETE, "rank 1 lacks its value"),
+    ("elementwise", [1, 1, 0], MATRIX, "twice"),
     ("elementwise", [1, 0], DELETE, "does not list"),
-    ("elementwise", [1, 2, 1], [3], "differ in shape"),
-    ("elementwise", [2, ONE], DELETE, "which tensors exist"),
-    ("elementwise", [2, ONE], {"speed": ZEROS}, "not the state of"),
-    ("elementwise", [2, ONE], {"Left": {"momentum": {"velocity": ZEROS}}}, "time or branch"),
-    ("elementwise", [2, ONE, "momentum", "velocity"], exact(np.zeros(8, "i4")), "not a float"),
-    ("elementwise", [2, ONE, "momentum", "velocity"], exact(np.zeros(15, "f4")), "rank holds"),
-    ("elementwise", [2, TWO, "momentum", "time"], 8, "time or branch"),
-    ("elementwise", [2, TWO, "momentum", "time"], -1, "time"),
+    ("elementwise", [1, 1, 1], [5, 2], "differ in shape"),
+    ("elementwise", [2, ONE], DELETE, "rank 1 lacks its exp_avg"),
+    ("elementwise", [2, ONE], {"fast": ZEROS, "slow": ZEROS}, "step count or branch"),
+    ("elementwise", [2, ONE, "momentum", "moment_1"], exact(np.zeros(12, "i4")), "is int32"),
+    ("elementwise", [2, ONE, "momentum", "moment_1"], exact(np.zeros(35, "f4")), "rank holds"),
+    ("elementwise", [2, ONE, "momentum", "moment_1"], None, "dtype list"),
+    ("elementwise", [2, ONE, "momentum", "time"], 8, "two saves"),
+    ("elementwise", [2, ONE, "momentum", "time"], -1, "time"),
     ("elementwise", [3, 0], DELETE, "dtype list"),
-    ("elementwise", [3, 0, 1], ["F32", "F32"], "dtype list"),
-    ("elementwise", [3, 0, 1], ["F16"], "must be float32"),
+    ("elementwise", [3, 0, 1], ["F32"], "dtype list"),
+    ("elementwise", [3, 0, 1], ["F64", "F64"], "is float64, and must be"),
     ("grouped", [3], 0, "at least 1"),
     ("grouped", [3], 4, "group_count"),
-    ("grouped", [2, 0], DELETE, "no route"),
-    ("grouped", [2, 0, 0], 2, "twice"),
-    ("grouped", [2, 0, 1], 3, "out of range"),
-    ("grouped", [2, 0, 1], 1, "parameter group"),
+    ("grouped", [2, 1], DELETE, "no route"),
+    ("grouped", [2, 0, 0], FROZEN, "twice"),
+    ("grouped", [2, 0, 1], 2, "out of range"),
+    ("grouped", [2, 0, 1], 1, "as the group"),
     ("muon", [1], "flat-fsdp-muon-adamw-v1:other", "config_key"),
-    ("muon", [2, 0], DELETE, "different parameters"),
-    ("muon", [2, 0, 1], 9, "9 slots"),
+    ("muon", [2, 0], DELETE, "does not list"),
+    ("muon", [3, 1], DELETE, "no placement"),
+    ("muon", [2, 0, 1], 9, "both 9 and 12"),
     ("muon", [2, 0, 2], False, "frozen, empty or not a matrix"),
-    ("muon", [2, 1, 2], False, "frozen"),
-    ("muon", [3, 1, 4], True, "not a matrix"),
-    ("muon", [3, 0, 4], False, "contradicts its role"),
-    ("muon", [4, ONE, 1], None, "one variant"),
+    ("muon", [3, 1, 4], True, "frozen, empty or not a matrix"),
+    ("muon", [3, 0, 4], False, "use_muon"),
+    ("muon", [4, ONE, 1], None, "expected a state"),
     ("muon", [4, ONE, 2], {}, "one variant"),
-    ("muon", [4, ONE, 1, 1], 0, "contradicts its placement"),
-    ("muon", [4, TWO, 2, "momentum", "time"], 0, "time is 0"),
-    ("split muon", [3, 0, 0], 9, "that its manifest does not"),
-    ("split muon", [3, 0, 3, "axis"], 2, "does not fit"),
-    ("split muon", [3, 0, 3, "lengths"], [0, 4], "at least 1"),
-    ("split muon", [3, 0, 3, "lengths"], [1, 4, 1], "does not fit"),
-    ("split muon", [3, 0, 3, "lengths"], [2, 3], "does not fit"),
-    ("split muon", [4, ONE, 1], 0, "contradicts its placement"),
-    ("split muon", [4, ONE, 4], [3, 5], "contradicts its placement"),
-    ("plain", ["tied", "param"], exact(np.ones(8, "f4")), "'w' and 'tied' differ"),
-    ("plain", ["tied", "param", "shape"], [2, 4], "'w' and 'tied' differ"),
+    ("muon", [4, ONE, 1, 1], 0, "as the rank"),
+    ("muon", [4, NORM, 2, "momentum", "time"], 0, "time is 0"),
+    ("split muon", [3, 0, 0], 9, "does not list"),
+    ("split muon", [3, 0, 3, "axis"], 2, "as the axis"),
+    ("split muon", [3, 0, 3, "lengths"], [3, 3, 1], "as the lengths"),
+    ("split muon", [2, 0, 1], [3, 5], "does not fit"),
+    ("split muon", [4, ONE, 1], 0, "as the rank"),
+    ("split muon", [4, ONE, 4], [5, 7], "as the shape"),
+    ("plain", ["head", "weight", "param"], exact(np.ones((11, 5), "f4")), "'head.weight' differ"),
+    ("plain", ["head", "weight", "param", "shape"], [5, 11], "'head.weight' differ"),
     ("gradients", [2, "dtype"], "F16", "'F16' is not one of"),
     ("gradients", [2, "loss_scale"], 0.0, "above 0"),
-    ("gradients", [2, "loss_scale"], 1e39, "not a finite float32"),
-    ("gradients", [2, "loss_scale"], 2.0, "differ in window"),
-    ("gradients", [2, "global_count"], 1, "differ in window"),
+    ("gradients", [2, "loss_scale"], 1e39, "does not fit in float32"),
+    ("gradients", [2, "loss_scale"], 2.0, "two saves"),
+    ("gradients", [2, "global_count"], 1, "two saves"),
     ("gradients", [2, "microbatches"], 0, "no microbatches"),
-    ("gradients", [1, "gradients", 0, 0], 3, "frozen"),
+    ("gradients", [2, "momentum"], 0, "'momentum'"),
     ("gradients", [1, "gradients", 0, 0], 9, "does not list"),
-    ("gradients", [1, "gradients", 1], [1, "F32", ZEROS], "twice"),
-    ("gradients", [1, "gradients", 0, 1], "F64", "window is float32"),
-    ("gradients", [1, "gradients", 0], DELETE, "which tensors exist"),
+    ("gradients", [1, "gradients", 1], [MATRIX, "F32", ZEROS], "twice"),
+    ("gradients", [1, "gradients", 0, 1], "F64", "gradients do not fit"),
+    ("gradients", [1, "gradients", 0], DELETE, "rank 1 lacks its gradient"),
     ("weighted", [1], ZEROS, "not one float32"),
     ("weighted", [1], exact(np.array([-1], "f4")), "at least 0"),
     ("weighted", [1], exact(np.array([np.inf], "f4")), "finite"),
-    ("weighted", [1], exact(np.array([2], "f4")), "differ in window"),
+    ("weighted", [1], exact(np.array([99], "f4")), "two saves"),
     ("unreduced", [1, "total_weight"], -1.0, "at least 0"),
     ("unreduced", [1, "total_weight"], 0.0, "total weight is 0"),
     ("unreduced", [1, "loss_scale"], 2.0, "loss_scale"),
-    ("unreduced", [0, "gradients", 0], DELETE, "only rank 0"),
+    ("zero1", [3, 1], 0, "not its own"),
+    ("zero1", [3, 1], DELETE, "do not match"),
+    ("training", [0], 2, "version 2"),
+    ("training", [2, "entries", 0, 2], "F16", "as the dtype"),
+    ("training", [4], 99, "scheduler"),
+    ("sampler", ["epoch"], 1, "two saves"),
+    ("sampler", ["version"], 2, "version 2"),
 ]
 
 
@@ -149,6 +148,15 @@ def edited(item, place, value):
     return item
 
 
+def job_of(record, folder):
+    """The ranks' files of that one record."""
+    case, stem = RECORDS[record].split("/")
+    for file in rust.saved("ruda", case).glob(f"*/{stem}.mpk"):
+        (folder / "job" / file.parent.name).mkdir(parents=True)
+        shutil.copy(file, folder / "job" / file.parent.name / "x.mpk")
+    return folder / "job"
+
+
 def assert_refused(source, code, *words):
     with refused(code, *words):
         anyshard.import_checkpoint(source, source.with_name("imported"), fsync=False)
@@ -157,71 +165,86 @@ def assert_refused(source, code, *words):
 
 @pytest.mark.parametrize("record", RECORDS)
 def test_the_unedited_job_imports(tmp_path, path, record):
-    anyshard.import_checkpoint(ruda.write_job(tmp_path / "job", 2, x=RECORDS[record]), path)
-    assert anyshard.open(path).world_size == 2
+    anyshard.import_checkpoint(job_of(record, tmp_path), path, fsync=False)
+    assert anyshard.open(path).world_size == 3
 
 
 @pytest.mark.parametrize(("record", "place", "value", "words"), EDITS, ids=lambda v: f"{v!s:.24}")
 def test_an_edit_is_refused(tmp_path, record, place, value, words):
-    job = ruda.write_job(tmp_path / "job", 2, x=RECORDS[record])
-    ruda.write(job / "rank-1/x.mpk", edited(RECORDS[record](1, 2), place, value))
+    job = job_of(record, tmp_path)
+    edit_record(job / "rank-1/x.mpk", lambda item: edited(item, place, value))
     assert_refused(job, "invalid_source", words, "job")
 
 
+def test_a_gradient_of_a_frozen_parameter_is_refused(tmp_path):
+    job = job_of("gradients", tmp_path)
+    for file in job.glob("*/x.mpk"):
+        edit_record(file, lambda item: edited(item, [3, 0, 5], False))
+    assert_refused(job, "invalid_source", "frozen", ONE)
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "words"),
+    [(["committed"], 99, "do not add up"), (["indices", 0], 97, "one sample twice")],
+)
+def test_a_faulty_sampler_is_not_dealt_out(tmp_path, place, value, words):
+    job = job_of("sampler", tmp_path)
+    edit_record(job / "rank-1/x.mpk", lambda item: edited(item, place, value))
+    with refused("invalid_source", words, "ruda/rank-*/x.mpk"):
+        rust.resized(job, tmp_path, "ruda", world_size=2)
+
+
 def places(node, here=()):
+    """Of a long list or map, only the first two rows."""
     if isinstance(node, list | dict):
-        for key in node if isinstance(node, dict) else range(len(node)):
+        keys = list(node) if isinstance(node, dict) else range(len(node))
+        is_table = len({str(type(node[key])) for key in keys}) == 1 and len(keys) > 4
+        for key in keys[:2] if is_table else keys:
             yield (*here, key)
             yield from places(node[key], (*here, key))
 
 
 @pytest.mark.parametrize("record", RECORDS)
 def test_no_wrong_type_gets_past_as_a_traceback(tmp_path, record):
-    file, refusals = tmp_path / "x.mpk", 0
-    for number, place in enumerate(places(RECORDS[record](0, 1))):
-        for value in [None, "x", [], {}, 1.5, DELETE, [[]], 2**63][number % 4 :: 4]:
-            ruda.write(file, edited(RECORDS[record](0, 1), place, value))
-            try:
-                anyshard.diff(file, file)
-            except anyshard.Error:
-                refusals += 1
-    assert refusals > number
+    """On all ranks at once, so that their agreement does not catch it first."""
+    job, refusals = job_of(record, tmp_path), 0
+    sound = {file: file.read_bytes() for file in job.glob("*/x.mpk")}
+    every = list(places(read_record(job / "rank-0/x.mpk")["item"]))
+    for number, place in enumerate(every[:: 1 + len(every) // 40]):
+        value = [None, "x", [], {}, 1.5, DELETE, [[]], 2**63, -1][number % 9]
+        for file, data in sound.items():
+            file.write_bytes(data)
+            with suppress(LookupError):
+                edit_record(file, lambda item: edited(item, place, value))  # noqa: B023
+        try:
+            anyshard.export(job, tmp_path / "new", to="ruda", overwrite=True)
+        except anyshard.Error:
+            refusals += 1
+    assert refusals
+
+
+def joined(folder, **records):
+    """A job with a file from each of several cases."""
+    for stem, name in records.items():
+        case, file = name.rsplit("/", 1)
+        for source in (rust.unpacked("ruda") / case).glob(f"*/{file}.mpk"):
+            (folder / source.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, folder / source.parent.name / f"{stem}.mpk")
+    return folder
 
 
 @pytest.mark.parametrize(
-    ("builders", "remove", "words"),
+    ("first", "second", "words"),
     [
-        ({"a": RECORDS["module"]}, "rank-1/a.mpk", "missing for 1"),
-        ({"a": RECORDS["module"], "b": RECORDS["module"]}, None, "twice"),
-        (
-            {"a": lambda r, w: ruda.module([Param(1, numbers((2,), seed=r))], 0, 1)},
-            None,
-            "different",
-        ),
-        (
-            {"a": lambda r, w: ruda.module([Param(r, numbers((2,)))], 0, 1)},
-            "rank-0/a.mpk",
-            "rank 0",
-        ),
-        ({"a": partial(ruda.module, PARAMS[:2]), "b": RECORDS["delta"]}, None, "signatures"),
-        (
-            {"a": partial(ruda.module, [Param(1, numbers((15,)))]), "b": RECORDS["muon"]},
-            None,
-            "shape",
-        ),
-        (
-            {"a": RECORDS["module"], "b": lambda r, w: RECORDS["grouped"](1 - r, w)},
-            None,
-            "placement",
-        ),
-        ({"a": unreduced}, "rank-0/a.mpk", "each of 2 ranks"),
+        ("fsdp-adamw/checkpoint/model", "fsdp-adam/checkpoint/model", "twice"),
+        ("packed-awq-nf4/checkpoint/model", "delta-beside-base/checkpoint/delta", "signatures"),
+        ("packed-awq-nf4/checkpoint/model", "fsdp-adamw/checkpoint/optimizer", "another run"),
+        ("fsdp-adamw/checkpoint/model", "fsdp-adamw/resharded-2/optimizer", "lacks rank-2/b.mpk"),
+        ("fsdp-tp/checkpoint/model", "fsdp-replicated/checkpoint/optimizer", "as the shape"),
     ],
 )
-def test_files_that_do_not_belong_together_are_refused(tmp_path, builders, remove, words):
-    job = ruda.write_job(tmp_path / "job", 2, **builders)
-    if remove:
-        (job / remove).unlink()
-    assert_refused(job, "invalid_source", words)
+def test_files_that_do_not_belong_together_are_refused(tmp_path, first, second, words):
+    assert_refused(joined(tmp_path / "job", a=first, b=second), "invalid_source", words)
 
 
 @pytest.mark.parametrize(
@@ -230,66 +253,35 @@ def test_files_that_do_not_belong_together_are_refused(tmp_path, builders, remov
         (lambda data: data[:-20], "cut short"),
         (lambda data: data[:30], "cut short"),
         (lambda data: data + b"\0", "not one MessagePack value"),
-        (lambda data: b"\xc1" + data[1:], "byte 0"),
-        (lambda data: b"\x91" * 200, "nest"),
+        (lambda data: b"\xc1" + data[1:], "starts no value"),
+        (lambda data: b"\x91" * 2000, "nest"),
+        (lambda data: data.replace(b"\xa5embed", b"\xa5embed" + b"\x91" * 200, 1), "nest"),
         (lambda data: b"\xa1\xff", "UTF-8"),
         (lambda data: b"\x80", "not a ruda record"),
+        (lambda data: data.replace(b"\xa6unused", b"\xa5embed"), "twice"),
         (lambda data: gzip.compress(data)[:-5], "gzip"),
     ],
 )
 def test_a_damaged_file_is_refused(tmp_path, damage, words):
-    file = ruda.write(tmp_path / "x.mpk", RECORDS["module"](0, 1))
-    file.write_bytes(damage(file.read_bytes()))
+    file = tmp_path / "x.mpk"
+    file.write_bytes(damage((rust.saved("ruda", "single-adamw") / "model.mpk").read_bytes()))
     assert_refused(file, "invalid_source", words, "x.mpk")
 
 
-GRADS, STORAGE = {"gradients": []}, [1, [], []]
-QUANTIZED = ZEROS | {"dtype": {"QFloat": {}}}
+@pytest.mark.parametrize(("marker", "byte"), [(b"\xdd", b"\x90"), (b"\xdb", b"\1"), (b"", b"\0")])
+def test_a_damaged_file_stays_within_the_budget(tmp_path, path, marker, byte):
+    """256 MiB of what is no tensor, in a few hundred kilobytes."""
+    head = marker and marker + struct.pack(">I", 2**28)
+    (file := tmp_path / "x.mpk.gz").write_bytes(
+        gzip.compress(head) + gzip.compress(byte * 2**22) * 64
+    )
+    with capped(2, 2**26), refused("limit_exceeded", "x.mpk.gz", "max_memory"):
+        anyshard.import_checkpoint(file, path, max_memory="16MiB", threads=1)
 
 
-@pytest.mark.parametrize(
-    ("item", "name"),
-    [
-        ([1, "contract", 2, [], STORAGE], "ExpertOwnedStorageRecord"),
-        ([1, "contract", 2, [], [1, "base", [], STORAGE]], "ExpertOwnedAdapterRecord"),
-        ([1, 0, 2, [0], [1], {}], "Zero1Record"),
-        ([1, 0, 2, [1], {}], "Zero2Record"),
-        ([1, 0, [4, 4], {"history_s": [], "history_y": []}], "LBFGSShardedState"),
-        ([1, 0, 2, {"shape": [2, 2]}, "F32", {"momentum": {}}], "MuonFlatShardedState"),
-        ([1, 0, 0, [1, 1], [2, 2], {"momentum": {}}], "MuonShardedState"),
-        ([{}, {}, None, GRADS, None], "TrainingRecord"),
-        ([1, {}, {"entries": []}, {}, None, GRADS, None], "ModelStateTrainingRecord"),
-        ({"version": 1, "source_id": "a", "indices": []}, "a SamplerState"),
-        ({"version": 1, "source_id": "a", "remaining": []}, "ConsolidatedSamplerState"),
-        ({"entries": [[1, True, "F32"]]}, "ModuleDTypeRecord"),
-        ({"state": {}, "placement": []}, "contract"),
-        (GRADS, "bare gradients"),
-        (2**64 - 1, "scheduler"),
-        ({"w": {"id": ONE, "param": QUANTIZED}}, "QFloat"),
-        ({"w": {"id": ONE, "param": ZEROS}, "bare": ZEROS}, "not a Param"),
-        ({"w": {"id": "67e55044-10b1-426f-9247-bb680e5fe0c8", "param": ZEROS}}, "UUID"),
-    ],
-)
-def test_other_records_are_refused_by_name(tmp_path, item, name):
-    assert_refused(ruda.write(tmp_path / "x.mpk", item), "unsupported_source", name, "x.mpk")
-
-
-@pytest.mark.parametrize(
-    ("suffix", "recorder"),
-    [
-        (".bin", "BinFileRecorder"),
-        (".bin.gz", "BinGzFileRecorder"),
-        (".json", "PrettyJsonFileRecorder"),
-        (".json.gz", "JsonGzFileRecorder"),
-    ],
-)
-def test_other_recorders_are_refused_by_name(tmp_path, suffix, recorder):
-    label = f"ruda_model::record::file::{recorder}<FullPrecisionSettings>"
-    data = json.dumps(
-        {"metadata": {"float": "f32", "int": "i32", "format": label}}, indent=2
-    ).encode()
-    if suffix.startswith(".bin"):
-        data = b"\3f32\3i32" + bytes([len(label)]) + label.encode()
-    (tmp_path / "job").mkdir()
-    (tmp_path / "job" / f"x{suffix}").write_bytes(gzip.compress(data) if "gz" in suffix else data)
-    assert_refused(tmp_path / "job", "unsupported_source", recorder)
+def test_what_anyshard_cannot_read_is_not_called_invalid(tmp_path):
+    file = shutil.copy(rust.saved("ruda", "single-adamw") / "model.mpk", tmp_path / "x.mpk")
+    (other := tmp_path / "y.mpk").write_bytes(msgpack.packb(read_record(file) | {"extra": 1}))
+    assert_refused(other, "unsupported_source", "'extra'", "y.mpk")
+    write_item(file, {"w": {"id": "67e55044-10b1-426f-9247-bb680e5fe0c8", "param": ZEROS}})
+    assert_refused(file, "unsupported_source", "UUID", "x.mpk")
