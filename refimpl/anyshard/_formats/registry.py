@@ -97,7 +97,7 @@ def open_foreign(
             found = format or detect_format(path)
             with versions.watching():
                 source = _open(path, found, request or Request())
-            check_surroundings(path, versions.paths)
+            check_surroundings(path, versions.opened)
         versions.check_all()  # So there was a moment at which all the files were as they were read.
     except Error as error:
         for file in dict.fromkeys([error.file or path, *versions.paths]):

@@ -18,6 +18,7 @@ from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
 from anyshard._read.fill import fill
 from anyshard._read.loader import Loader, check_policy
+from anyshard._sources.origins import report_leaving_ruda
 from anyshard._state.matching import LoadReport, Matching, require_match
 from anyshard._state.names import report_idle_renames
 from anyshard._state.shards import State
@@ -62,6 +63,8 @@ def load_from(
     loaded = matching.report(()).loaded
     require(LoadReport(loaded, (*plan.missing,), unwanted), [*plan.problems, *matching.problems])
 
+    if team.rank == 0:
+        report_leaving_ruda(plan.sources.values())
     sharing = framework.share_reading(team, plan, options)
     wanted = [each for each in matching.wanted if each.name not in sharing.received]
     fill(loader.source, wanted, matching.padding, loader.fetch(options.get("progress")))

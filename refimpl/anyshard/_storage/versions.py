@@ -29,6 +29,7 @@ class FileVersions:
 
     def __init__(self) -> None:
         self._seen: dict[str, _Version] = {}
+        self.opened: set[str] = set()  # without those that a library may have read
 
     @property
     def paths(self) -> list[str]:
@@ -52,6 +53,7 @@ class FileVersions:
     def note(self, path: str, status: os.stat_result) -> None:
         if not status.st_nlink and path.startswith("/dev/fd/"):  # Nameless, so it is our own.
             return
+        self.opened.add(path)
         if self._seen.setdefault(path, version := _Version.of(status)) != version:
             raise _changed(path)
 

@@ -1,4 +1,4 @@
-"""boostr. Inputs are written here byte by byte, and exports are read by the safetensors library."""
+"""boostr: what no real file shows. Inputs are written here byte by byte."""
 
 import json
 import shutil

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 
 import anyshard
 from anyshard.torch import load, save
+from support import rust
 from support.helpers import REPOSITORY, refused
 from support.resuming import Holder, with_optimizer, write
 from support.torch_ranks import assert_equal, layers, state_by_name, take_steps
@@ -237,3 +238,31 @@ def test_an_empty_state_may_be_absent_only_from_what_dcp_wrote(path, tmp_path, c
     write("torch.save", tmp_path / "other", with_optimizer(layers()))
     with refused("mismatch", "not in the checkpoint: 'scaler'"):
         load(tmp_path / "other", make())
+
+
+@pytest.mark.parametrize(
+    ("framework", "case", "slot"),
+    [
+        ("boostr", "0.10.0-zero3", "exp_avg"),
+        ("boostr", "0.10.0-zero2-bf16", "exp_avg"),
+        ("ruda", "single-adamw", "moment_1"),
+    ],
+)
+def test_a_rust_jobs_adamw_resumes(path, framework, case, slot):
+    anyshard.import_checkpoint(rust.saved(framework, case), path)
+    facts = rust.facts(framework, case)
+    names = {key: each["names"] for key, each in facts.get("parameters", {}).items()}
+    expected = {}
+    for key, tensor in load_file(rust.unpacked(framework) / case / "expected.safetensors").items():
+        kind, owner, *rest = key.split(":")
+        expected |= {":".join([kind, name, *rest]): tensor for name in names.get(owner, [owner])}
+    tied = {"tied": list(names.values()), "frozen": facts.get("frozen", ["position"])}
+    model = model_like(expected, tied, expected["param:head.weight"].dtype)
+    optimizer = optim.AdamW([each for each in model.parameters() if each.requires_grad])
+    words = rust.said(load, path, {"model": model, "optimizer": optimizer}, cast="bf16" in case)
+    assert ("[input, output]" in words) == (framework == "ruda")
+    state = optimizer.state[model.head.weight]
+    assert state["step"] == facts.get("optimizer_step", 2)
+    wanted = expected[f"optim:head.weight:{slot}"]
+    assert torch.equal(state["exp_avg"], wanted.to(state["exp_avg"].dtype))
+    assert torch.equal(model.head.weight, expected["param:head.weight"])

@@ -78,7 +78,7 @@ def test_ranks_that_hold_one_partition_share_the_samples(tmp_path, path):
     anyshard.export(tmp_path / "moved", tmp_path / "new", to="ruda")
     for rank in range(10):
         own = item_of(ruda("job-training-record", 5) / f"rank-{rank // 2}/training.mpk")
-        assert item_of(tmp_path / f"new/rank-{rank}/sampler.mpk") in own[6][1]
+        assert item_of(tmp_path / f"new/rank-{rank}/sampler.mpk") == own[6][1]
 
 
 @pytest.mark.parametrize(
@@ -236,7 +236,7 @@ def test_a_delta_beside_its_base_stays_merged(tmp_path):
 
 
 def test_a_delta_alone_needs_every_signature(tmp_path, path):
-    name = next(iter(imported(ruda("packed-delta"), path).tensors))
+    name = min(imported(ruda("packed-delta"), path).tensors)
     with refused("invalid_argument", "delta needs", name):
         anyshard.export(path, tmp_path / "new", to="ruda", exclude=name)
 

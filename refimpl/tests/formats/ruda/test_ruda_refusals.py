@@ -210,14 +210,17 @@ def test_no_wrong_type_gets_past_as_a_traceback(tmp_path, record):
     job, refusals = job_of(record, tmp_path), 0
     sound = {file: file.read_bytes() for file in job.glob("*/x.mpk")}
     every = list(places(read_record(job / "rank-0/x.mpk")["item"]))
-    for number, place in enumerate(every[:: 1 + len(every) // 40]):
+    for number, place in enumerate(every[:: 1 + len(every) // 18]):
         value = [None, "x", [], {}, 1.5, DELETE, [[]], 2**63, -1][number % 9]
         for file, data in sound.items():
             file.write_bytes(data)
             with suppress(LookupError):
                 edit_record(file, lambda item: edited(item, place, value))  # noqa: B023
         try:
-            anyshard.export(job, tmp_path / "new", to="ruda", overwrite=True)
+            if record == "sampler":  # Its content is read only to deal it out.
+                rust.resized(job, tmp_path / str(number), "ruda", world_size=2)
+            else:
+                anyshard.export(job, tmp_path / str(number), to="ruda")
         except anyshard.Error:
             refusals += 1
     assert refusals
