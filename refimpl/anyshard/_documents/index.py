@@ -64,7 +64,7 @@ class Index:
 
     def place_of(self, tensor: str, region: tuple[int, int, bytes]) -> tuple[int, int] | None:
         """Its array and offset, if the tensor has just one piece here, of the `spelled` region."""
-        if len(numbers := self._numbers.get(tensor, ())) != 1:
+        if len(numbers := self._numbers.get(tensor, [])) != 1:
             return None
         array, offset, start, stop, intervals, end = self._rows[numbers[0]].tolist()
         words = self._data[end - intervals * _INTERVAL_BYTES : end]

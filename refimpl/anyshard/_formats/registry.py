@@ -15,7 +15,6 @@ from anyshard._documents import keys
 from anyshard._documents.catalog import TensorInfo, check_catalog
 from anyshard._documents.contents import encode_catalog
 from anyshard._errors import Code, Error, blame, option
-from anyshard._formats.importing.request import TWO_SAVES, Request, Stages
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.problems import as_source, malformed, refused, report
 from anyshard._sources.source import Source
@@ -25,6 +24,7 @@ from anyshard._storage.versions import FileVersions
 
 if TYPE_CHECKING:
     from anyshard._formats.exporting.job import ExportJob
+    from anyshard._formats.importing.request import Request
 
     _Export = Callable[[ExportJob], list[TensorInfo] | None]  # It returns any that it left out.
 
@@ -78,6 +78,7 @@ def open_foreign(
     """Its reads fail if a file has changed since. `versions` learns which files those are."""
     from anyshard._formats.exporting.workspace import check_not_half_swapped
     from anyshard._formats.importing.markers import stand_in
+    from anyshard._formats.importing.request import Request
     from anyshard._formats.importing.whole_save import check_surroundings
 
     path = local_path(location)
@@ -119,6 +120,8 @@ def _newest_save(path: str, name: str | None) -> str:
 
 def _open_weights_first(path: str, name: str, request: Request) -> Source:
     """A fault in the optimizer's state does not stand in the way of the weights."""
+    from anyshard._formats.importing.request import TWO_SAVES, Stages
+
     open_source: Callable[..., Source] = _module(IMPORTERS[name]).open_source
     try:
         return open_source(path, request)

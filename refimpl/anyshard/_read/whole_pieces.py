@@ -12,17 +12,17 @@ from anyshard._layout.copies import Copy, packed_placement
 from anyshard._layout.holders import pieces_near
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Region
-from anyshard._read.fetch import ReadPlan
 from anyshard._read.part_reader import PartReader
 from anyshard._sources.source import Read
 from anyshard._state.matching import Target
+from anyshard._storage.objects import ArrayReader
 
 _Stored = tuple[PartReader, tuple[int, int, bytes]]  # a part, and a region as its index spells it
 
 
 def plan_whole_pieces(
     catalog: Catalog, part_of: Callable[[int], PartReader], reads: Sequence[Read], memory: Memory
-) -> tuple[ReadPlan, list[Target]]:
+) -> tuple[dict[ArrayReader, list[CopyIn]], list[Target]]:
     """The moves for those, joined where they adjoin, and targets for all the other reads."""
     known: dict[object, _Stored | None] = {}
     runs: defaultdict[tuple[PartReader, int], list[list[int]]] = defaultdict(list)
@@ -43,10 +43,12 @@ def plan_whole_pieces(
             last[2] += end - start
         else:
             own.append([source, start, end - start, number])
-    plan: ReadPlan = {}
+    plan = {}
     for (part, array), own in runs.items():
         reader = part.array_reaching(array, max(source + width for source, _, width, _ in own))
-        plan[reader] = [CopyIn(Copy(*run), memory, reads[first][0].name) for *run, first in own]
+        plan[reader] = [
+            CopyIn(Copy(a, b, n), memory, reads[first][0].name) for a, b, n, first in own
+        ]
     return plan, others
 
 

@@ -12,10 +12,9 @@ import numpy as np
 from anyshard._casting import cast_into
 from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._dtypes import Array, DType
-from anyshard._layout.boxes import runs
 from anyshard._layout.region import Region
 from anyshard._sources.problems import report
-from anyshard._sources.source import Read, Source, nbytes_of
+from anyshard._sources.source import Read, Source, cut_into_batches, nbytes_of
 
 _LEAST_BYTES = 2**16
 
@@ -53,14 +52,17 @@ class AdaptedSource:
 
     def _read_cast(self, reads: Sequence[Read], buffer: memoryview) -> None:
         scratch = np.empty(max(len(buffer) // 2, _LEAST_BYTES), np.uint8)
-        for info, region in reads:
-            origin = self.origins[info.name]
-            for part in runs(region, len(scratch) // origin.dtype.itemsize):
-                saved = scratch[: part.size * origin.dtype.itemsize]
-                self.inner.read_regions([(origin, part)], saved.data)
-                self._cast(
-                    info, saved.view(origin.dtype), np.frombuffer(buffer, info.dtype, part.size)
+        wanted = [(self.origins[info.name], region) for info, region in reads]
+        for batch in cut_into_batches(wanted, len(scratch)):
+            saved = scratch[: nbytes_of(inner := [(wanted[n][0], part) for n, part in batch])]
+            self.inner.read_regions(inner, saved.data)
+            for number, part in batch:
+                info, dtype = reads[number][0], wanted[number][0].dtype
+                own, saved = (
+                    saved[: part.size * dtype.itemsize],
+                    saved[part.size * dtype.itemsize :],
                 )
+                self._cast(info, own.view(dtype), np.frombuffer(buffer, info.dtype, part.size))
                 buffer = buffer[part.size * info.dtype.itemsize :]
 
     def _cast(self, info: TensorInfo, saved: Array, target: Array) -> None:

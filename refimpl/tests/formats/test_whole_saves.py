@@ -271,7 +271,7 @@ def test_unpacking_reports_progress_and_follows_the_check_of_the_destination(pat
 
 def test_a_killed_import_leaves_nothing_unpacked(tmp_path, path):
     program = """import os, sys, anyshard
-anyshard.import_checkpoint(*sys.argv[1:], progress=lambda done, total: done > 3000 and os._exit(9))"""
+anyshard.import_checkpoint(*sys.argv[1:], progress=lambda done, _: done > 3000 and os._exit(9))"""
     (tmp_path / "spool").mkdir()
     command = [sys.executable, "-c", program, rust.saved("ruda", "recorder-gz"), path]
     done = subprocess.run(command, env=os.environ | {"TMPDIR": str(tmp_path / "spool")})

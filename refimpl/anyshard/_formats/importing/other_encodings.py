@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import gzip
+import os
 import re
 import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 
-from anyshard._errors import Error
 from anyshard._sources.problems import unsupported
-from anyshard._storage.files import opened
 
 _RECORDER = rb"(?s).*(ruda_model|burn_core)::record::"
 _ENCODINGS = {  # by the end of a file's name: how it starts, and what it is
@@ -22,12 +21,10 @@ _ENCODINGS = {  # by the end of a file's name: how it starts, and what it is
 
 def start_of(path: str) -> bytes:
     """Unpacked, if it is gzipped. Nothing, if it cannot be read."""
-    with (
-        suppress(Error, EOFError, zlib.error),
-        opened(path) as (descriptor, _),
-        open(descriptor, "rb", closefd=False) as file,
-    ):
-        return gzip.GzipFile(fileobj=file).read(256) if path.endswith(".gz") else file.read(256)
+    with suppress(OSError, EOFError, zlib.error):
+        if os.path.isfile(path):  # A look at it is no read of the save, so it goes unwatched.
+            with gzip.open(path) if path.endswith(".gz") else open(path, "rb") as file:
+                return file.read(256)
     return b""
 
 

@@ -27,6 +27,8 @@ from anyshard._sources.problems import malformed, refused
 
 HeldByRank = Mapping[int, PackedTensor]
 
+_EVEN_FIRST = ("balanced", "ceil")  # The first leaves no rank without a row after a reshard.
+
 
 class Seat(NamedTuple):
     """A rank's place in a tensor's group, if it has one. With no axis, the cut is flat."""
@@ -50,21 +52,18 @@ class Share(NamedTuple):
     suffix: str = ""
 
 
-def shares_of(
-    names: Sequence[str],
-    seats: Seats,
-    tensors: Collection[HeldByRank],
-    world_size: int,
-    request: Request,
-    *,
-    is_local: bool,
-    is_piece: bool,
-) -> list[Share]:
-    """Args:
-    tensors: its value and its state, which are cut alike.
-    is_local: whether a rank that lacks it would have had it, were it replicated.
-    is_piece: whether it is known not to be whole.
-    """
+class Sighting(NamedTuple):
+    """All that a job's files hold of one parameter."""
+
+    names: Sequence[str]
+    seats: Seats
+    tensors: Collection[HeldByRank]  # its value and its state, which are cut alike
+    is_local: bool  # whether a rank that lacks it would have had it, were it replicated
+    is_piece: bool  # whether it is known not to be whole
+
+
+def shares_of(sighting: Sighting, world_size: int, request: Request) -> list[Share]:
+    names, seats, tensors, is_local, is_piece = sighting
     whole, partitions = _inferred(seats, world_size, is_local)
     if is_piece and seats[0][1].world is None:
         return partitions
@@ -127,8 +126,7 @@ def _layout(seat: Seat, groups: Sequence[Sequence[int]], size: int, is_local: bo
         mesh = Mesh(copies, dp=seat.world, ranks=None if _are_all(ranks, size) else ranks)
     if seat.axis is None or seat.lengths is None:
         return interned(flat_layout(mesh))
-    # Balanced comes first, as it leaves no rank without a row after a reshard.
-    return interned(split_into(mesh, "dp", seat.axis, seat.lengths, ("balanced", "ceil")))
+    return interned(split_into(mesh, "dp", seat.axis, seat.lengths, _EVEN_FIRST))
 
 
 def _are_all(ranks: list[int], size: int) -> bool:
@@ -143,7 +141,7 @@ def _as_told(names: Sequence[str], shape: Shape, size: int, request: Request) ->
     mesh = (rule and rule.mesh) or request.mesh or (Mesh({axes[0]: size}) if axes else None)
     if mesh is not None and mesh.ranks is None and mesh.size != size:
         raise refused(option("mesh") + f" has {mesh.size} ranks, and the job had {size}")
-    return mesh and Layout(mesh, steps)
+    return None if mesh is None else Layout(mesh, steps)
 
 
 def _fitting(seats: Seats, cut: Layout) -> Iterator[Share]:
@@ -155,11 +153,16 @@ def _fitting(seats: Seats, cut: Layout) -> Iterator[Share]:
     holders = {rank: place for rank, place in places.items() if place is not None}
     if len(set(map(len, boxes.values()))) != 1 or holders.keys() != set(ranks):
         return
-    shape = list(next(iter(boxes.values())))
+    shape, steps = list(next(iter(boxes.values()))), list(cut.steps)
     for dim in range(len(shape)):
         along = [n for n, step in enumerate(splits) if step.dim in (dim, dim - len(shape))]
         extents = {tuple(holders[rank][n] for n in along): box[dim] for rank, box in boxes.items()}
         shape[dim] = sum(extents.values())
+        if len(along) == 1 and (step := splits[along[0]]) == Split(step.axes, step.dim):
+            sizes = tuple(extents[place] for place in sorted(extents))  # The user need not say.
+            rule = _rule_of(sizes, ("ceil", "balanced"))
+            steps[cut.steps.index(step)] = Split.of(step.axes, step.dim, rule, 1, None, 1)
+    cut = Layout(mesh, steps)
     if any(cut.region(shape, rank).shape != box for rank, box in boxes.items()):
         return
     free = [axis for axis in mesh.axes if not any(axis in step.axes for step in splits)]
@@ -168,14 +171,14 @@ def _fitting(seats: Seats, cut: Layout) -> Iterator[Share]:
         if all((place, mesh._size_of(axes)) == (seat.rank, seat.world) for place, seat in spots):
             layout = cut.flatten().pad(axis=axes).split(axes)
             if first.axis is not None and first.lengths is not None:
-                layout = cut.split(axes, first.axis, _rule_of(first.lengths))
+                layout = cut.split(axes, first.axis, _rule_of(first.lengths, _EVEN_FIRST))
             yield Share(tuple(shape), interned(layout), ranks)
     if first.world in (None, 1):
         yield Share(tuple(shape), interned(cut), ranks)
 
 
-def _rule_of(lengths: tuple[int, ...]) -> str | tuple[int, ...]:
-    (step,) = split_into(Mesh(dp=len(lengths)), "dp", 0, lengths, ("balanced", "ceil")).steps
+def _rule_of(lengths: tuple[int, ...], rules: Sequence[str]) -> str | tuple[int, ...]:
+    (step,) = split_into(Mesh(dp=len(lengths)), "dp", 0, lengths, rules).steps
     assert isinstance(step, Split)
     return step.rule
 
@@ -205,6 +208,6 @@ def differing_copies(held: HeldByRank, regions: Mapping[int, Region]) -> str | N
     firsts: dict[Region | None, int] = {}
     for rank, tensor in held.items():
         first = firsts.setdefault(region := regions.get(rank), rank)
-        if first != rank and not tensor.equals(held[first], region and region.size):
+        if first != rank and not tensor.equals(held[first], region.size if region else None):
             return f"ranks {first} and {rank}"
     return None

@@ -29,14 +29,22 @@ def check_surroundings(source: str, read: Iterable[str]) -> None:
         return
     inside = (os.path.dirname(path) for path in read if path.startswith(source + os.sep))
     used = dict.fromkeys([source, *sorted(inside)])
-    unread, unfinished = [], []
+    is_a_run = any(is_step_name(os.path.relpath(each, source).split(os.sep)[0]) for each in used)
+    unread, unfinished = list[str](), []
     for folder in used:
+        is_top = folder == source or is_step_name(os.path.basename(folder))
         for name in names_in(folder):
-            if (path := os.path.join(folder, name)) in read or path in used:
+            if (
+                (path := os.path.join(folder, name)) in read
+                or path in used
+                or (is_a_run and is_step_name(name))
+            ):
                 continue
             if found := _UNFINISHED.fullmatch(name):
                 _check_is_older(path, os.path.join(folder, found[1] or found[2]), read)
                 unfinished.append(os.path.relpath(path, source))
+            if not is_top and os.path.isdir(path):
+                continue  # It is the format's own.
             unread += (os.path.relpath(each, source) for each in _state_at(path))
     if unfinished:
         report(f"{source} holds {list_some(unfinished)}, of a save that did not finish")
@@ -53,12 +61,12 @@ def _check_is_older(path: str, target: str, read: set[str]) -> None:
 
 
 def _state_at(path: str) -> list[str]:
-    """What may be state, there or one level down. Other steps of a run are not."""
+    """What may be state, there or one level down."""
     name = os.path.basename(path)
     if not os.path.isdir(path):
         is_dangling = os.path.islink(path) and not os.path.exists(path)
         return [path] * (is_dangling or name.endswith(_STATE_SUFFIXES))
-    if name.startswith(".") or name == "lost+found" or is_step_name(name):
+    if name.startswith(".") or name == "lost+found":
         return []
     try:
         names = names_in(path)

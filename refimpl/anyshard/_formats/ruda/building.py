@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,8 @@ class Context:
         is_kept = len(ids) == self.size and not self.is_converted
         self.own_ids = [dict(zip(ids[0], own, strict=True)) for own in ids] if is_kept else []
         self.pending = [info for info in self.catalog.tensors.values() if info.role == "gradient"]
+        saved = self.details.get("gradient_dtype", "float32")
+        self.gradient_dtype = self.pending[0].dtype.name if self.pending else saved
 
     def is_cut(self, each: Placed) -> bool:
         """Into partitions. A job that had none wants no rows, such as "fsdp2" makes."""
@@ -80,9 +83,8 @@ class Builder:
 
     def _layout(self, each: Placed) -> Layout:
         context = self._context
-        if self._kind.is_flat or (
-            each.number in context.sharded and not self._hole.get("is_whole")
-        ):
+        is_sharded = each.number in context.sharded and not self._hole.get("is_whole")
+        if self._kind.is_flat or is_sharded:
             return as_flat(each.layout, context.size, context.is_cut(each))
         return as_box(each.layout, context.size, context.is_cut(each))
 
@@ -114,14 +116,13 @@ class Builder:
                 cause += " ranks; reduce it first, or save between two windows"
                 raise Error(Code.RESIZE_REFUSED, cause, tensor=info.name)
             own = Mesh(dp=size).split("dp") if info.reduction else layout
-            fields |= {
-                "real": info.dtype.name,
-                "gradient": self._payload(info, placed, own, WIDENED),
-            }
+            fields["gradient"] = self._payload(info, placed, own, WIDENED)
+            fields["real"] = info.dtype.name
         return fields
 
     def _state(self, placed: Placed, layout: Layout, optimizer: Optimizer) -> dict[str, Any]:
-        context, slots, scalars, route = self._context, dict[str, TensorInfo](), {}, (0, "")
+        context, route = self._context, (0, "")
+        slots, scalars = dict[str, TensorInfo](), dict[str, Any]()
         for name in placed.names:
             slots |= context.catalog.slots.get((self._hole["optimizer"], name), {})
             scalars |= optimizer.state.get(name, {})
@@ -139,13 +140,9 @@ class Builder:
             raise refused(f"no optimizer of ruda has the slots {sorted(slots)}")
         if self._kind.is_flat and tuple in map(type, needed):
             raise refused("ruda cannot shard the state of Lion, LAMB or Adafactor")
-        working, is_plain = (
-            "float32" if MASTER_SLOT in slots else placed.dtype,
-            "was_plain" in self._hole,
-        )
-        leaves: dict[Any, Any] = scalars | (
-            {STEP: _time(scalars[STEP])} if STEP in scalars and not is_open else {}
-        )
+        working = "float32" if MASTER_SLOT in slots else placed.dtype
+        is_plain, leaves = "was_plain" in self._hole, dict[Any, Any](scalars)
+        leaves |= {STEP: _time(scalars[STEP])} if STEP in scalars and not is_open else {}
         for slot, info in slots.items():
             working = info.dtype.name if is_open and not is_plain else working
             if self._kind.is_flat and not is_plain and info.dtype != working:
@@ -153,16 +150,12 @@ class Builder:
                 raise refused(f"{cause} {MASTER_SLOT!r}", info.name)
             leaves[slot] = self._payload(info, placed, layout, CONVERTED)
             if (slot,) in needed:
-                leaves[slot,] = [
-                    CODES[info.dtype.name],
-                    self._payload(info, placed, layout, WIDENED),
-                ]
+                leaves[slot,] = [CODES[info.dtype.name], replace(leaves[slot], precision=WIDENED)]
         try:
             tree = states.build_state(template, leaves)
         except KeyError as error:
-            raise refused(
-                f"ruda needs its {'step count' if error.args == (STEP,) else error} too"
-            ) from None
+            what = "step count" if error.args == (STEP,) else error
+            raise refused(f"ruda needs its {what} too") from None
         fields |= {"state": tree, "working": working, "buffers": [CODES.get(working)] * len(slots)}
         if MASTER_SLOT in slots and type(tree) is list:
             fields |= {"master": tree[0]} | ({"inner": tree[1]} if tree[1] else {})
@@ -174,11 +167,8 @@ class Builder:
         if "axis" not in self._kind.fields or placed.number not in self._hole["placement"]:
             return {}
         splits, axis = splits_of(layout), self._hole["placement"][placed.number]
-        if (
-            placed.layout != layout
-            or splits[1:]
-            or any((s.sections, s.parts) != (1, None) for s in splits)
-        ):
+        is_simple = [(each.sections, each.parts) for each in splits] in ([], [(1, None)])
+        if placed.layout != layout or not is_simple:
             cause = f"this Muon record cuts it into rows or columns, and not as {placed.layout};"
             raise refused(f"{cause} reshard with " + option("layout", "fsdp2") + " first")
         axis = splits[0].dim % len(placed.shape) if splits else axis
@@ -193,9 +183,8 @@ class Builder:
         """ZeRO-1's owners, which the job chooses. On other ranks they are dealt in turn."""
         saved, before, size = self._hole["owners"], self._hole["job_size"], self._context.size
         owners = dict(zip(self._hole["ids"], saved, strict=True))
-        dealt = (
-            owners[p.number] if before == size else n % size for n, (p, _) in enumerate(self._rows)
-        )
+        ids = (placed.number for placed, _ in self._rows)
+        dealt = (owners[n] if before == size else turn % size for turn, n in enumerate(ids))
         self._columns["owners"] = {None: list(dealt)}
         if before != size and any(owner != n % before for n, owner in enumerate(saved)):
             report("the job must now give its Zero1 optimizer the owners 0, 1, 2 and so on in turn")
@@ -203,23 +192,17 @@ class Builder:
     def item(self, rank: int) -> Any:
         kind, columns, context = self._kind, self._columns.copy(), self._context
         own_ids = context.own_ids[rank] if context.own_ids else {}
-        found = (
-            (n, p, standing(p.shape, layout, rank)) for n, (p, layout) in enumerate(self._rows)
-        )
+        found = ((n, p, standing(p.shape, lay, rank)) for n, (p, lay) in enumerate(self._rows))
         here = [(row, own_ids.get(p.number, p.number), at) for row, p, at in found if at]
-        here = (
-            sorted(here, key=lambda each: each[1]) if own_ids and kind is not table.ZERO1 else here
-        )
+        if own_ids and kind is not table.ZERO1:
+            here.sort(key=lambda each: each[1])
         rows, ids, places = zip(*here, strict=True) if here else ((), (), ())
         if len({*ids}) < len(ids):
             twin = next(self._rows[row][0] for row, number, _ in here if ids.count(number) > 1)
-            cause = f"rank {rank} would hold two partitions with its id; join them when you import,"
-            raise Error(
-                Code.RESIZE_REFUSED, f"{cause} with " + option("layout"), tensor=twin.names[0]
-            )
-        for name, values in zip(
-            ("id", *Standing._fields), (ids, *zip(*places, strict=True)), strict=False
-        ):
+            cause = f"rank {rank} would hold two partitions with its id; join them on import with "
+            raise Error(Code.RESIZE_REFUSED, cause + option("layout"), tensor=twin.names[0])
+        columns["id"] = dict(zip(rows, ids, strict=True))
+        for name, values in zip(Standing._fields, zip(*places, strict=True), strict=False):
             columns[name] = dict(zip(rows, values, strict=True))
         if kind is table.PLAIN:
             return self._module({n: columns["value"].get(row) for row, n, _ in here}, own_ids)
@@ -243,14 +226,8 @@ class Builder:
 
     def _window(self, rank: int) -> dict[str, Any]:
         context, is_local = self._context, self._kind is table.LOCAL_WINDOW
-        values, pending, saved_ranks = (
-            context.catalog.values,
-            context.pending,
-            context.catalog.value_ranks,
-        )
-        dtype = (
-            pending[0].dtype.name if pending else context.details.get("gradient_dtype", "float32")
-        )
+        catalog, pending, dtype = context.catalog, context.pending, context.gradient_dtype
+        values, saved_ranks = catalog.values, catalog.value_ranks
         if is_local and saved_ranks:
             values = context.source.rank_values(rank * (saved_ranks == context.size))
         if (window := Accumulation.from_values(values)) is None:

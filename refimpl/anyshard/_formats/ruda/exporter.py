@@ -19,9 +19,9 @@ from anyshard._formats.exporting.workspace import files_in
 from anyshard._formats.importing.markers import is_inside
 from anyshard._formats.importing.ranks import RANK, path_of
 from anyshard._formats.ruda import containers as table
-from anyshard._formats.ruda import placing
 from anyshard._formats.ruda.building import Builder, Context
 from anyshard._formats.ruda.parts import Epoch
+from anyshard._formats.ruda.placing import Placed, as_box, digest, place_parameters
 from anyshard._formats.ruda.planning import FilePlan, details_of, planned_files
 from anyshard._formats.ruda.states import STEP, TEMPLATE, VELOCITY, WRAPPERS
 from anyshard._formats.ruda.wire import DETAILS, NAMES_FILE, SPELLING, filled, id_text
@@ -42,10 +42,10 @@ _USUAL = rf"{NAMES_FILE}|rank-[0-9]+/(model|gradients|{DEFAULT_OPTIMIZER}(=[^/]*
 
 def export(job: ExportJob, suffix: str = "") -> None:
     check_tied_state(catalog := job.source.catalog, catalog.tensors.values())
-    parameters = placing.place_parameters(catalog, details_of(catalog.values))
+    parameters = place_parameters(catalog, details_of(catalog.values))
     files = planned_files(catalog, parameters)
     context, meter = Context(job.source, parameters, files), job.meter(job.tensors)
-    _settle_trainable(parameters, context, job.frozen)
+    _settle_trainable(parameters, context, job)
     tasks = [task for file in files for task in _tasks(file, context)]
     for info in (each for each in catalog.tensors.values() if each.name not in context.written):
         cause = "ruda also needs the float parameter itself" if info.parameter else "none lists it"
@@ -62,17 +62,14 @@ def export(job: ExportJob, suffix: str = "") -> None:
     given = {id_text(number): own for number, own in names.items() if own != (id_text(number),)}
     with staged_folder(job, partial(_earlier_files, files)) as root:
         map_threads(write, tasks, job.threads)
-        if given and (
-            context.is_converted or context.details.get("names") != placing.digest(names)
-        ):
+        is_implied = not context.is_converted and context.details.get("names") == digest(names)
+        if given and not is_implied:
             text = json.dumps(given, indent=1, ensure_ascii=False)  # The records give no others.
             write_whole(os.path.join(root, NAMES_FILE), text.encode())
     if lost := list_some(_losses(context)):
         report(f"ruda's records have no place for {lost}")
     if not suffix and any("MpkGz" in str(file.get("metadata")) for file in files):
-        report(
-            "the job's own files were gzipped; for those, export with " + option("to", "ruda-gz")
-        )
+        report("the job's files were gzipped; for those, export with " + option("to", "ruda-gz"))
 
 
 export_gzipped = partial(export, suffix=".gz")
@@ -81,26 +78,21 @@ export_gzipped = partial(export, suffix=".gz")
 def _earlier_files(files: Sequence[FilePlan], folder: str) -> list[str]:
     """Those of this job, on any number of ranks."""
     own = "|".join("[0-9]+".join(map(re.escape, RANK.split(f["path"])[::2])) for f in files)
-    return list(
-        filter(re.compile(rf"({_USUAL}|(rank-[0-9]+/)?({own}))(\.gz)?").fullmatch, files_in(folder))
-    )
+    pattern = re.compile(rf"({_USUAL}|(rank-[0-9]+/)?({own}))(\.gz)?")
+    return list(filter(pattern.fullmatch, files_in(folder)))
 
 
-def _settle_trainable(
-    parameters: list[placing.Placed], context: Context, frozen: Sequence[str] | None
-) -> None:
+def _settle_trainable(parameters: list[Placed], context: Context, job: ExportJob) -> None:
     """A plain job's files do not say, and sharded records must. Only state shows it."""
     trained = {name for _, name in context.catalog.slots}
     trained.update(*(optimizer.state for optimizer in context.catalog.optimizers.values()))
-    idle = [
-        each for each in parameters if each.trainable is None and trained.isdisjoint(each.names)
-    ]
-    for pattern in frozen or ():
+    idle = [p for p in parameters if p.trainable is None and trained.isdisjoint(p.names)]
+    for pattern in job.frozen or ():
         if not (chosen := [p for p in parameters if any(matches(n, [pattern]) for n in p.names)]):
             raise refused(option("frozen") + f" has {pattern!r}, which matches no parameter")
         for each in chosen:
             each.trainable = False
-    if frozen is None and context.is_converted and "files" in context.details and idle:
+    if job.frozen is None and context.is_converted and "files" in context.details and idle:
         for each in idle:
             each.trainable = not trained
         cause = f"no record says whether {list_some(repr(each.names[0]) for each in idle)} is"
@@ -118,9 +110,8 @@ def _tasks(file: FilePlan, context: Context) -> Iterator[Any]:
         raise Error(Code.RESIZE_REFUSED, f"{cause} to {size} ranks")
     if not RANK.search(pattern) and len(ranks) > 1:  # A job of one process has become several.
         pattern = "rank-{rank}/" + pattern
-    fillers = [
-        _carried(h, context) if "part" in h else Builder(h, context).item for h in file["holes"]
-    ]
+    holes = file["holes"]
+    fillers = [_carried(h, context) if "part" in h else Builder(h, context).item for h in holes]
     return ((path_of(pattern, rank), rank, file, fillers) for rank in ranks if any(fillers))
 
 
@@ -139,11 +130,10 @@ def _carried(hole: Mapping[str, Any], context: Context) -> Filler | None:
             epoch = Epoch(read_whole(context.source, info).tobytes() for info in held.values())
         placed = (p for own in context.by_id.values() for p in own if context.is_cut(p))
         if epoch.state["world_size"] != before:  # Ranks that hold one partition share the samples.
-            layout = next((placing.as_box(p.layout, size, True) for p in placed), None)  # type: ignore[assignment]
+            layout = next((as_box(p.layout, size, True) for p in placed), None)  # type: ignore[assignment]
         if layout and None not in (places := [replica_number(layout, n) for n in range(size)]):
-            return lambda n: Payload(
-                None, layout, BARE, epoch.dealt(places[n] or 0, replica_count(layout))
-            )
+            world = replica_count(layout)
+            return lambda n: Payload(None, layout, BARE, epoch.dealt(places[n] or 0, world))
     is_stale = context.is_converted and kind.category == table.OPAQUE
     if before is not None and (before != size or is_stale):
         cause = f"it is a {kind.name} that each of {before} ranks had for itself, and cannot follow"
@@ -161,10 +151,9 @@ def _losses(context: Context) -> Iterator[str]:
         if any(group.hyperparameters for group in optimizer.groups.values()):
             yield f"the hyperparameters of {name!r}"
         held = {key for each in optimizer.state.values() if TEMPLATE not in each for key in each}
+        held -= {STEP, VELOCITY, WRAPPERS}
         held |= without_hints(optimizer.attributes).keys()
-        yield from (
-            f"the {k!r} of {name!r}" for k in sorted(held - ours - {STEP, VELOCITY, WRAPPERS})
-        )
+        yield from (f"the {key!r} of {name!r}" for key in sorted(held - ours))
     for name, info in catalog.tensors.items():
         if info.attributes.keys() - ours and without_hints(info.attributes).keys() - ours:
             yield f"the attributes of {name!r}"

@@ -17,15 +17,14 @@ from anyshard._formats.importing.unpacking import Spool
 from anyshard._formats.ruda.assembly import JobAssembly
 from anyshard._formats.ruda.containers import GRADIENTS, OPTIMIZER
 from anyshard._formats.ruda.outline import Outline
-from anyshard._formats.ruda.scanning import Structure
+from anyshard._formats.ruda.scanning import Skeleton
 from anyshard._formats.ruda.wire import convert
 from anyshard._sources.adapted import AdaptedSource
 from anyshard._sources.problems import as_source, malformed, report
 from anyshard._sources.source import Source
 
-_OF_STATE = re.compile(
-    r"(?i)(?!.*(model|weight)).*(optim|\bopt[._/]|grad|adam|muon|sgd|sched|sampl)"
-)
+_STATE_WORDS = r"optim|\bopt[._/]|grad|adam|muon|sgd|sched|sampl"
+_OF_STATE = re.compile(rf"(?i)(?!.*(model|weight)).*({_STATE_WORDS})")  # a file with no weights
 
 
 class _Narrowed(AdaptedSource):
@@ -39,52 +38,40 @@ def recognises(path: str) -> bool:
     """A stray .mpk does not take a folder from the weights that lie at its top."""
     files = _record_files(path)
     if any(name.endswith((".safetensors", "pytorch_model.bin")) for name in _visible(path)):
-        near = (f for f in files if f in _visible(path) or rank_label(os.path.relpath(f, path)))
+        near = (f for f in files if "/" not in (at := os.path.relpath(f, path)) or rank_label(at))
         return any(b"metadata" in start_of(file) and ".mpk" in file for file in near)
     return bool(files)
 
 
 def open_source(path: str, request: Request) -> Source:
-    root, files = (
-        (path, _record_files(path))
-        if os.path.isdir(path)
-        else (os.path.dirname(path) or ".", [path])
-    )
-    skipped = (OPTIMIZER, GRADIENTS) if request.skips_state else ()
-    files = [
-        file for file in files if not (skipped and _OF_STATE.match(os.path.relpath(file, root)))
-    ]
+    root = path if os.path.isdir(path) else os.path.dirname(path) or "."
+    files, skipped = _record_files(path) if root == path else [path], tuple[str, ...]()
+    if request.skips_state:
+        files = [file for file in files if not _OF_STATE.match(os.path.relpath(file, root))]
+        skipped = OPTIMIZER, GRADIENTS
     refuse_by_name(files)
     packed = (os.path.getsize(f) for f in files if f.endswith(".gz") and os.path.exists(f))
-    spool, outlines = Spool(request.stages.unpacking(sum(packed))), {}
+    spool, read = Spool(request.stages.unpacking(sum(packed))), {}
     for file in files:
         with as_source(file), spool.reading(file) as plain:
-            if (outline := Outline(file, Structure(*plain, request.max_memory), skipped)).records:
-                outlines[file] = outline
-    if not outlines:
+            if (outline := Outline(file, Skeleton(*plain, request.max_memory), skipped)).records:
+                read[file] = outline
+    if not read:
         raise malformed("it holds no .mpk or .mpk.gz file", file=path)
-    if any("Half" in each.metadata.get("settings", "") for each in outlines.values()):
+    if any("Half" in each.metadata.get("settings", "") for each in read.values()):
         report("ruda recorded it at half precision, which has rounded it")
-    ranked, size = rank_files({file: _testimony(each) for file, each in outlines.items()}, root)
-    job = {
-        pattern: {r: outlines[file] for r, file in own.items()} for pattern, own in ranked.items()
-    }
-    with as_source(path):
-        assembly = JobAssembly(job, size, path, request)
+    ranked, size = rank_files({file: _testimony(each) for file, each in read.items()}, root)
+    job = {pattern: {n: read[file] for n, file in own.items()} for pattern, own in ranked.items()}
+    assembly = JobAssembly(job, size, path, request)
     source = PackedSource(assembly.in_files, assembly.pieces, assembly.rank_values, spool)
     is_narrowed = assembly.in_files.tensors != assembly.catalog.tensors
     return _Narrowed(source, assembly.catalog, source.catalog.tensors) if is_narrowed else source
 
 
 def _testimony(outline: Outline) -> Testimony:
-    seats, kinds = {(0, 0)}, [record.container.category for record in outline.records]
-    for record in outline.records:
-        for worlds, ranks in (
-            (record["world"], record["rank"]),
-            (record["job_size"], record["job_rank"]),
-        ):
-            seats |= {(world, ranks[number]) for number, world in worlds.items()}
-    return Testimony(*max(seats), kinds, f"{kinds[0]}.mpk")
+    kinds = [record.container.category for record in outline.records]
+    world, rank = max(seat for record in outline.records for seat in (*record.seats, (0, 0)))
+    return Testimony(world, rank, kinds, f"{kinds[0]}.mpk")
 
 
 def _record_files(path: str) -> list[str]:

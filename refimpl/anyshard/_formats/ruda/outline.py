@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
+from os.path import basename
 from typing import Any
 
 from anyshard._documents.envelope import invalid
@@ -13,11 +13,12 @@ from anyshard._formats.ruda import containers as table
 from anyshard._formats.ruda.containers import PLAIN, TABLE, UNKNOWN, Container
 from anyshard._formats.ruda.patterns import Field, evidence
 from anyshard._formats.ruda.records import ITSELF, Record, read_record
-from anyshard._formats.ruda.scanning import Structure
+from anyshard._formats.ruda.scanning import Skeleton
 from anyshard._formats.ruda.wire import id_text, parse_id, with_gaps
 from anyshard._sources.problems import unsupported
 
 Names = tuple[str, ...]
+Route = tuple[int, ...]
 
 _MOST_DEPTH, _MOST_VISITS = 100, 2**12
 _SHARD = {"local", "logical_shape", "rank", "world_size"}  # a sharded Param in a plain record
@@ -27,9 +28,9 @@ _OF_SCHEDULER = re.compile(r"sched|(?<![a-z])lr(?![a-z])", re.IGNORECASE)
 class Outline:
     """`packed` is the file's item with a gap for each record. `skipped` categories become nil."""
 
-    def __init__(self, path: str, structure: Structure, skipped: Names) -> None:
-        self.path, self._skipped, self._visits = path, skipped, 0
-        match tree := structure.parse():
+    def __init__(self, path: str, skeleton: Skeleton, skipped: Names) -> None:
+        self.path, self._name, self._skipped, self._visits = path, basename(path), skipped, 0
+        match tree := skeleton.parse():
             case {"metadata": {"float": str()} as metadata, "item": item, **rest}:
                 self.metadata: dict[str, str] = metadata
             case _:
@@ -38,23 +39,18 @@ class Outline:
             raise invalid("its metadata is not all text")
         if unknown := [key for key in rest if key != "_b"]:
             raise unsupported(f"it has the unknown field {unknown[0]!r:.80} beside its 'item'")
-        self.packed, self.records = with_gaps(self._lift(item, ([*tree].index("item"),), (), ()))
+        other = table.ADAPTOR if item == {} else UNKNOWN  # an optimizer that has made no step
+        route = ([*tree].index("item"),)
+        self.packed, self.records = with_gaps(self._lift(item, route, (), (), other))
         for record in self.records:
             if not record["world"] and record.container is not PLAIN:
-                record.data = structure.bytes_at(record.route)
+                record.data = skeleton.bytes_at(record.route)
             if record.container.category not in table.CARRIED and record.container is not PLAIN:
                 record.tree = None
 
-    def _lift(
-        self,
-        tree: Any,
-        route: tuple[int, ...],
-        key: Names,
-        prefix: Names,
-        other: Container = UNKNOWN,
-    ) -> Any:
+    def _lift(self, tree: Any, route: Route, key: Names, prefix: Names, other: Container) -> Any:
         """`prefix` starts a parameter's name. `other` is what the tree is, if no record."""
-        kind = _container_of(tree) or (table.ADAPTOR if tree == {} and not key else other)
+        kind = _container_of(tree) or other
         record = Record(kind, self.path, ".".join(key), route, tree)
         if kind.category in self._skipped:
             return None
@@ -68,13 +64,11 @@ class Outline:
             record.container = next((each for each in found if each is not UNKNOWN), UNKNOWN)
         elif kind.category not in table.CARRIED or "job_size" in kind.fields:
             read_record(record)
-        elif type(tree) in (int, float) and _OF_SCHEDULER.search(
-            record.key or os.path.basename(self.path)
-        ):
+        elif type(tree) in (int, float) and _OF_SCHEDULER.search(record.key or self._name):
             record.container = table.SCHEDULER
         return record
 
-    def _enters(self, tree: Any, route: tuple[int, ...]) -> bool:
+    def _enters(self, tree: Any, route: Route) -> bool:
         """A long list of small things is the application's data, and holds no record."""
         if not any(type(child) in (dict, tuple) for _, child in _items(tree)):
             return False
@@ -109,11 +103,9 @@ def _container_of(tree: Any) -> Container | None:
 
 
 def _items(tree: Any) -> Any:
-    return (
-        tree.items()
-        if type(tree) is dict
-        else enumerate(tree if type(tree) in (tuple, list) else ())
-    )
+    if type(tree) is dict:
+        return tree.items()
+    return enumerate(tree if type(tree) in (tuple, list) else ())
 
 
 def _is_param(tree: Any) -> bool:
@@ -127,9 +119,8 @@ def _leaves(tree: Any, name: Names) -> Iterator[tuple[Names, Any, bool]]:
     if type(tree) in (dict, tuple) and not _is_param(tree):
         is_shard = type(tree) is dict and tree.keys() == _SHARD
         for key, child in _items(tree):
-            yield from (
-                [(name, child, True)] if is_shard and child else _leaves(child, (*name, str(key)))
-            )
+            inner = _leaves(child, (*name, str(key)))
+            yield from [(name, child, True)] if is_shard and child else inner
     elif tree is not None:
         yield name, tree, False
 

@@ -6,42 +6,52 @@ other is a tensor for each rank, with the world size that it is good for.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgpack
 import numpy as np
 
+from anyshard._errors import list_some
 from anyshard._formats.importing.packed_source import PackedTensor
+from anyshard._formats.importing.ranks import RANK
 from anyshard._formats.importing.request import TWO_SAVES
 from anyshard._formats.ruda import containers as table
+from anyshard._formats.ruda.accounts import Hole
 from anyshard._formats.ruda.records import Record
 from anyshard._formats.ruda.wire import with_gaps
-from anyshard._sources.problems import malformed
+from anyshard._sources.problems import malformed, report
 
 
-def is_hollow(tree: Any) -> bool:
+def _is_hollow(tree: Any) -> bool:
     inside = tree.values() if type(tree) is dict else tree
-    return tree is None or (type(tree) in (dict, tuple) and all(map(is_hollow, inside)))
+    return tree is None or (type(tree) in (dict, tuple) and all(map(_is_hollow, inside)))
 
 
-def can_follow(parts: Sequence[Record], *, is_shared: bool) -> bool:
+def can_follow(hole: Hole, *, is_shared: bool) -> bool:
     """What one rank alone has may be its own, as a seed is, unless it is in a file of the job's."""
-    first, *others = parts
+    kind, (first, *others) = hole.container, hole.records.values()
     for other in others:  # A map's order differs from rank to rank.
-        if first.tree != other.tree and not (
-            first.data and other.data and first.data.is_copy_of(other.data)
-        ):
-            if first.container is not table.SCHEDULER:
+        is_copy = first.data and other.data and first.data.is_copy_of(other.data)
+        if not is_copy and first.tree != other.tree:
+            if kind is not table.SCHEDULER:
                 return False
             cause = f"the scheduler is {first.tree!r:.80}, and in {other.path} {other.tree!r:.80}"
             raise malformed(f"{TWO_SAVES}: {cause}", file=first.path)
-    if first.container.category == table.OPAQUE and not is_hollow(first.tree):
-        has_tensors = first.container is not table.UNKNOWN or any(
-            type(each) is PackedTensor for each in with_gaps(first.tree)[1]
-        )
-        return not has_tensors and (is_shared or bool(others))
-    return first.container.category != table.SAMPLER
+    if kind is not table.UNKNOWN:
+        return kind.category == table.SHARED
+    has_tensors = any(type(each) is PackedTensor for each in with_gaps(first.tree)[1])
+    return _is_hollow(first.tree) or (not has_tensors and (is_shared or bool(others)))
+
+
+def report_unknown(entries: Mapping[Hole, Mapping[str, Any]]) -> None:
+    unknown = []
+    for hole, entry in entries.items():
+        if hole.container.category == table.OPAQUE and not _is_hollow(hole.first.tree):
+            fate = "the same ranks only" if "job_size" in entry else "any ranks"
+            unknown.append(f"{RANK.sub('*', entry['part'])}, a {entry['record']}, for {fate}")
+    if listed := list_some(unknown, separator="; "):
+        report(f"anyshard does not read these, and carries them as bytes: {listed}")
 
 
 def check_group(records: Sequence[Record]) -> None:
@@ -61,7 +71,7 @@ class Epoch:
     """The samples that no rank has consumed, in their order. Position p was on rank p % world."""
 
     def __init__(self, samplers: Iterable[bytes]) -> None:
-        shares, committed = {}, {}
+        shares, committed = {}, dict[int, int]()
         for state in map(msgpack.unpackb, samplers):
             indices, rank, self.state = state.pop("indices"), state["rank"], state
             length = len(range(rank, state["scope_size"], world := state["world_size"]))
@@ -71,10 +81,7 @@ class Epoch:
             if committed.setdefault(rank, done) != done:
                 raise malformed(f"two copies of rank {rank}'s sampler differ")
             shares[rank] = np.array(indices, np.uint64)
-        order, is_left = (
-            np.empty(state["scope_size"], np.uint64),
-            np.ones(state["scope_size"], bool),
-        )
+        order, is_left = np.empty(size := state["scope_size"], np.uint64), np.ones(size, bool)
         for rank, share in shares.items():
             order[rank::world], is_left[rank : committed[rank] * world : world] = share, False
         if len(shares) < world or len(np.unique(order)) < len(order):

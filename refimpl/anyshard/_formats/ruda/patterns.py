@@ -192,5 +192,5 @@ def fields_in(pattern: Any) -> set[str]:
         case [*inner] | ById(kinds=[*inner]):
             return set().union(*map(fields_in, inner))
         case dict() | Each():
-            return fields_in([*pattern.values()] if type(pattern) is dict else pattern.row)
+            return fields_in([*pattern.values()] if isinstance(pattern, dict) else pattern.row)
     return {pattern.name} if isinstance(pattern, Field) else set()

@@ -55,9 +55,8 @@ def standing(shape: Shape, layout: Layout, rank: int) -> Standing | None:
         return None
     view, last = view_on_rank(shape, layout, rank), (None, *layout.steps)[-1]
     seat = (cuts[-1], layout.mesh._size_of(last.axes)) if isinstance(last, Split) else (0, 1)
-    return Standing(
-        view.shape, shape if view.window is None else view.box, *seat, math.prod(view.shape)
-    )
+    box = shape if view.window is None else view.box
+    return Standing(view.shape, box, *seat, math.prod(view.shape))
 
 
 def digest(names: Mapping[int, tuple[str, ...]]) -> str:
@@ -82,9 +81,7 @@ def _check_packed_layers(catalog: Catalog, by_name: Mapping[str, Placed]) -> Non
 
     def group(each: Placed) -> list[Any]:
         layout, ranks = as_flat(each.layout, catalog.world_size), range(catalog.world_size)
-        return [
-            (at := standing(each.shape, layout, rank)) and (at.rank, at.world) for rank in ranks
-        ]
+        return [(at := standing(each.shape, layout, n)) and (at.rank, at.world) for n in ranks]
 
     for weight, tensors in quantized_weights(catalog.tensors.values()).values():
         parts = {part: by_name[info.name] for part, info in tensors.items() if not info.parameter}
@@ -108,14 +105,11 @@ def _stored(info: TensorInfo) -> Placed:
     trainable, dtype = info.trainable, name_of(info.dtype)
     is_fixed = info.role != "parameter" or QUANTIZED in info.attributes
     trainable = False if "float" not in dtype or (trainable is None and is_fixed) else trainable
-    return Placed(
-        number, (info.name, *info.aliases), info.shape, dtype, trainable, info.layout, info
-    )
+    names = info.name, *info.aliases
+    return Placed(number, names, info.shape, dtype, trainable, info.layout, info)
 
 
-def _unstored(
-    name: str, described: Mapping[str, Any], guide: TensorInfo | None, size: int
-) -> Placed:
+def _unstored(name: str, described: Any, guide: TensorInfo | None, size: int) -> Placed:
     """A reshard moves only tensors, so it follows its state, or one that shares its group."""
     layout: Any = guide.layout if guide else flat_layout(Mesh(dp=size))
     if "layout" in described:

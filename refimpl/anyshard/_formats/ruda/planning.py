@@ -45,9 +45,7 @@ def _sharded(file: FilePlan, forms: dict[table.Container, Any], floats: list[int
     holes = []
     for hole in file["holes"]:
         if (kind := TABLE[hole["record"]]) is table.BARE_GRADIENTS:
-            cause = (
-                f"{file['path']} holds a training record or a replica's gradients, which have no"
-            )
+            cause = f"{file['path']} holds a training record or unreduced gradients, with no"
             raise refused(f"{cause} sharded form; reshard it without " + option("layout", "flat"))
         if kind in forms:
             ids = hole["ids"] if kind is PLAIN else floats
@@ -73,7 +71,7 @@ def _usual_files(
 
     for name in dict.fromkeys([*catalog.optimizers, *(name or "" for name, _ in catalog.slots)]):
         optimizer = catalog.optimizers.get(name, Optimizer())
-        facts = {"optimizer": name, "group_count": len(optimizer.groups)}
+        facts: dict[str, Any] = {"optimizer": name, "group_count": len(optimizer.groups)}
         facts |= details_of(optimizer.attributes)
         usual = GROUPED if len(optimizer.groups) > 1 else ELEMENTWISE
         kind, listed = TABLE[facts.pop("record", usual.name)], facts.pop("parameters", floats)
@@ -83,10 +81,8 @@ def _usual_files(
         yield _file(DEFAULT_OPTIMIZER + label, kind, ids=listed, **facts)
 
     pending = [info for info in catalog.tensors.values() if info.role == "gradient"]
-    window, ids = (
-        Accumulation.from_values(catalog.values),
-        details.get("gradient_parameters", floats),
-    )
+    window = Accumulation.from_values(catalog.values)
+    ids = details.get("gradient_parameters", floats)
     if any(info.reduction for info in pending) or (not window and "gradient_dtype" in details):
         file = _file("gradients", table.BARE_GRADIENTS, ids=ids)
         holes = [*file["holes"], {"record": table.LOCAL_WINDOW.name, "ids": []}]

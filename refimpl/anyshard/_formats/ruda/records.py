@@ -42,16 +42,19 @@ class Record:
     def facts(self) -> dict[str, Any]:
         return {name: column[None] for name, column in self.columns.items() if None in column}
 
+    @property
+    def seats(self) -> set[tuple[int, int]]:
+        """The size of each group that it names, with its rank in that."""
+        pairs = (self["world"], self["rank"]), (self["job_size"], self["job_rank"])
+        return {(size, ranks[n]) for sizes, ranks in pairs for n, size in sizes.items()}
+
 
 def read_record(record: Record) -> None:
     columns = record.columns = {"tensors": {}, "scalars": {}}
     read(record.container.pattern, record.tree, columns)
     if "is_listed" in columns:
         _expect(record, "id", record["is_listed"], "it does not list")
-    seats = {(rank, record["world"].get(n, rank + 1)) for n, rank in record["rank"].items()}
-    for rank, world in seats | {
-        *zip(record["job_rank"].values(), record["job_size"].values(), strict=True)
-    }:
+    for world, rank in record.seats:
         if count(rank, "a rank") >= count(world, "a world size", 1, _limits.RANKS):
             raise invalid(f"rank {rank} is not below world size {world}")
     for number, tensor in record["exact"].items():
@@ -118,14 +121,10 @@ def _slots_of(record: Record, number: int, packed: bytes, dtype: Any, codes: Any
 def _read_owners(record: Record) -> None:
     """A Zero1Record has its parameters and their owners in two lists."""
     order, owners = record.columns.pop("order")[None], record.facts["owners"]
-    if not set(map(type, order + owners)) <= {int} or not len({*order}) == len(order) == len(
-        owners
-    ):
+    if {*map(type, order + owners)} - {int} or not len({*order}) == len(order) == len(owners):
         raise invalid("its lists of ids and of owners do not match")
-    rank = record.facts["job_rank"]
-    _expect(
-        record, "id", {n for n, r in zip(order, owners, strict=True) if r == rank}, "is not its own"
-    )
+    own = {n for n, rank in zip(order, owners, strict=True) if rank == record["job_rank"][None]}
+    _expect(record, "id", own, "is not its own")
     record.columns |= {"id": dict.fromkeys(order), "trainable": dict.fromkeys(order, True)}
 
 
@@ -143,9 +142,8 @@ def _check_muon(record: Record) -> None:
         if use_muon and not (len(shape) == 2 and all(shape) and record["trainable"].get(number, 1)):
             raise invalid(f"Muon has {id_text(number)}, which is frozen, empty or not a matrix")
         slots = record["tensors"].get(number, {}).keys() - {MASTER_SLOT}
-        if slots and (
-            (slots == {VELOCITY}) != use_muon or record["scalars"][number].get(STEP) == 0
-        ):
+        is_fresh = record["scalars"].get(number, {}).get(STEP) == 0
+        if slots and ((slots == {VELOCITY}) != use_muon or is_fresh):
             raise invalid(f"the state of {id_text(number)} contradicts its role, or its time is 0")
 
 
@@ -165,9 +163,9 @@ def _check_tensors(record: Record) -> None:
             raise invalid(f"the {slot or 'value'} of parameter {id_text(number)} {fault}")
 
 
-def window_of(facts: dict[str, Any]) -> Accumulation:
+def window_of(record: Record) -> Accumulation:
     """Of either kind: one that is the same on all ranks, or a rank's own."""
-    dtype, weight = facts["window_dtype"], facts.get("total_weight")
+    dtype, weight = (facts := record.facts)["window_dtype"], facts.get("total_weight")
     if (tensor := facts.get("weight")) is not None:
         if (tensor.shape, tensor.dtype) != ((1,), dtype):
             raise invalid(f"its weight is {tensor.dtype} {tensor.shape}, and not one {dtype}")
@@ -175,6 +173,8 @@ def window_of(facts: dict[str, Any]) -> Accumulation:
     counts = facts["microbatches"], facts["loss_scale"], facts.get("global_count")
     if not fits_in(window := Accumulation(*counts, weight), dtype):
         raise invalid(f"{window} does not fit in {dtype}")
+    if record["real"] and (not window.microbatches or {*record["real"].values()} != {dtype}):
+        raise invalid(f"its gradients do not fit {window} in {dtype}")
     return window
 
 

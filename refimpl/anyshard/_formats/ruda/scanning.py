@@ -35,14 +35,12 @@ _BYTES_PER_PAYLOAD = 512  # of structure, far more than any of ruda's records ha
 _FAULTS = {
     msgpack.ExtraData: "it is not one MessagePack value",
     msgpack.StackError: "it nests too deep",
-}
-_FAULTS |= {
     msgpack.FormatError: "a byte starts no value",
     UnicodeDecodeError: "its text is not UTF-8",
 }
 
 
-class Structure:
+class Skeleton:
     """A file without its payloads and its long lists of numbers."""
 
     def __init__(self, read: ReadAt, path: str, start: int, max_memory: int) -> None:

@@ -20,17 +20,14 @@ WRAPPERS = "ruda_wrappers"  # In earlier imports: a choice's branches, and the m
 
 _ADAN = ("exp_avg", "exp_avg_sq", "exp_avg_diff", "neg_pre_grad")
 _ADAM = {"time": STEP, "moment_1": "exp_avg", "moment_2": "exp_avg_sq"}
-_SQUARES = {"square_avg": {"square_avg": "square_avg"}}
+_RMSPROP = {"square_avg": {"square_avg": "square_avg"}}
+_RMSPROP |= {"centered": {"grad_avg": "grad_avg?", "avg": "avg"}}
 _TEMPLATES: list[dict[str, Any]] = [  # A name that ends in "?" may be nil.
     {"momentum": {"velocity": VELOCITY}},
     {"momentum": _ADAM | {"max_moment_2": "max_exp_avg_sq?"}},
     {"momentum": {"time": STEP, **{name: name for name in _ADAN}}},
     {"lr_decay": {"time": STEP, "sum": "sum"}},
-    {
-        **_SQUARES,
-        "centered": {"grad_avg": "grad_avg?", "avg": "avg"},
-        "momentum": {"buf": f"{VELOCITY}?"},
-    },
+    _RMSPROP | {"momentum": {"buf": f"{VELOCITY}?"}},
 ]
 _NAMES = {(a, b): name for each in _TEMPLATES for a in each for b, name in each[a].items()}
 _OWN = ("Sgd", "Adam", "AdamW", "AdaGrad", "RmsProp", "Adan")
@@ -44,7 +41,7 @@ def read_state(packed: bytes) -> tuple[dict[str, str | None], dict[str, Any]]:
     scalars: dict[str, Any] = {}
 
     def name(path: tuple[Any, ...], into: dict[str, Any], value: Any) -> str:
-        text = _NAMES.get(path, ".".join(map(str, path)) or "state").removesuffix("?")
+        text: str = _NAMES.get(path, ".".join(map(str, path)) or "state").removesuffix("?")
         while text in slots or text in scalars:
             text += "_"
         into[text] = value
@@ -69,9 +66,8 @@ def read_state(packed: bytes) -> tuple[dict[str, str | None], dict[str, Any]]:
     scalars |= {VELOCITY: None} if template == {"momentum": None} else {}
     if isinstance(scalars.get(STEP), int):
         count(scalars[STEP], "a state's time", limit=2**64 - 1)
-    return slots, scalars | (
-        {} if template_of(slots, scalars) == template else {TEMPLATE: template}
-    )
+    is_implied = template_of(slots, scalars) == template
+    return slots, scalars if is_implied else scalars | {TEMPLATE: template}
 
 
 def template_of(slots: Collection[str], scalars: Mapping[str, Any]) -> Any:

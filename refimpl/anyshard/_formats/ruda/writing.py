@@ -25,6 +25,7 @@ from anyshard._options import Meter
 # whatever it is, or as it is. A bare payload is MessagePack already.
 CONVERTED, WIDENED, EXACT, BARE = "converted", "widened", "exact", "bare"
 
+_RECORD = "ruda_model::record"
 _RUDA_MODEL_VERSION = "0.21.27"  # ruda shows it when a file does not parse, and never checks it.
 _MARK = os.urandom(16)  # stands for each payload while the rest is packed
 
@@ -68,12 +69,8 @@ def _usual_metadata(leaves: Sequence[Any]) -> dict[str, str]:
     """Full precision, or double where that would round a float64."""
     is_wide = any(each.info.dtype == "float64" for each in leaves if each.precision != EXACT)
     bits, settings = (64, "DoublePrecisionSettings") if is_wide else (32, "FullPrecisionSettings")
-    recorder = f"NamedMpkFileRecorder<ruda_model::record::settings::{settings}>"
-    kinds = {
-        "float": f"f{bits}",
-        "int": f"i{bits}",
-        "format": f"ruda_model::record::file::{recorder}",
-    }
+    recorder = f"{_RECORD}::file::NamedMpkFileRecorder<{_RECORD}::settings::{settings}>"
+    kinds = {"float": f"f{bits}", "int": f"i{bits}", "format": recorder}
     return kinds | {"version": _RUDA_MODEL_VERSION, "settings": settings}
 
 

@@ -82,8 +82,9 @@ class Dealer:
         if not self._has_dealt:
             report(_ORDER + " changes nothing, as no tensor belongs to one rank alone")
             return
-        units = {self._unit(info): info.role for info in reversed(self._catalog.tensors.values())}
-        weights = (name for name, role in units.items() if role == "parameter")
+        infos = self._catalog.tensors.values()
+        units = set(map(self._unit, infos))
+        weights = (self._unit(info) for info in infos if info.role == "parameter")
         if absent := list_some((repr(name) for name in weights if name not in self._turns), 3):
             report(_ORDER + f" lacks {absent}; a frozen parameter takes its turn too")
         if others := list_some((repr(name) for name in self._turns if name not in units), 3):

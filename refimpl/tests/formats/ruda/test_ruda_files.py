@@ -163,7 +163,7 @@ def test_a_piece_is_never_taken_for_a_whole_tensor(tmp_path, path, case):
     ],
 )
 def test_rules_that_do_not_fit_the_files_are_refused(path, case, options, words):
-    with refused("invalid_source", words):
+    with refused("invalid_argument", words):
         anyshard.import_checkpoint(ruda(case), path, **options)
 
 
