@@ -25,11 +25,12 @@ def report_leaving_ruda(tensors: Iterable[TensorInfo], parts: Iterable[TensorInf
         )
     if pieces := [repr(info.name) for info in ours if PIECE.search(info.name)]:
         report(f"{list_some(pieces, 3)} are pieces of tensors, and not whole ones")
-    labels = (info.attributes[RUDA_PART] for info in parts if RUDA_PART in info.attributes)
-    if unread := {
-        f"{label[0]} ({label[2]})": None for label in labels if "Sampler" not in label[2]
-    }:
-        report(f"only ruda can read {list_some(unread, 3)}, and any weights or state inside")
+    kinds = {
+        info.name: info.attributes[RUDA_PART] for info in parts if RUDA_PART in info.attributes
+    }
+    unread = (name for name, about in kinds.items() if "SamplerState" not in str(about))
+    if names := list_some(map(repr, unread), 3):
+        report(f"only ruda can read {names}, and any weights or state inside")
 
 
 def report_entering_ruda(tensors: Iterable[TensorInfo]) -> None:

@@ -28,6 +28,7 @@ from anyshard._layout.region import Region, whole
 from anyshard._layout.steps import Own, Split
 from anyshard._options import Meter
 from anyshard._sources.adapted import AdaptedSource
+from anyshard._sources.origins import RUDA_ID
 from anyshard._sources.problems import refused, report
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._sources.source import Read, Source, nbytes_of
@@ -279,9 +280,8 @@ def _warn_of_placing(entries: Sequence[_FileEntry], sharding: Sharding) -> None:
 def _warn_of_losses(job: ExportJob, state: StateDictionary, world_size: int) -> None:
     catalog = job.source.catalog
     kept = (*_STATE_KEYS, documents.VERSION_VALUE, documents.STAGE_VALUE, documents.RANKS_VALUE)
-    lost = [f"the tensor {info.name!r}" for info in state.left_out]
-    if lost:
-        report(f"boostr's optimizers would refuse {list_some(lost, 3)}; not exported")
+    if names := list_some((repr(info.name) for info in state.left_out), 3):
+        report(f"boostr's optimizers would refuse {names}; not exported")
     lost = [f"the value {name!r}" for name in catalog.values if name not in kept]
     for name, optimizer in catalog.optimizers.items():
         scalars = {key for each in optimizer.state.values() for key in each} - {"step"}
@@ -303,7 +303,7 @@ def _warn_of_losses(job: ExportJob, state: StateDictionary, world_size: int) -> 
 
 
 def _has_attributes(info: TensorInfo) -> bool:
-    return bool(without_hints(info.attributes).keys() - {documents.KEY_ATTRIBUTE})
+    return bool(without_hints(info.attributes).keys() - {documents.KEY_ATTRIBUTE, RUDA_ID})
 
 
 def _write_json(path: str, document: Mapping[str, Any]) -> None:

@@ -98,6 +98,7 @@ class JobAssembly:
                 for share in shares:
                     self._add_share(number, share)
         if cut := [repr(accounts.names[n][0]) for n, own in self._shares.items() if own[0].suffix]:
+            self._details["pieces_of"] = self._size
             cause = f"the ranks hold pieces of {list_some(cut, 3)}, kept apart as NAME@rank-N,"
             cause += " and equal pieces look like copies. If they are of one save, join them with "
             report(cause + option("mesh") + " and " + option("layout"))
@@ -122,7 +123,8 @@ class JobAssembly:
                 self._add(catalog.gradient_name(name), at, held, role="gradient", parameter=name)
             else:
                 values[owner] = held
-        self._details["cut"] |= {number: True} if placing.splits_of(share.layout) else {}
+        if any(step.axes == ("dp",) for step in placing.splits_of(share.layout)):
+            self._details["cut"][number] = True
         if not (held := values.get(DELTA) or values.get(MODEL) or values.get(BESIDE, {})):
             self._details["parameters"][name] = self._unstored(number, aliases, share) | facts
             return

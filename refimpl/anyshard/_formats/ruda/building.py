@@ -51,7 +51,7 @@ class Context:
         self.gradient_dtype = self.pending[0].dtype.name if self.pending else saved
 
     def is_cut(self, each: Placed) -> bool:
-        """Into partitions. A job that had none wants no rows, such as "fsdp2" makes."""
+        """Into partitions. Rows along `dp`, as "fsdp2" makes, are none unless they came so."""
         is_told = "files" in self.details and any(s.axes != ("dp",) for s in splits_of(each.layout))
         return is_told or each.number in self._cut
 
@@ -216,11 +216,12 @@ class Builder:
         return patterns.write(kind.pattern, columns | {k: {None: v} for k, v in facts.items()})[0]
 
     def _module(self, values: Mapping[int, Any], own_ids: Mapping[int, int]) -> Any:
-        """Of the trees that ranks had, the one with this rank's parameters. Others are nil."""
+        """Of the trees that ranks had, the one with this rank's parameters. Those left out are nil."""
         trees = [(tree, [own_ids.get(n, n) for n in ids]) for tree, ids in self._hole["trees"]]
         tree, ids = min(trees, key=lambda each: len(values.keys() ^ each[1]))
-        if odd := values.keys() - ids:
-            cause = f"no rank's module had parameter {id_text(min(odd))} beside these others"
+        left_out = {own_ids.get(n, n) for n in self._hole["ids"] if n not in self._context.by_id}
+        if odd := values.keys() ^ ({*ids} - left_out):
+            cause = f"no rank's module had these parameters, with or without {id_text(min(odd))}"
             raise Error(Code.RESIZE_REFUSED, cause)
         return filled(tree, (values.get(n) and {"id": id_text(n), "param": values[n]} for n in ids))
 

@@ -152,6 +152,30 @@ def test_one_name_for_several_ids_loses_neither(tmp_path):
     assert len(ckpt.tensors) == 2
 
 
+def test_a_stages_plain_module_is_not_torn_apart(tmp_path):
+    def stage(rank, world):
+        value = ruda.exact(numbers((2,)))
+        return {f"w{n}": {"id": idstr(n), "param": value} for n in (2 * rank, 2 * rank + 1)}
+
+    job = ruda.write_job(tmp_path / "old", 2, model=stage)
+    assert records_in(rust.resized(job, tmp_path / "same", "ruda")) == records_in(job)
+    with refused("resize_refused", "no rank's module"):
+        rust.resized(job, tmp_path, "ruda", world_size=4, rebalance=True)
+
+
+def test_partitions_of_any_sizes_join(tmp_path):
+    whole = numbers((6, 2))
+
+    def owner(rank, world):
+        return {"e": {"id": idstr(1), "param": ruda.exact(np.split(whole, [1, 1])[rank])}}
+
+    job = ruda.write_job(tmp_path / "old", 3, model=owner)
+    ckpt = imported(job, layout={"e": Mesh(ep=3).split("ep", 0)})
+    assert_same(ckpt.read("e"), whole)
+    anyshard.export(ckpt.path, tmp_path / "new", to="ruda")
+    assert records_in(tmp_path / "new") == records_in(job)
+
+
 def test_a_checkpoint_from_elsewhere_is_cut_as_ruda_cuts(tmp_path, path):
     """Rows in place of flat shards, and a step count that is a float tensor, as in PyTorch."""
     p, rows = trained(0, (5, 3)), Mesh(dp=2).split("dp")
