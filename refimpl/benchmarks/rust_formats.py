@@ -14,7 +14,14 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
-from harness import argument_parser, describe_run, gpt2_shapes, interleaved, seconds
+from harness import (
+    argument_parser,
+    describe_run,
+    gpt2_shapes,
+    interleaved,
+    seconds,
+    warm_free_memory,
+)
 from safetensors.numpy import load_file
 
 import anyshard
@@ -67,6 +74,7 @@ def measure(root, form, shapes, world_size, peer, arguments):
     threads = {"threads": arguments.threads}
     write_job(job, form, shapes, world_size)
     anyshard.import_checkpoint(job, imported)
+    size = sum(file.stat().st_size for file in tensor_files(job))
     operations = {
         "import": lambda: anyshard.import_checkpoint(job, out, **threads),
         "export": lambda: anyshard.export(imported, out, to=form, **threads),
@@ -74,12 +82,13 @@ def measure(root, form, shapes, world_size, peer, arguments):
     }
 
     def timed(operation):
+        warm_free_memory([np.empty(size, np.uint8)])
         taken = seconds(operation)
         shutil.rmtree(out)
         return {"seconds": taken}
 
     times = interleaved(arguments.rounds, {k: lambda v=v: timed(v) for k, v in operations.items()})
-    size, least = sum(file.stat().st_size for file in tensor_files(job)), times["peer"]["seconds"]
+    least = times["peer"]["seconds"]
     cells = [form, f"{len(shapes):,}", world_size, f"{size / 1e6:,.0f}"]
     cells.append(f"{peer.__name__}, {least:.3f}")
     for name in ("import", "export"):

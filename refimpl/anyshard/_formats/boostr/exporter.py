@@ -33,6 +33,7 @@ from anyshard._sources.problems import refused, report
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._sources.source import Read, Source, nbytes_of
 from anyshard._storage.files import sync_directory
+from anyshard._threads import map_threads
 
 _DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "uint32", "int8", "uint8", "bool")
 _STATE_KEYS = ("step", "epoch", "learning_rate", "metadata")
@@ -84,6 +85,9 @@ class _RankSource:
         return self.source.rank_values(rank)
 
 
+_FileToWrite = tuple[str, _RankSource, list[tuple[str, TensorInfo]]]
+
+
 def export_ranks(job: ExportJob) -> list[TensorInfo]:
     """A checkpoint of one rank becomes a plain one, unless a distributed job wrote it."""
     catalog = job.source.catalog
@@ -119,11 +123,14 @@ def _export(job: ExportJob, ranks: int | None) -> list[TensorInfo]:
     meter = Meter(job.progress, total + sum(counts) * _STEP.nbytes)
 
     with staged_folder(job, _earlier_files) as root:
-        for rank, held in enumerate(by_rank):
-            folder = os.path.join(root, documents.rank_folder(rank)) if ranks else root
+        folders = [os.path.join(root, documents.rank_folder(n)) for n in range(ranks or 0)] or [
+            root
+        ]
+        files: list[_FileToWrite] = []
+        for rank, (folder, held) in enumerate(zip(folders, by_rank, strict=True)):
             os.makedirs(folder, exist_ok=True)
-            boxes = {each.info.name: each.regions[rank] for each in held}
-            local = replace(job, source=_RankSource(source, boxes, state.step))
+            _write_json(os.path.join(folder, STATE), states[rank])
+            local = _RankSource(source, {e.info.name: e.regions[rank] for e in held}, state.step)
             for file in (MODEL, OPTIMIZER):
                 named = [(STEP_KEY, _STEP)] if file == OPTIMIZER and counts[rank] else []
                 named += [
@@ -132,13 +139,28 @@ def _export(job: ExportJob, ranks: int | None) -> list[TensorInfo]:
                     if each.file == file
                 ]
                 if named or file == MODEL:
-                    write_file(os.path.join(folder, file), local, named, {}, meter)
-            _write_json(os.path.join(folder, STATE), states[rank])
+                    files.append((os.path.join(folder, file), local, named))
+        _write_files(files, job, meter)
+        for folder in folders:
             sync_directory(folder)
         if ranks:
             owned = [[each.key for each in held if each.file == MODEL] for held in by_rank]
             _write_json(os.path.join(root, META), sharding.encode(owned))
     return state.left_out
+
+
+def _write_files(files: list[_FileToWrite], job: ExportJob, meter: Meter) -> None:
+    """Largest first, and side by side: a file system lets one thread write to a file at a time."""
+    at_once = min(job.threads, len(files))
+
+    def write(file: _FileToWrite) -> None:
+        path, source, named = file
+        write_file(
+            path, replace(job, source=source, threads=job.threads // at_once), named, {}, meter
+        )
+
+    files.sort(key=lambda file: -sum(info.nbytes for _, info in file[2]))
+    map_threads(write, files, at_once)
 
 
 def _earlier_files(folder: str) -> list[str]:

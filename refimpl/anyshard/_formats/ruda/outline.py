@@ -18,7 +18,7 @@ from anyshard._formats.ruda.wire import id_text, parse_id, with_gaps
 from anyshard._sources.problems import unsupported
 
 Names = tuple[str, ...]
-Route = tuple[int, ...]
+Trail = tuple[int, ...]
 
 _MOST_DEPTH, _MOST_VISITS = 100, 2**12
 _SHARD = {"local", "logical_shape", "rank", "world_size"}  # a sharded Param in a plain record
@@ -48,7 +48,7 @@ class Outline:
             if record.container.category not in table.CARRIED and record.container is not PLAIN:
                 record.tree = None
 
-    def _lift(self, tree: Any, route: Route, key: Names, prefix: Names, other: Container) -> Any:
+    def _lift(self, tree: Any, route: Trail, key: Names, prefix: Names, other: Container) -> Any:
         """`prefix` starts a parameter's name. `other` is what the tree is, if no record."""
         kind = _container_of(tree) or other
         record = Record(kind, self.path, ".".join(key), route, tree)
@@ -68,7 +68,7 @@ class Outline:
             record.container = table.SCHEDULER
         return record
 
-    def _enters(self, tree: Any, route: Route) -> bool:
+    def _enters(self, tree: Any, route: Trail) -> bool:
         """A long list of small things is the application's data, and holds no record."""
         if not any(type(child) in (dict, tuple) for _, child in _items(tree)):
             return False

@@ -148,7 +148,7 @@ def test_a_piece_is_never_taken_for_a_whole_tensor(tmp_path, path, case):
     assert "pieces" in rust.said(
         anyshard.export, path, tmp_path / "w.safetensors", to="safetensors"
     )
-    anyshard.reshard(path, tmp_path / "moved", world_size=9, rebalance=True)
+    anyshard.reshard(path, tmp_path / "moved", mesh=Mesh(dp=9), rebalance=True)
     with refused("resize_refused", "@rank-", "layout="):
         anyshard.export(tmp_path / "moved", tmp_path / "new", to="ruda")
 
