@@ -216,7 +216,7 @@ class Builder:
         return patterns.write(kind.pattern, columns | {k: {None: v} for k, v in facts.items()})[0]
 
     def _module(self, values: Mapping[int, Any], own_ids: Mapping[int, int]) -> Any:
-        """Of the trees that ranks had, the one with this rank's parameters. Those left out are nil."""
+        """Of the trees that ranks had, the one with this rank's parameters. Any left out is nil."""
         trees = [(tree, [own_ids.get(n, n) for n in ids]) for tree, ids in self._hole["trees"]]
         tree, ids = min(trees, key=lambda each: len(values.keys() ^ each[1]))
         left_out = {own_ids.get(n, n) for n in self._hole["ids"] if n not in self._context.by_id}

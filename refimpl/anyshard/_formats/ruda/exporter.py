@@ -47,10 +47,8 @@ def export(job: ExportJob, suffix: str = "") -> None:
     context, meter = Context(job.source, parameters, files), job.meter(job.tensors)
     pieces = [each.names[0] for each in parameters if PIECE.search(each.names[0])]
     if pieces and context.details.get("pieces_of", context.size) != context.size:
-        cause = "it is a piece, for its own rank; join the pieces on import with " + option(
-            "layout"
-        )
-        raise Error(Code.RESIZE_REFUSED, cause, tensor=pieces[0])
+        cause = "it is a piece, for its own rank; join the pieces on import with "
+        raise Error(Code.RESIZE_REFUSED, cause + option("layout"), tensor=pieces[0])
     _settle_trainable(parameters, context, job)
     tasks = [task for file in files for task in _tasks(file, context)]
     for info in (each for each in catalog.tensors.values() if each.name not in context.written):
