@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
 
 from anyshard._documents import keys
-from anyshard._documents.catalog import check_catalog
+from anyshard._documents.catalog import TensorInfo, check_catalog
 from anyshard._documents.contents import encode_catalog
-from anyshard._errors import Code, Error, blame
+from anyshard._errors import Code, Error, blame, option
 from anyshard._read.save_reader import SaveReader
-from anyshard._sources.problems import as_source, malformed
+from anyshard._sources.problems import as_source, malformed, refused, report
 from anyshard._sources.source import Source
 from anyshard._storage.files import storage_errors
 from anyshard._storage.locations import Location, local_path, open_store
@@ -21,8 +24,14 @@ from anyshard._storage.versions import FileVersions
 
 if TYPE_CHECKING:
     from anyshard._formats.exporting.job import ExportJob
+    from anyshard._formats.importing.request import Request
+
+    _Export = Callable[[ExportJob], list[TensorInfo] | None]  # It returns any that it left out.
 
 _FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
+_TAKE_A_REQUEST = ("boostr", "ruda")
+_OF_THE_SOURCE = {Code.INVALID_SOURCE, Code.UNSUPPORTED_SOURCE, Code.MISSING_OBJECT}
+_OF_THE_SOURCE |= {Code.LIMIT_EXCEEDED, Code.STORAGE}
 
 
 class Exporter(NamedTuple):
@@ -30,14 +39,14 @@ class Exporter(NamedTuple):
     function: str
     weights_only: bool  # unless asked for everything
 
-    def load(self) -> Callable[[ExportJob], None]:
-        function: Callable[[ExportJob], None] = getattr(_module(self.module), self.function)
+    def load(self) -> _Export:
+        function: _Export = getattr(_module(self.module), self.function)
         return function
 
 
-# Each module has `recognises(path) -> bool` and `open_source(path) -> Source`. They are tried in
-# order, so a format that is built on another comes before it. A Hugging Face Trainer's folder has
-# weights beside a DeepSpeed checkpoint, which holds more.
+# Each module has `recognises(path) -> bool` and `open_source(path) -> Source`, which in some takes
+# a Request too. They are tried in order, so a format that is built on another comes before it. A
+# Hugging Face Trainer's folder has weights beside a DeepSpeed checkpoint, which holds more.
 IMPORTERS = {
     "deepspeed": "deepspeed.importer",
     "megatron": "dcp.megatron",
@@ -55,7 +64,7 @@ EXPORTERS = {
     "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
     "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
     "boostr-consolidated": Exporter("boostr.exporter", "export_consolidated", weights_only=False),
-    "ruda": Exporter("ruda.exporter", "export_plain", weights_only=False),
+    "ruda": Exporter("ruda.exporter", "export", weights_only=False),
     "ruda-gz": Exporter("ruda.exporter", "export_gzipped", weights_only=False),
 }
 
@@ -64,10 +73,13 @@ def open_foreign(
     location: Location,
     format: str | None = None,  # noqa: A002
     versions: FileVersions | None = None,
+    request: Request | None = None,
 ) -> Source:
     """Its reads fail if a file has changed since. `versions` learns which files those are."""
     from anyshard._formats.exporting.workspace import check_not_half_swapped
     from anyshard._formats.importing.markers import stand_in
+    from anyshard._formats.importing.request import Request
+    from anyshard._formats.importing.whole_save import check_surroundings
 
     path = local_path(location)
     if format is not None and format not in IMPORTERS:
@@ -82,9 +94,11 @@ def open_foreign(
     versions = versions or FileVersions()
     try:
         with storage_errors(path, "read"):
+            path = _newest_save(path, format)
             found = format or detect_format(path)
             with versions.watching():
-                source = _open(path, found)
+                source = _open(path, found, request or Request())
+            check_surroundings(path, versions.opened)
         versions.check_all()  # So there was a moment at which all the files were as they were read.
     except Error as error:
         for file in dict.fromkeys([error.file or path, *versions.paths]):
@@ -94,15 +108,65 @@ def open_foreign(
     return source
 
 
-def _open(path: str, name: str | None) -> Source:
+def _newest_save(path: str, name: str | None) -> str:
+    """A run's folder stands for its latest step. Formats that mark that step find it themselves."""
+    from anyshard._formats.importing.markers import chosen_step
+
+    def is_save(folder: str) -> bool:
+        return bool(_module(IMPORTERS[name]).recognises(folder) if name else detect_format(folder))
+
+    return chosen_step(path, is_save) if os.path.isdir(path) and not is_save(path) else path
+
+
+def _open_weights_first(path: str, name: str, request: Request) -> Source:
+    """A fault in the optimizer's state does not stand in the way of the weights."""
+    from anyshard._formats.importing.request import TWO_SAVES, Stages
+
+    open_source: Callable[..., Source] = _module(IMPORTERS[name]).open_source
+    try:
+        return open_source(path, request)
+    except Error as error:
+        is_mixed = error.cause.startswith(TWO_SAVES)  # Then the weights are in doubt too.
+        is_enough = request.excludes_state if is_mixed else not request.needs_state
+        if error.code not in _OF_THE_SOURCE:
+            raise
+        try:
+            with nullcontext() if is_enough else warnings.catch_warnings(action="ignore"):
+                weights = open_source(path, replace(request, skips_state=True, stages=Stages()))
+        except Error:
+            raise error from None
+        if not any(info.role == "parameter" for info in weights.catalog.tensors.values()):
+            raise
+        if not is_enough:
+            advice = (
+                ". If you trust the weights, pass "
+                if is_mixed
+                else ". For the weights alone, pass "
+            )
+            error.cause += advice + option("exclude", "optimizer/*")
+            raise
+        report(f"only the weights are read, as the rest has a fault: {error}")
+        return weights
+
+
+def _open(path: str, name: str | None, request: Request) -> Source:
     from anyshard._formats.importing.claims import check_claims
 
+    if name not in (None, "ruda") and (request.mesh or request.rules):
+        cause = f" say how ruda's partitions were cut, and {name} has that in its files; reshard it"
+        raise refused(option("mesh") + " and " + option("layout") + cause)
     if name is not None:
         with blame(file=path):
-            source: Source = _module(IMPORTERS[name]).open_source(path)
+            if name in _TAKE_A_REQUEST:
+                source = _open_weights_first(path, name, request)
+            else:
+                source = _module(IMPORTERS[name]).open_source(path)
         with as_source(path):
             check_catalog(source.catalog)
-            encode_catalog(source.catalog)  # Refuses a value that cannot be stored.
+            marked = {
+                name: info for name, info in source.catalog.tensors.items() if info.attributes
+            }
+            encode_catalog(replace(source.catalog, tensors=marked))  # Can all values be stored?
             check_claims(source)
         return source
     if os.path.exists(os.path.join(path, keys.ROOT)):
@@ -113,16 +177,19 @@ def _open(path: str, name: str | None) -> Source:
 
 
 def open_any(
-    location: Location, base: Location | None = None, versions: FileVersions | None = None
+    location: Location,
+    base: Location | None = None,
+    versions: FileVersions | None = None,
+    request: Request | None = None,
 ) -> Source:
     """An anyshard checkpoint, or anything that can be imported."""
     store = open_store(location)
     path = store.location
     if os.path.exists(path) and not os.path.exists(store.locate(keys.ROOT)):
         with storage_errors(path, "read"):
-            name = detect_format(path)
+            name = detect_format(path := _newest_save(path, None))
         if name is not None or os.path.isfile(path):
-            return open_foreign(path, name, versions)
+            return open_foreign(path, name, versions, request)
     reader = SaveReader(store, base=base)
     reader.check_claims()
     return reader

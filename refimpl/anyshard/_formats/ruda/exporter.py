@@ -1,254 +1,163 @@
-"""Write a checkpoint as ruda's fully sharded records, in one folder per rank."""
+"""Write a checkpoint as ruda's records: the files that were imported, for today's ranks."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
-from urllib.parse import quote
 
-import numpy as np
-
-from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, TensorInfo
-from anyshard._documents.conventions import ACCUMULATION, Accumulation
+from anyshard._documents.catalog import DEFAULT_OPTIMIZER, everywhere
+from anyshard._documents.conventions import ACCUMULATION
 from anyshard._documents.tags import without_hints
-from anyshard._errors import Code, Error, list_some
+from anyshard._errors import Code, Error, blame, list_some, option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
-from anyshard._formats.ruda import building
-from anyshard._formats.ruda.muon_building import muon_item
-from anyshard._formats.ruda.optimizers import ADAPTOR, AXIS_MUON, FLAT_MUON, STATE_DTYPE
-from anyshard._formats.ruda.placing import Placed, details_of, place_parameters
-from anyshard._formats.ruda.record import DETAILS, ID_ATTRIBUTE, NAMES_FILE
-from anyshard._formats.ruda.states import STEP, VELOCITY, WRAPPERS
-from anyshard._formats.ruda.wire import id_text
-from anyshard._formats.ruda.writing import write_record
-from anyshard._layout.region import whole
+from anyshard._formats.exporting.workspace import files_in
+from anyshard._formats.importing.markers import is_inside
+from anyshard._formats.importing.ranks import RANK, path_of
+from anyshard._formats.ruda import containers as table
+from anyshard._formats.ruda.building import Builder, Context
+from anyshard._formats.ruda.parts import Epoch
+from anyshard._formats.ruda.placing import Placed, as_box, digest, place_parameters
+from anyshard._formats.ruda.planning import FilePlan, details_of, planned_files
+from anyshard._formats.ruda.states import STEP, TEMPLATE, VELOCITY, WRAPPERS
+from anyshard._formats.ruda.wire import DETAILS, NAMES_FILE, SPELLING, filled, id_text
+from anyshard._formats.ruda.writing import BARE, Payload, write_record
+from anyshard._layout.holders import replica_count, replica_number
+from anyshard._sources.origins import PIECE, RUDA_ID, RUDA_PART
 from anyshard._sources.problems import refused, report
-from anyshard._sources.source import Source
+from anyshard._sources.selection import matches
+from anyshard._sources.source import read_whole
 from anyshard._state.names import check_tied_state
 from anyshard._storage.files import sync_directory
+from anyshard._threads import map_threads
 
-Builder = Callable[[int], Any]  # from a rank to the item of one of its files
+Filler = Callable[[int], Any]  # from a rank to what it has in one hole
 
-_SCALARS = {STEP, VELOCITY, WRAPPERS, STATE_DTYPE}
-_RANK_FOLDER = re.compile(r"rank-[0-9]+")
-_RECORD = re.compile(rf"(model|gradients|{DEFAULT_OPTIMIZER}(=.*)?)\.mpk(\.gz)?")
-
-
-def export_plain(job: ExportJob) -> None:
-    _export(job, ".mpk")
+_USUAL = rf"{NAMES_FILE}|rank-[0-9]+/(model|gradients|{DEFAULT_OPTIMIZER}(=[^/]*)?)\.mpk"
 
 
-def export_gzipped(job: ExportJob) -> None:
-    _export(job, ".mpk.gz")
+def export(job: ExportJob, suffix: str = "") -> None:
+    check_tied_state(catalog := job.source.catalog, catalog.tensors.values())
+    parameters = place_parameters(catalog, details_of(catalog.values))
+    files = planned_files(catalog, parameters)
+    context, meter = Context(job.source, parameters, files), job.meter(job.tensors)
+    pieces = [each.names[0] for each in parameters if PIECE.search(each.names[0])]
+    if pieces and context.details.get("pieces_of", context.size) != context.size:
+        cause = "it is a piece, for its own rank; join the pieces on import with "
+        raise Error(Code.RESIZE_REFUSED, cause + option("layout"), tensor=pieces[0])
+    _settle_trainable(parameters, context, job)
+    tasks = [task for file in files for task in _tasks(file, context)]
+    for info in (each for each in catalog.tensors.values() if each.name not in context.written):
+        cause = "ruda also needs the float parameter itself" if info.parameter else "none lists it"
+        raise refused(f"it has no place in the job's records: {cause}", info.parameter or info.name)
 
+    def write(task: tuple[str, int, FilePlan, list[Filler | None]]) -> None:
+        name, rank, file, fillers = task
+        os.makedirs(folder := os.path.dirname(path := os.path.join(root, name)), exist_ok=True)
+        item = filled(file["outline"], [fill and fill(rank) for fill in fillers])
+        write_record(path + suffix, item, rank, file.get("metadata", {}), job, meter)
+        sync_directory(folder)
 
-def _export(job: ExportJob, suffix: str) -> None:
-    plan, meter = _Plan(job.source), job.meter(job.tensors)
-    builders = plan.builders()
-    with staged_folder(job, _earlier_files) as root:
-        for rank in range(job.source.catalog.world_size):
-            folder = os.path.join(root, f"rank-{rank}")
-            os.mkdir(folder)
-            for stem, build in builders.items():
-                write_record(os.path.join(folder, stem + suffix), build(rank), job, meter)
-            sync_directory(folder)
-        if names := plan.names():
-            text = json.dumps(names, indent=1, ensure_ascii=False)
+    names = {p.number: tuple(PIECE.sub("", name) for name in p.names) for p in parameters}
+    given = {id_text(number): own for number, own in names.items() if own != (id_text(number),)}
+    with staged_folder(job, partial(_earlier_files, files)) as root:
+        map_threads(write, tasks, job.threads)
+        is_implied = not context.is_converted and context.details.get("names") == digest(names)
+        if given and not is_implied:
+            text = json.dumps(given, indent=1, ensure_ascii=False)  # The records give no others.
             write_whole(os.path.join(root, NAMES_FILE), text.encode())
-    if lost := plan.losses():
-        report(f"ruda's records have no place for {list_some(lost)}")
+    if lost := list_some(_losses(context)):
+        report(f"ruda's records have no place for {lost}")
+    if not suffix and any("MpkGz" in str(file.get("metadata")) for file in files):
+        report("the job's files were gzipped; for those, export with " + option("to", "ruda-gz"))
 
 
-def _earlier_files(folder: str) -> Iterator[str]:
-    yield NAMES_FILE
-    for rank in filter(_RANK_FOLDER.fullmatch, os.listdir(folder)):
-        if os.path.isdir(own := os.path.join(folder, rank)):
-            yield from (f"{rank}/{name}" for name in os.listdir(own) if _RECORD.fullmatch(name))
+export_gzipped = partial(export, suffix=".gz")
 
 
-class _Plan:
-    def __init__(self, source: Source) -> None:
-        self._source, self._catalog = source, source.catalog
-        check_tied_state(source.catalog, source.catalog.tensors.values())
-        self._details = details_of(source.catalog.values)
-        self._by_name = place_parameters(source.catalog)
-        self._by_id = {each.number: each for each in self._by_name.values()}
-        self._all = list(self._by_id.values())
-
-    def builders(self) -> dict[str, Builder]:
-        """By the stem of each file that a rank gets."""
-        builders = {"model": self._model()}
-        slotted = (info.optimizer for info in self._catalog.tensors.values() if info.optimizer)
-        for name in dict.fromkeys([*self._catalog.optimizers, *slotted]):
-            label = "" if name == DEFAULT_OPTIMIZER else f"={quote(name, safe='')}"
-            builders[DEFAULT_OPTIMIZER + label] = self._optimizer(name)
-        builders["gradients"] = self._gradients()
-        return {stem: build for stem, build in builders.items() if build is not None}
-
-    def names(self) -> dict[str, tuple[str, ...]]:
-        named = {id_text(each.number): each.names for each in self._all}
-        return {text: names for text, names in named.items() if names != (text,)}
-
-    def losses(self) -> list[str]:
-        catalog = self._catalog
-        lost = [f"the value {n!r}" for n in catalog.values if n not in (DETAILS, ACCUMULATION)]
-        own = {
-            name for rank in range(catalog.value_ranks) for name in self._source.rank_values(rank)
-        }
-        lost += [f"the per-rank value {name!r}" for name in sorted(own - {ACCUMULATION})]
-        for name, optimizer in catalog.optimizers.items():
-            if any(group.hyperparameters for group in optimizer.groups.values()):
-                lost.append(f"the hyperparameters of {name!r}")
-            held = {key for scalars in optimizer.state.values() for key in scalars}
-            others = (held - _SCALARS) | (without_hints(optimizer.attributes).keys() - {DETAILS})
-            lost += [f"the {key!r} of {name!r}" for key in sorted(others)]
-        return lost + [
-            f"the attributes of {name!r}"
-            for name, info in catalog.tensors.items()
-            if without_hints(info.attributes).keys() - {ID_ATTRIBUTE}
-        ]
-
-    def _model(self) -> Builder | None:
-        stored = [each for each in self._all if each.info is not None]
-        if stored and "outline" in self._details:
-            plain = {each.number: self._unflattened(each) for each in stored}
-            return partial(building.plain_item, self._details["outline"], plain)
-        base_id = self._details.get("base_id")
-        signed = self._listed(self._details.get("signatures")) if base_id else []
-        if absent := set(self._details.get("signatures", ())) - self._by_id.keys():
-            raise refused(f"ruda's delta needs the parameter {id_text(min(absent))} too")
-        is_storage = "storage" in self._details or any(each.is_packed for each in stored)
-
-        def build(rank: int) -> Any:
-            item = building.model_item(_on(rank, stored), rank, is_storage=is_storage)
-            signatures = sorted(each.signature(rank) for each in _on(rank, signed))
-            return [1, base_id, signatures, item] if base_id else item
-
-        return build if stored or base_id else None
-
-    def _optimizer(self, name: str) -> Builder:
-        optimizer = self._catalog.optimizers.get(name, Optimizer())
-        details = details_of(optimizer.attributes)
-        kind = details.get("record")
-        is_complete = "parameters" in details and kind != ADAPTOR
-        parameters = self._listed(details["parameters"] if is_complete else None)
-        routes = {
-            self._by_name[parameter].number: group
-            for group, members in optimizer.groups.items()
-            for parameter in members.parameters
-            if parameter in self._by_name
-        }
-        states, numbers = {}, {each.number for each in parameters}
-        owners = [parameter or "" for whose, parameter in self._catalog.slots if whose == name]
-        for owner in dict.fromkeys([*owners, *optimizer.state]):
-            slots, scalars = self._state_of(owner, name, optimizer)
-            if slots or VELOCITY in scalars:
-                states[self._owner(owner, numbers).number] = slots, scalars
-        if kind in AXIS_MUON:
-            parameters = [self._unflattened(each) for each in parameters]
-        if kind in (*AXIS_MUON, FLAT_MUON):
-            return lambda rank: muon_item(details, _on(rank, parameters), routes, states, rank)
-        return lambda rank: building.optimizer_item(
-            optimizer, _on(rank, parameters), routes, states, rank
-        )
-
-    def _unflattened(self, parameter: Placed) -> Placed:
-        """Cut as its momentum is, where a Muon record has it in rows or columns, or else whole."""
-        for name, optimizer in self._catalog.optimizers.items():
-            axes = details_of(optimizer.attributes).get("placement", {})
-            if axes.get(parameter.number) is not None:
-                slots = self._state_of(parameter.names[0], name, optimizer)[0]
-                layouts = (info.layout for info in slots.values())
-                return parameter.by_axis(next(layouts, parameter.saved_layout))
-        return parameter.whole()
-
-    def _state_of(
-        self, parameter: str, name: str, optimizer: Optimizer
-    ) -> tuple[dict[str, TensorInfo], dict[str, Any]]:
-        slots: dict[str, TensorInfo] = {}
-        scalars: dict[str, Any] = {}
-        for each in self._catalog.names_of(parameter):
-            slots |= self._catalog.slots.get((name, each), {})
-            scalars |= optimizer.state.get(each, {})
-        if STEP in slots and slots[STEP].size == 1:
-            scalars[STEP] = self._read(slots.pop(STEP))
-        return slots, scalars
-
-    def _gradients(self) -> Builder | None:
-        catalog = self._catalog
-        pending = [info for info in catalog.tensors.values() if info.role == "gradient"]
-        for info in pending:
-            if (owner := self._by_name.get(info.parameter or "")) and not owner.trainable:
-                raise refused("ruda takes no gradient for a frozen parameter", info.name)
-        window = Accumulation.from_values(catalog.values)
-        dtype = pending[0].dtype if pending else np.dtype(self._details.get("gradient_dtype", "f4"))
-        if any(info.reduction for info in pending) or (
-            window is None and not pending and "gradient_dtype" in self._details
-        ):
-            return self._addends(pending, dtype)
-        if window is None:
-            if pending:
-                raise refused("ruda needs the Accumulation that it is part of", pending[0].name)
-            return None
-        listed = self._listed(self._details.get("gradient_parameters"))
-        parameters = sorted(listed, key=lambda each: each.number)
-        numbers = {each.number for each in parameters}
-        gradients = {self._owner(info.parameter or "", numbers).number: info for info in pending}
-        return lambda rank: building.gradients_item(
-            _on(rank, parameters), gradients, window, dtype, rank
-        )
-
-    def _addends(self, pending: list[TensorInfo], dtype: Any) -> Builder:
-        world_size = self._catalog.world_size
-        for info in pending:
-            if info.reduction != "sum" or info.shape[0] != world_size:
-                cause = (
-                    f"ruda's unreduced gradients are a sum with one addend on each of {world_size}"
-                )
-                raise Error(
-                    Code.RESIZE_REFUSED, f"{cause} ranks; reduce it first", tensor=info.name
-                )
-        described = self._details.get("parameters", {})
-        numbers = {each.number for each in self._all}
-        gradients = {
-            described[name]["id"] if name in described else self._owner(name, numbers).number: info
-            for info in pending
-            for name in [info.parameter or ""]
-        }
-
-        def build(rank: int) -> Any:
-            has_own = self._catalog.value_ranks == world_size
-            window = Accumulation.from_values(self._source.rank_values(rank) if has_own else {})
-            if window is None:
-                raise refused(
-                    f"unreduced gradients need rank {rank}'s Accumulation, in rank_values"
-                )
-            return building.addends_item(gradients, window, dtype, rank)
-
-        return build
-
-    def _listed(self, ids: Iterable[int] | None) -> list[Placed]:
-        """The parameters that an imported record listed, or else all that are floats."""
-        if ids is None:
-            return [each for each in self._all if not each.is_packed]
-        return [self._by_id[number] for number in ids if number in self._by_id]
-
-    def _owner(self, name: str, numbers: set[int]) -> Placed:
-        owner = self._by_name.get(name)
-        if owner is None or owner.number not in numbers:
-            raise refused("it has state, but ruda also needs the float parameter itself", name)
-        return owner
-
-    def _read(self, info: TensorInfo) -> Any:
-        array = np.empty(1, info.dtype)
-        self._source.read_regions([(info, whole(info.shape))], array.view(np.uint8).data)
-        return array
+def _earlier_files(files: Sequence[FilePlan], folder: str) -> list[str]:
+    """Those of this job, on any number of ranks."""
+    own = "|".join("[0-9]+".join(map(re.escape, RANK.split(f["path"])[::2])) for f in files)
+    pattern = re.compile(rf"({_USUAL}|(rank-[0-9]+/)?({own}))(\.gz)?")
+    return list(filter(pattern.fullmatch, files_in(folder)))
 
 
-def _on(rank: int, parameters: Iterable[Placed]) -> list[Placed]:
-    return [each for each in parameters if each.is_on(rank)]
+def _settle_trainable(parameters: list[Placed], context: Context, job: ExportJob) -> None:
+    """A plain job's files do not say, and sharded records must. Only state shows it."""
+    trained = {name for _, name in context.catalog.slots}
+    trained.update(*(optimizer.state for optimizer in context.catalog.optimizers.values()))
+    idle = [p for p in parameters if p.trainable is None and trained.isdisjoint(p.names)]
+    for pattern in job.frozen or ():
+        if not (chosen := [p for p in parameters if any(matches(n, [pattern]) for n in p.names)]):
+            raise refused(option("frozen") + f" has {pattern!r}, which matches no parameter")
+        for each in chosen:
+            each.trainable = False
+    if job.frozen is None and context.is_converted and "files" in context.details and idle:
+        for each in idle:
+            each.trainable = not trained
+        cause = f"no record says whether {list_some(repr(each.names[0]) for each in idle)} is"
+        cause += f" trained. With no state, it is marked {'frozen' if trained else 'trainable'};"
+        report(f"{cause} name those that are frozen with " + option("frozen"))
+
+
+def _tasks(file: FilePlan, context: Context) -> Iterator[Any]:
+    size, pattern = context.size, file["path"]
+    ranks = file.get("ranks", range(size))
+    if not is_inside(pattern):
+        raise refused(f"the value {DETAILS!r} names {pattern!r:.80}, outside the destination")
+    if ranks != [0] and file.get("job_size", size) != size:
+        cause = f"only some ranks had {RANK.sub('*', pattern)}, so it cannot follow the job"
+        raise Error(Code.RESIZE_REFUSED, f"{cause} to {size} ranks")
+    if not RANK.search(pattern) and len(ranks) > 1:  # A job of one process has become several.
+        pattern = "rank-{rank}/" + pattern
+    holes = file["holes"]
+    fillers = [_carried(h, context) if "part" in h else Builder(h, context).item for h in holes]
+    return ((path_of(pattern, rank), rank, file, fillers) for rank in ranks if any(fillers))
+
+
+def _carried(hole: Mapping[str, Any], context: Context) -> Filler | None:
+    size, before, layout = context.size, hole.get("job_size"), everywhere(context.size)
+    if "bytes" in hole:
+        return lambda rank: Payload(None, layout, BARE, hole["bytes"])
+    kind, name = table.TABLE[hole["record"]], f"{DETAILS}/{RANK.sub('*', hole['part'])}"
+    labelled = ((info.attributes.get(RUDA_PART), info) for info in context.catalog.tensors.values())
+    if not (held := {at[1]: info for at, info in labelled if at and at[0] == hole["part"]}):
+        report(f"{name} was left out, so the job's files have nil for it, or lack its file")
+        return None
+    context.written.update(info.name for info in held.values())
+    if kind.category == table.SAMPLER and before != size:
+        with blame(tensor=name):
+            epoch = Epoch(read_whole(context.source, info).tobytes() for info in held.values())
+        placed = (p for own in context.by_id.values() for p in own if context.is_cut(p))
+        if epoch.state["world_size"] != before:  # Ranks that hold one partition share the samples.
+            layout = next((as_box(p.layout, size, True) for p in placed), None)  # type: ignore[assignment]
+        if layout and None not in (places := [replica_number(layout, n) for n in range(size)]):
+            world = replica_count(layout)
+            return lambda n: Payload(None, layout, BARE, epoch.dealt(places[n] or 0, world))
+    is_stale = context.is_converted and kind.category == table.OPAQUE
+    if before is not None and (before != size or is_stale):
+        cause = f"it is a {kind.name} that each of {before} ranks had for itself, and cannot follow"
+        cause += " the job to other ranks or shards; to do without it, export with "
+        raise Error(Code.RESIZE_REFUSED, cause + option("exclude", name), tensor=name)
+    return lambda n: (info := held.get(n if before else min(held))) and Payload(info, layout, BARE)
+
+
+def _losses(context: Context) -> Iterator[str]:
+    catalog, ours = context.catalog, {DETAILS, ACCUMULATION, RUDA_ID, RUDA_PART, SPELLING}
+    yield from (f"the value {name!r}" for name in catalog.values if name not in ours)
+    own = {n for rank in range(catalog.value_ranks) for n in context.source.rank_values(rank)}
+    yield from (f"the per-rank value {name!r}" for name in sorted(own - ours))
+    for name, optimizer in catalog.optimizers.items():
+        if any(group.hyperparameters for group in optimizer.groups.values()):
+            yield f"the hyperparameters of {name!r}"
+        held = {key for each in optimizer.state.values() if TEMPLATE not in each for key in each}
+        held -= {STEP, VELOCITY, WRAPPERS}
+        held |= without_hints(optimizer.attributes).keys()
+        yield from (f"the {key!r} of {name!r}" for key in sorted(held - ours))
+    for name, info in catalog.tensors.items():
+        if info.attributes.keys() - ours and without_hints(info.attributes).keys() - ours:
+            yield f"the attributes of {name!r}"

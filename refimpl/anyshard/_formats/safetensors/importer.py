@@ -16,7 +16,7 @@ from anyshard._documents.envelope import Object, expect_type, invalid, list_of, 
 from anyshard._documents.packed import fp4_attributes
 from anyshard._errors import blame, list_some
 from anyshard._formats.importing.file_source import FilePiece, FileSource
-from anyshard._formats.importing.markers import names_in, report_unread
+from anyshard._formats.importing.markers import names_in
 from anyshard._formats.safetensors.huggingface import check_listed, config_values, read_weight_map
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.integers import as_shape
@@ -63,11 +63,9 @@ def recognises(path: str) -> bool:
 
 def open_source(path: str) -> FileSource:
     values: dict[str, Any] = {}
-    if is_folder := os.path.isdir(path):
+    if os.path.isdir(path):
         path, values = _entry_point(path), config_values(path)
     tensors, metadata = _read_index(path) if path.endswith(".json") else read_header(path)
-    if is_folder:
-        report_unread(os.path.dirname(path), [path, *(piece.path for _, piece in tensors.values())])
     catalog = Catalog(
         1,
         {name: info for name, (info, _) in tensors.items()},
