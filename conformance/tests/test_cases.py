@@ -159,6 +159,7 @@ def test_the_suite_s_validator_refuses_what_a_writer_could_get_wrong(tmp_path):
     assert [str(path.parent.relative_to(tmp_path / "full/invalid")) for path in accepted] == [
         *(f"list-longer/{name}" for name in ("small-array", "offsets", "member-shape")),
         *(f"list-shorter/{name}" for name in ("small-array", "ranks", "member-shape")),
+        "wide-count/owner",
     ]
 
 
