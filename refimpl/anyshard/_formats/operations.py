@@ -62,7 +62,7 @@ def _few_collections() -> Iterator[None]:
     try:
         yield
     finally:
-        if is_ours:
+        if is_ours and gc.get_threshold()[0] == _OBJECTS_PER_COLLECTION:
             gc.set_threshold(*usual)
 
 
