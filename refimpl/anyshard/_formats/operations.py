@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Any, Unpack
 
 from anyshard._documents.catalog import slot_name
@@ -56,7 +57,8 @@ def _few_collections() -> Iterator[None]:
     """Each piece takes several objects, in no cycle. Scanning those again and again doubles the
     time that small tensors take."""
     usual = gc.get_threshold()
-    is_ours = 0 < usual[0] < _OBJECTS_PER_COLLECTION  # or else another thread's, or the program's
+    # Beside another thread, the program goes on, and a worker that it forked would keep this.
+    is_ours = current_thread() is main_thread() and 0 < usual[0] < _OBJECTS_PER_COLLECTION
     if is_ours:
         gc.set_threshold(_OBJECTS_PER_COLLECTION, *usual[1:])
     try:

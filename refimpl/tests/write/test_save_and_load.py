@@ -5,6 +5,7 @@ import gc
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -224,3 +225,21 @@ def test_no_call_switches_the_cycle_collector(path, monkeypatch):
     anyshard.reshard(path, path.with_name("other"), world_size=2)
     monkeypatch.undo()
     assert calls == []
+
+
+def test_an_export_raises_the_collector_s_threshold_only_while_it_has_the_main_thread(path):
+    def highest(name):
+        seen = []
+        options = {"to": "safetensors", "progress": lambda *_: seen.append(gc.get_threshold())}
+        anyshard.export(path, path.with_name(name), **options)
+        return max(seen)
+
+    anyshard.save(path, {"w": arange(3)})
+    usual = gc.get_threshold()
+    gc.set_threshold(700)
+    try:
+        assert highest("main")[0] > 700 == gc.get_threshold()[0]
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(highest, "other").result()[0] == 700
+    finally:
+        gc.set_threshold(*usual)
