@@ -57,6 +57,8 @@ class JobAssembly:
             self._add_unreduced(hole)
         optimizers, self._details["files"] = self._optimizers(), self._files(job)
         self._details["names"] = self._accounts.names_digest
+        layouts = (share.layout for own in self._shares.values() for share in own)
+        self._details["copies"] = sorted(placing.copy_numbers(layouts, world_size), key=str)
         values[DETAILS] = dict(self._details)
         self.catalog = Catalog(world_size, self._tensors, optimizers, values, len(self.rank_values))
         self.in_files = replace(self.catalog, tensors=self._payloads)  # in the payloads' dtypes

@@ -19,9 +19,10 @@ from anyshard._formats.exporting.workspace import files_in
 from anyshard._formats.importing.markers import is_inside
 from anyshard._formats.importing.ranks import RANK, path_of
 from anyshard._formats.ruda import containers as table
+from anyshard._formats.ruda import placing
 from anyshard._formats.ruda.building import Builder, Context
 from anyshard._formats.ruda.parts import Epoch
-from anyshard._formats.ruda.placing import Placed, as_box, digest, place_parameters
+from anyshard._formats.ruda.placing import Placed, as_box, copy_numbers
 from anyshard._formats.ruda.planning import FilePlan, details_of, planned_files
 from anyshard._formats.ruda.states import STEP, TEMPLATE, VELOCITY, WRAPPERS
 from anyshard._formats.ruda.wire import DETAILS, NAMES_FILE, SPELLING, filled, id_text
@@ -42,7 +43,7 @@ _USUAL = rf"{NAMES_FILE}|rank-[0-9]+/(model|gradients|{DEFAULT_OPTIMIZER}(=[^/]*
 
 def export(job: ExportJob, suffix: str = "") -> None:
     check_tied_state(catalog := job.source.catalog, catalog.tensors.values())
-    parameters = place_parameters(catalog, details_of(catalog.values))
+    parameters = placing.place_parameters(catalog, details_of(catalog.values))
     files = planned_files(catalog, parameters)
     context, meter = Context(job.source, parameters, files), job.meter(job.tensors)
     pieces = [each.names[0] for each in parameters if PIECE.search(each.names[0])]
@@ -66,7 +67,9 @@ def export(job: ExportJob, suffix: str = "") -> None:
     given = {id_text(number): own for number, own in names.items() if own != (id_text(number),)}
     with staged_folder(job, partial(_earlier_files, files)) as root:
         map_threads(write, tasks, job.threads)
-        is_implied = not context.is_converted and context.details.get("names") == digest(names)
+        is_implied = not context.is_converted and context.details.get("names") == placing.digest(
+            names
+        )
         if given and not is_implied:
             text = json.dumps(given, indent=1, ensure_ascii=False)  # The records give no others.
             write_whole(os.path.join(root, NAMES_FILE), text.encode())
@@ -129,17 +132,22 @@ def _carried(hole: Mapping[str, Any], context: Context) -> Filler | None:
         report(f"{name} was left out, so the job's files have nil for it, or lack its file")
         return None
     context.written.update(info.name for info in held.values())
-    if kind.category == table.SAMPLER and before != size:
+    cut = [p.layout for own in context.by_id.values() for p in own if context.is_cut(p)]
+    saved = context.details.get("copies") or [range(before or 1)]  # A new mesh may be of one size.
+    is_moved = before != size or not copy_numbers(cut, size) <= {*map(tuple, saved)}
+    if kind.category == table.SAMPLER and is_moved:
         with blame(tensor=name):
             epoch = Epoch(read_whole(context.source, info).tobytes() for info in held.values())
-        placed = (p for own in context.by_id.values() for p in own if context.is_cut(p))
-        if epoch.state["world_size"] != before:  # Ranks that hold one partition share the samples.
-            layout = next((as_box(p.layout, size, True) for p in placed), None)  # type: ignore[assignment]
-        if layout and None not in (places := [replica_number(layout, n) for n in range(size)]):
+        world, told = epoch.state["world_size"], [x for x in cut if x.mesh.axes.keys() != {"dp"}]
+        follows_copies = world == len({*saved[0]})  # Ranks with one partition each share samples.
+        if guides := cut if world != before else told * follows_copies:
+            layout = as_box(guides[0], size, True)
+        places = [replica_number(layout, n) for n in range(size)]
+        if (guides or follows_copies or world == before) and None not in places:
             world = replica_count(layout)
             return lambda n: Payload(None, layout, BARE, epoch.dealt(places[n] or 0, world))
     is_stale = context.is_converted and kind.category == table.OPAQUE
-    if before is not None and (before != size or is_stale):
+    if before is not None and (is_moved or is_stale):
         cause = f"it is a {kind.name} that each of {before} ranks had for itself, and cannot follow"
         cause += " the job to other ranks or shards; to do without it, export with "
         raise Error(Code.RESIZE_REFUSED, cause + option("exclude", name), tensor=name)

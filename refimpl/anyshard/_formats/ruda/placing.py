@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
@@ -18,6 +18,7 @@ from anyshard._documents.schemes import SCHEMES, check_component
 from anyshard._dtypes import name_of
 from anyshard._errors import Code, Error, blame
 from anyshard._formats.importing.splits import flat_layout
+from anyshard._layout.holders import replica_number
 from anyshard._layout.integers import Shape, as_shape
 from anyshard._layout.layout import Layout, Mesh, interned
 from anyshard._layout.steps import Flatten, Own, Pad, Split
@@ -161,3 +162,9 @@ def as_box(layout: Any, world_size: int, is_cut: bool) -> Layout:
         return everywhere(world_size)
     kept = splits_of(layout) if is_cut else []
     return interned(Layout(layout.mesh, [s for s in layout.steps if type(s) is Own] + kept))
+
+
+def copy_numbers(cut: Iterable[Any], size: int) -> set[tuple[int | None, ...]]:
+    """For each layout in partitions, which copy of its partition each rank has."""
+    boxes = {as_box(each, size, True) for each in set(cut) if splits_of(each)} or {everywhere(size)}
+    return {tuple(replica_number(box, rank) for rank in range(size)) for box in boxes}

@@ -68,12 +68,60 @@ def test_samples_that_no_rank_has_consumed_keep_their_order(tmp_path):
         assert (state["scope_size"], state["committed"], state["rank"]) == (size - 7, 0, rank)
 
 
-def test_ranks_that_hold_one_partition_share_the_samples(tmp_path, path):
-    job = rust.copied("ruda", "fsdp-tp", tmp_path / "job")
+def import_grid_with_samplers(job, path):
+    rust.copied("ruda", "fsdp-tp", job)
     for rank in range(4):
         shutil.copy(ruda("job-parts", 2) / f"rank-{rank // 2}/sampler.mpk", job / f"rank-{rank}")
     grid = Mesh(dp=2, tp=2)
     imported(job, path, mesh=grid, layout={UP: grid.split("tp", 1), DOWN: grid.split("tp", 0)})
+
+
+@pytest.mark.parametrize(
+    ("options", "places"),
+    [
+        ({"mesh": Mesh(dp=2, tp=2)}, [0, 0, 1, 1]),
+        ({"mesh": Mesh(tp=2, dp=2)}, [0, 1, 0, 1]),
+        ({"mesh": Mesh(dp=4, tp=1)}, [0, 1, 2, 3]),
+        ({"mesh": Mesh(dp=1, tp=4)}, [0, 0, 0, 0]),
+        ({"world_size": 4, "layout": "flat"}, [0, 1, 2, 3]),
+        ({"world_size": 3, "layout": "flat"}, [0, 1, 2]),
+    ],
+)
+def test_samples_follow_the_mesh_whatever_its_size(tmp_path, path, options, places):
+    import_grid_with_samplers(tmp_path / "job", path)
+    anyshard.reshard(path, tmp_path / "moved", fsync=False, **options)
+    anyshard.export(tmp_path / "moved", tmp_path / "new", to="ruda")
+    even, odd = (item_of(ruda("job-parts", 2) / f"rank-{n}/sampler.mpk") for n in range(2))
+    left, world = [0] * even["scope_size"], max(places) + 1
+    left[::2], left[1::2] = even["indices"], odd["indices"]
+    for rank, place in enumerate(places):
+        state = item_of(tmp_path / f"new/rank-{rank}/sampler.mpk")
+        assert (state["rank"], state["world_size"]) == (place, world)
+        assert state["indices"] == left[place::world]
+
+
+def test_a_job_that_gains_partitions_shares_its_samples(tmp_path):
+    grid = Mesh(dp=2, tp=2)
+    cuts = {"*up.weight": grid.split("tp", 1), "*": anyshard.Layout(grid)}
+    layout = {name: cut.flatten().pad(axis="dp").split("dp") for name, cut in cuts.items()}
+    new = resized(ruda("job-parts"), tmp_path, mesh=grid, layout=layout)
+    for rank in range(4):
+        own = item_of(ruda("job-parts", 2) / f"rank-{rank // 2}/sampler.mpk")
+        assert item_of(new / f"rank-{rank}/sampler.mpk") == own
+
+
+def test_expert_owners_do_not_follow_to_another_mesh_of_their_size(tmp_path, path):
+    grid, known = Mesh(dp=2, tp=2), rust.facts("ruda", "fsdp-experts")["parameters"]
+    experts = [text for text, each in known.items() if each["names"][0].startswith("experts.")]
+    layout = dict.fromkeys(experts, grid.split("tp", 0))
+    imported(ruda("fsdp-experts"), path, mesh=grid, layout=layout)
+    anyshard.reshard(path, tmp_path / "moved", mesh=Mesh(dp=4, tp=1), fsync=False)
+    with refused("resize_refused", "expert owners"):
+        anyshard.export(tmp_path / "moved", tmp_path / "new", to="ruda")
+
+
+def test_ranks_that_hold_one_partition_share_the_samples(tmp_path, path):
+    import_grid_with_samplers(tmp_path / "job", path)
     anyshard.reshard(path, tmp_path / "moved", mesh=Mesh(dp=5, tp=2))
     anyshard.export(tmp_path / "moved", tmp_path / "new", to="ruda")
     for rank in range(10):
