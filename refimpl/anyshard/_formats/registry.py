@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 _FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
 _TAKE_A_REQUEST = ("boostr", "ruda")
+_REFUSE_BY_NAME = ("ruda", "torch")  # These have `only_refuses(path) -> bool` too.
 _OF_THE_SOURCE = {Code.INVALID_SOURCE, Code.UNSUPPORTED_SOURCE, Code.MISSING_OBJECT}
 _OF_THE_SOURCE |= {Code.LIMIT_EXCEEDED, Code.STORAGE}
 
@@ -207,7 +208,12 @@ def detect_format(path: str) -> str | None:
     # Weights that were written into a DCP folder hold less than it does.
     is_dcp = os.path.isfile(os.path.join(path, ".metadata"))
     names = [name for name in IMPORTERS if not (is_dcp and name in ("safetensors", "torch"))]
-    return next((name for name in names if _module(IMPORTERS[name]).recognises(path)), None)
+    refusing = None  # A file that can only be refused does not hide a save that lies beside it.
+    for name in (each for each in names if _module(IMPORTERS[each]).recognises(path)):
+        if name not in _REFUSE_BY_NAME or not _module(IMPORTERS[name]).only_refuses(path):
+            return name
+        refusing = refusing or name
+    return refusing
 
 
 def _module(name: str) -> ModuleType:

@@ -84,6 +84,16 @@ def test_every_importer_names_what_it_leaves(tmp_path, path, case):
     assert all(name in words for name in ("ema.safetensors", "optimizer.pt.part", "rng.pt"))
 
 
+@pytest.mark.parametrize("name", ["model.bpk", "rust_model.ot"])
+@pytest.mark.parametrize("case", ["dcp-fsdp2", "orbax-nnx", "fsdp-adam"])
+def test_a_file_that_is_only_refused_hides_no_save(ruda, tmp_path, path, case, name):
+    job = ruda(case) if case == "fsdp-adam" else copy_of(case, tmp_path)
+    imported(job, tmp_path / "alone")
+    (job / name).write_bytes(b"NRUB")
+    assert f"also holds {name}" in said(imported, job, path)
+    assert anyshard.diff(path, tmp_path / "alone") == []
+
+
 def test_other_weights_beside_the_chosen_ones_are_named(boostr, tmp_path, path):
     job = boostr(ZERO3)
     shutil.copytree(rust.saved("boostr", "0.10.0-plain"), job, dirs_exist_ok=True)

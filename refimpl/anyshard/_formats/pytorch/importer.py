@@ -24,6 +24,10 @@ def recognises(path: str) -> bool:
     return path.endswith((".pt", ".pth", ".ckpt", _INDEX_SUFFIX)) or is_saved(path)
 
 
+def only_refuses(path: str) -> bool:
+    return os.path.isdir(path) and (_entry_point(path) or "").endswith(".ot")
+
+
 def open_source(path: str) -> FileSource:
     values = {}
     if os.path.isdir(path):

@@ -43,12 +43,17 @@ def recognises(path: str) -> bool:
     return bool(files)
 
 
+def only_refuses(path: str) -> bool:
+    return os.path.isdir(path) and all(map(other_encoding, _record_files(path)))
+
+
 def open_source(path: str, request: Request) -> Source:
     root = path if os.path.isdir(path) else os.path.dirname(path) or "."
     files, skipped = _record_files(path) if root == path else [path], tuple[str, ...]()
     if request.skips_state:
         files = [file for file in files if not _OF_STATE.match(os.path.relpath(file, root))]
         skipped = OPTIMIZER, GRADIENTS
+    files = [file for file in files if not file.endswith(".bpk")] or files  # It holds no state.
     refuse_by_name(files)
     packed = (os.path.getsize(f) for f in files if f.endswith(".gz") and os.path.exists(f))
     spool, read = Spool(request.stages.unpacking(sum(packed))), {}
