@@ -94,6 +94,13 @@ def test_a_file_that_is_only_refused_hides_no_save(ruda, tmp_path, path, case, n
     assert anyshard.diff(path, tmp_path / "alone") == []
 
 
+@pytest.mark.parametrize(("framework", "case"), [("ruda", "fsdp-adam"), ("boostr", ZERO3)])
+def test_steps_beside_the_chosen_weights_are_named(tmp_path, path, framework, case):
+    rust.copied(framework, case, tmp_path / "run/step-900")
+    save_file({"w": np.ones(1)}, tmp_path / "run/final.safetensors")
+    assert "also holds step-900; not imported" in said(imported, tmp_path / "run", path)
+
+
 def test_other_weights_beside_the_chosen_ones_are_named(boostr, tmp_path, path):
     job = boostr(ZERO3)
     shutil.copytree(rust.saved("boostr", "0.10.0-plain"), job, dirs_exist_ok=True)

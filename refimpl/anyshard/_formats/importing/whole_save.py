@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from anyshard._errors import Code, Error, list_some
 from anyshard._formats.importing.markers import is_step_name, names_in
@@ -61,7 +62,7 @@ def _check_is_older(path: str, target: str, read: set[str]) -> None:
 
 
 def _state_at(path: str) -> list[str]:
-    """What may be state, there or one level down."""
+    """What may be state, there, one level down, or in the ranks' folders of another save."""
     name = os.path.basename(path)
     if not os.path.isdir(path):
         is_dangling = os.path.islink(path) and not os.path.exists(path)
@@ -77,4 +78,14 @@ def _state_at(path: str) -> list[str]:
         return []
     if ".metadata" in names:
         return [path]
+    paths = (os.path.join(path, each) for each in names)
+    if not rank_label(name) and any(map(_is_rank_folder, paths)):  # It is another save.
+        return [path]
     return [os.path.join(path, each) for each in names if each.endswith(_STATE_SUFFIXES)]
+
+
+def _is_rank_folder(path: str) -> bool:
+    with suppress(OSError):
+        if rank_label(os.path.basename(path)):
+            return any(name.endswith(_STATE_SUFFIXES) for name in names_in(path))
+    return False
