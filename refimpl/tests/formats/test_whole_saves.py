@@ -101,6 +101,11 @@ def test_steps_beside_the_chosen_weights_are_named(tmp_path, path, framework, ca
     assert "also holds step-900; not imported" in said(imported, tmp_path / "run", path)
 
 
+def test_an_unfinished_write_of_another_framework_gets_a_warning(tmp_path, path):
+    ((job := copy_of("dcp-fsdp2", tmp_path)) / ".metadata.tmp").write_bytes(b"half")
+    assert ".metadata.tmp, of a save that did not finish" in said(imported, job, path)
+
+
 def test_other_weights_beside_the_chosen_ones_are_named(boostr, tmp_path, path):
     job = boostr(ZERO3)
     shutil.copytree(rust.saved("boostr", "0.10.0-plain"), job, dirs_exist_ok=True)

@@ -42,7 +42,8 @@ def check_surroundings(source: str, read: Iterable[str]) -> None:
             ):
                 continue
             if found := _UNFINISHED.fullmatch(name):
-                _check_is_older(path, os.path.join(folder, found[1] or found[2]), read)
+                if found[1]:
+                    _check_is_older(path, os.path.join(folder, found[1]), read)
                 unfinished.append(os.path.relpath(path, source))
             if not is_top and os.path.isdir(path):
                 continue  # It is the format's own.
@@ -55,7 +56,7 @@ def check_surroundings(source: str, read: Iterable[str]) -> None:
 
 def _check_is_older(path: str, target: str, read: set[str]) -> None:
     """A save that began after `target` was written may have replaced other files already."""
-    is_a_save = os.path.basename(path).startswith(".") and target in read and len(read) > 1
+    is_a_save = target in read and len(read) > 1
     if is_a_save and os.lstat(path).st_mtime_ns >= os.stat(target).st_mtime_ns:
         cause = f"{TWO_SAVES}, or may: this write was not finished. If you know that the other"
         raise malformed(f"{cause} files are of one step, delete it", file=path)
