@@ -235,7 +235,11 @@ def test_a_missing_rank_is_refused(ruda, path, case, gone, words):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["rank-{next}/{0}", "gpu{rank}/{0}", "{0}/rank_{rank:03}", "{0}.{back}"]
+    "spelling",
+    [
+        *("rank-{next}/{0}", "gpu{rank}/{0}", "{0}/rank_{rank:03}", "{0}.{back}"),
+        *("{rank:02}/{0}", "{next}/{0}", "ckpt{rank}/{0}"),  # These could be steps.
+    ],
 )
 def test_ranks_come_from_the_records_first(tmp_path, path, spelling):
     source = rust.saved("ruda", "fsdp-adam")
@@ -246,6 +250,23 @@ def test_ranks_come_from_the_records_first(tmp_path, path, spelling):
         shutil.copy(file, target)
     assert imported(tmp_path / "job", path).world_size == 3
     assert anyshard.diff(path, source, tensors_only=True) == []
+
+
+@pytest.mark.parametrize("case", ["fsdp-adam", "single-adamw"])
+def test_folders_that_each_hold_a_whole_job_are_steps(tmp_path, path, case):
+    for step in (1, 2, 3):
+        (folder := tmp_path / f"run/ckpt{step}").mkdir(parents=True)
+        for file in rust.saved("ruda", case).rglob("*.mpk"):
+            shutil.copy(file, folder / f"{file.parent.name}-{file.name}")
+    assert "ckpt3, the newest" in said(imported, tmp_path / "run", path)
+
+
+def test_weights_beside_numbered_ranks_do_not_take_their_place(ruda, path):
+    for folder in [*(job := ruda("fsdp-adam")).iterdir()]:
+        folder.rename(job / folder.name.replace("rank", "shard"))
+    save_file({"w": np.ones(1)}, job / "final.safetensors")
+    assert "also holds final.safetensors" in said(imported, job, path)
+    assert anyshard.open(path).world_size == 3
 
 
 def test_a_rank_in_a_lone_files_name_makes_no_job(tmp_path, path):

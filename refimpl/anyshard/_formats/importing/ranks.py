@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
-from anyshard._errors import list_some
+from anyshard._errors import Error, list_some
+from anyshard._formats.importing.markers import is_step_name
 from anyshard._sources.problems import malformed, report
 
 FilesByRank = dict[str, dict[int, str]]  # by a path inside the folder with RANK in it, then by rank
@@ -20,6 +22,7 @@ _LABELS = [  # A name that starts with the rank goes before one that has it anyw
     for before in ("(?<![^/])", "(?<![a-z])")
 ]
 _NUMBERED_FOLDER = re.compile(r"[^/0-9]*([0-9]{1,7})/")
+_STEP_OR_RANK = re.compile(r"(?:(?:checkpoint|ckpt)[-_=]?)?([0-9]{1,7})")
 
 
 class Testimony(NamedTuple):
@@ -33,6 +36,26 @@ class Testimony(NamedTuple):
 
 def rank_label(path: str) -> re.Match[str] | None:
     return next(filter(None, (each.match(path) for each in _LABELS)), None)
+
+
+def is_at_top(inside: str) -> bool:
+    """Whether a path inside a folder is that of a file of its own, or of a first rank's."""
+    folder = _NUMBERED_FOLDER.match(inside)
+    return "/" not in inside or bool(rank_label(inside) or (folder and not int(folder[1])))
+
+
+def without_steps(folders: list[str], ask: Callable[[str], Iterable[Testimony]]) -> list[str]:
+    """Folders such as `1` or `ckpt1` may be steps or ranks. The last one's files can tell."""
+    named = ((_STEP_OR_RANK.fullmatch(os.path.basename(each)), each) for each in folders)
+    numbered = {int(found[1]): each for found, each in named if found}
+    are_ranks = {"0", "1"} <= {*map(os.path.basename, folders)}
+    size = len(numbered)
+    if not are_ranks and size > 1 and sorted(numbered) in ([*range(size)], [*range(1, size + 1)]):
+        with suppress(Error):  # The import of that folder will name the fault.
+            seats = {(each.world, each.rank) for each in ask(numbered[max(numbered)]) if each.world}
+            are_ranks = seats == {(size, size - 1)}
+    ranks = set(numbered.values()) if are_ranks else ()
+    return [each for each in folders if each in ranks or not is_step_name(os.path.basename(each))]
 
 
 def path_of(pattern: str, rank: int) -> str:

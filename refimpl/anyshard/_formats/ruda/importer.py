@@ -8,10 +8,9 @@ from contextlib import suppress
 
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import Array
-from anyshard._formats.importing.markers import is_step_name
 from anyshard._formats.importing.other_encodings import other_encoding, refuse_by_name, start_of
 from anyshard._formats.importing.packed_source import PackedSource
-from anyshard._formats.importing.ranks import Testimony, rank_files, rank_label
+from anyshard._formats.importing.ranks import Testimony, is_at_top, rank_files, without_steps
 from anyshard._formats.importing.request import Request
 from anyshard._formats.importing.unpacking import Spool
 from anyshard._formats.ruda.assembly import JobAssembly
@@ -38,7 +37,7 @@ def recognises(path: str) -> bool:
     """A stray .mpk does not take a folder from the weights that lie at its top."""
     files = _record_files(path)
     if any(name.endswith((".safetensors", "pytorch_model.bin")) for name in _visible(path)):
-        near = (f for f in files if "/" not in (at := os.path.relpath(f, path)) or rank_label(at))
+        near = (f for f in files if is_at_top(os.path.relpath(f, path)))
         return any(b"metadata" in start_of(file) and ".mpk" in file for file in near)
     return bool(files)
 
@@ -49,18 +48,11 @@ def only_refuses(path: str) -> bool:
 
 def open_source(path: str, request: Request) -> Source:
     root = path if os.path.isdir(path) else os.path.dirname(path) or "."
-    files, skipped = _record_files(path) if root == path else [path], tuple[str, ...]()
+    files = _record_files(path) if root == path else [path]
     if request.skips_state:
         files = [file for file in files if not _OF_STATE.match(os.path.relpath(file, root))]
-        skipped = OPTIMIZER, GRADIENTS
-    files = [file for file in files if not file.endswith(".bpk")] or files  # It holds no state.
-    refuse_by_name(files)
-    packed = (os.path.getsize(f) for f in files if f.endswith(".gz") and os.path.exists(f))
-    spool, read = Spool(request.stages.unpacking(sum(packed))), {}
-    for file in files:
-        with as_source(file), spool.reading(file) as plain:
-            if (outline := Outline(file, Skeleton(*plain, request.max_memory), skipped)).records:
-                read[file] = outline
+    refuse_by_name(files := [file for file in files if not file.endswith(".bpk")] or files)
+    spool, read = _read(files, request)
     if not read:
         raise malformed("it holds no .mpk or .mpk.gz file", file=path)
     if any("Half" in each.metadata.get("settings", "") for each in read.values()):
@@ -73,21 +65,33 @@ def open_source(path: str, request: Request) -> Source:
     return _Narrowed(source, assembly.catalog, source.catalog.tensors) if is_narrowed else source
 
 
+def _read(files: list[str], request: Request) -> tuple[Spool, dict[str, Outline]]:
+    skipped = (OPTIMIZER, GRADIENTS) if request.skips_state else ()
+    packed = (os.path.getsize(f) for f in files if f.endswith(".gz") and os.path.exists(f))
+    spool, read = Spool(request.stages.unpacking(sum(packed))), {}
+    for file in files:
+        with as_source(file), spool.reading(file) as plain:
+            if (outline := Outline(file, Skeleton(*plain, request.max_memory), skipped)).records:
+                read[file] = outline
+    return spool, read
+
+
 def _testimony(outline: Outline) -> Testimony:
     kinds = [record.container.category for record in outline.records]
     world, rank = max(seat for record in outline.records for seat in (*record.seats, (0, 0)))
     return Testimony(world, rank, kinds, f"{kinds[0]}.mpk")
 
 
+def _testimonies(folder: str) -> list[Testimony]:
+    files = [file for file in _visible(folder) if file.endswith((".mpk", ".mpk.gz"))]
+    return [*map(_testimony, _read(files, Request(max_memory=0))[1].values())]  # the least
+
+
 def _record_files(path: str) -> list[str]:
     """The files of any of ruda's recorders at `path`, in it, or in its folders other than steps."""
-    found = [] if os.path.isdir(path) else [path]
-    are_ranks = all(os.path.isdir(os.path.join(path, name)) for name in "01")
-    for entry in _visible(path):
-        if not os.path.isdir(entry):
-            found.append(entry)
-        elif not is_step_name(name := os.path.basename(entry)) or (name.isdecimal() and are_ranks):
-            found += _visible(entry)
+    entries = _visible(path) if os.path.isdir(path) else [path]
+    folders = set(without_steps([*filter(os.path.isdir, entries)], _testimonies))
+    found = (file for each in entries for file in (_visible(each) if each in folders else [each]))
     return [file for file in found if file.endswith((".mpk", ".mpk.gz")) or other_encoding(file)]
 
 
