@@ -204,6 +204,12 @@ def test_metadata_that_lists_too_few_ranks_is_refused(boostr, path):
     assert "rank_3" in said(imported, rust.saved("boostr", "0.10.0-stale-ranks"), path)
 
 
+def test_one_rank_of_a_job_is_not_taken_for_all_of_it(path):
+    rank = rust.saved("boostr", "0.10.0-tp") / "rank_1"
+    assert "only the rank's own pieces" in said(imported, rank, path)
+    assert anyshard.open(path).tensors["embed.weight"].shape == (4, 5)
+
+
 def test_fields_that_boostr_does_not_have_are_named(boostr, path):
     edit_json((job := boostr(ZERO3)) / "sharding_meta.json", pipeline=2, version=3)
     words = said(imported, job, path)

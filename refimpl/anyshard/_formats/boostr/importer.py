@@ -89,12 +89,21 @@ def _ranks(path: str) -> tuple[Sharding, list[str]]:
         )
     else:
         sharding, folders = Sharding(1, documents.REPLICATED, {}), [path]
+        _report_lone_rank(path)
     needed = [os.path.join(folder, name) for folder in folders for name in (MODEL, STATE)]
     if absent := [os.path.relpath(file, path) for file in needed if not os.path.exists(file)]:
         others = list_some(_other_ranks(path, sharding))
         cause = f"the save is not complete: it lacks {list_some(absent)}"
         raise malformed(cause + f"; boostr does not read its {others}" * bool(others), file=path)
     return sharding, folders
+
+
+def _report_lone_rank(path: str) -> None:
+    """Its files look like a plain checkpoint's."""
+    job, name = os.path.split(os.path.abspath(path))
+    if re.fullmatch(r"rank_[0-9]+", name) and os.path.exists(os.path.join(job, META)):
+        cause = f"{path} is one rank of the job in {job}; if that was sharded, these are only the"
+        report(f"{cause} rank's own pieces and state")
 
 
 def _other_ranks(path: str, sharding: Sharding) -> list[str]:
