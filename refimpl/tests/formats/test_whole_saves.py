@@ -84,6 +84,28 @@ def test_every_importer_names_what_it_leaves(tmp_path, path, case):
     assert all(name in words for name in ("ema.safetensors", "optimizer.pt.part", "rng.pt"))
 
 
+@pytest.mark.parametrize("name", ["model.bpk", "rust_model.ot"])
+@pytest.mark.parametrize("case", ["dcp-fsdp2", "orbax-nnx", "fsdp-adam"])
+def test_a_file_that_is_only_refused_hides_no_save(ruda, tmp_path, path, case, name):
+    job = ruda(case) if case == "fsdp-adam" else copy_of(case, tmp_path)
+    imported(job, tmp_path / "alone")
+    (job / name).write_bytes(b"NRUB")
+    assert f"also holds {name}" in said(imported, job, path)
+    assert anyshard.diff(path, tmp_path / "alone") == []
+
+
+@pytest.mark.parametrize(("framework", "case"), [("ruda", "fsdp-adam"), ("boostr", ZERO3)])
+def test_steps_beside_the_chosen_weights_are_named(tmp_path, path, framework, case):
+    rust.copied(framework, case, tmp_path / "run/step-900")
+    save_file({"w": np.ones(1)}, tmp_path / "run/final.safetensors")
+    assert "also holds step-900; not imported" in said(imported, tmp_path / "run", path)
+
+
+def test_an_unfinished_write_of_another_framework_gets_a_warning(tmp_path, path):
+    ((job := copy_of("dcp-fsdp2", tmp_path)) / ".metadata.tmp").write_bytes(b"half")
+    assert ".metadata.tmp, of a save that did not finish" in said(imported, job, path)
+
+
 def test_other_weights_beside_the_chosen_ones_are_named(boostr, tmp_path, path):
     job = boostr(ZERO3)
     shutil.copytree(rust.saved("boostr", "0.10.0-plain"), job, dirs_exist_ok=True)
@@ -182,6 +204,12 @@ def test_metadata_that_lists_too_few_ranks_is_refused(boostr, path):
     assert "rank_3" in said(imported, rust.saved("boostr", "0.10.0-stale-ranks"), path)
 
 
+def test_one_rank_of_a_job_is_not_taken_for_all_of_it(path):
+    rank = rust.saved("boostr", "0.10.0-tp") / "rank_1"
+    assert "only the rank's own pieces" in said(imported, rank, path)
+    assert anyshard.open(path).tensors["embed.weight"].shape == (4, 5)
+
+
 def test_fields_that_boostr_does_not_have_are_named(boostr, path):
     edit_json((job := boostr(ZERO3)) / "sharding_meta.json", pipeline=2, version=3)
     words = said(imported, job, path)
@@ -213,7 +241,11 @@ def test_a_missing_rank_is_refused(ruda, path, case, gone, words):
 
 
 @pytest.mark.parametrize(
-    "spelling", ["rank-{next}/{0}", "gpu{rank}/{0}", "{0}/rank_{rank:03}", "{0}.{back}"]
+    "spelling",
+    [
+        *("rank-{next}/{0}", "gpu{rank}/{0}", "{0}/rank_{rank:03}", "{0}.{back}"),
+        *("{rank:02}/{0}", "{next}/{0}", "ckpt{rank}/{0}"),  # These could be steps.
+    ],
 )
 def test_ranks_come_from_the_records_first(tmp_path, path, spelling):
     source = rust.saved("ruda", "fsdp-adam")
@@ -224,6 +256,23 @@ def test_ranks_come_from_the_records_first(tmp_path, path, spelling):
         shutil.copy(file, target)
     assert imported(tmp_path / "job", path).world_size == 3
     assert anyshard.diff(path, source, tensors_only=True) == []
+
+
+@pytest.mark.parametrize("case", ["fsdp-adam", "single-adamw"])
+def test_folders_that_each_hold_a_whole_job_are_steps(tmp_path, path, case):
+    for step in (1, 2, 3):
+        (folder := tmp_path / f"run/ckpt{step}").mkdir(parents=True)
+        for file in rust.saved("ruda", case).rglob("*.mpk"):
+            shutil.copy(file, folder / f"{file.parent.name}-{file.name}")
+    assert "ckpt3, the newest" in said(imported, tmp_path / "run", path)
+
+
+def test_weights_beside_numbered_ranks_do_not_take_their_place(ruda, path):
+    for folder in [*(job := ruda("fsdp-adam")).iterdir()]:
+        folder.rename(job / folder.name.replace("rank", "shard"))
+    save_file({"w": np.ones(1)}, job / "final.safetensors")
+    assert "also holds final.safetensors" in said(imported, job, path)
+    assert anyshard.open(path).world_size == 3
 
 
 def test_a_rank_in_a_lone_files_name_makes_no_job(tmp_path, path):

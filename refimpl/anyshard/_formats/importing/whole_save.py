@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 
 from anyshard._errors import Code, Error, list_some
 from anyshard._formats.importing.markers import is_step_name, names_in
@@ -41,7 +42,8 @@ def check_surroundings(source: str, read: Iterable[str]) -> None:
             ):
                 continue
             if found := _UNFINISHED.fullmatch(name):
-                _check_is_older(path, os.path.join(folder, found[1] or found[2]), read)
+                if found[1]:
+                    _check_is_older(path, os.path.join(folder, found[1]), read)
                 unfinished.append(os.path.relpath(path, source))
             if not is_top and os.path.isdir(path):
                 continue  # It is the format's own.
@@ -54,14 +56,14 @@ def check_surroundings(source: str, read: Iterable[str]) -> None:
 
 def _check_is_older(path: str, target: str, read: set[str]) -> None:
     """A save that began after `target` was written may have replaced other files already."""
-    is_a_save = os.path.basename(path).startswith(".") and target in read and len(read) > 1
+    is_a_save = target in read and len(read) > 1
     if is_a_save and os.lstat(path).st_mtime_ns >= os.stat(target).st_mtime_ns:
         cause = f"{TWO_SAVES}, or may: this write was not finished. If you know that the other"
         raise malformed(f"{cause} files are of one step, delete it", file=path)
 
 
 def _state_at(path: str) -> list[str]:
-    """What may be state, there or one level down."""
+    """What may be state, there, one level down, or in the ranks' folders of another save."""
     name = os.path.basename(path)
     if not os.path.isdir(path):
         is_dangling = os.path.islink(path) and not os.path.exists(path)
@@ -77,4 +79,14 @@ def _state_at(path: str) -> list[str]:
         return []
     if ".metadata" in names:
         return [path]
+    paths = (os.path.join(path, each) for each in names)
+    if not rank_label(name) and any(map(_is_rank_folder, paths)):  # It is another save.
+        return [path]
     return [os.path.join(path, each) for each in names if each.endswith(_STATE_SUFFIXES)]
+
+
+def _is_rank_folder(path: str) -> bool:
+    with suppress(OSError):
+        if rank_label(os.path.basename(path)):
+            return any(name.endswith(_STATE_SUFFIXES) for name in names_in(path))
+    return False
