@@ -62,6 +62,7 @@ def outcomes():
     return [result["outcome"] for result in results]
 
 
+@pytest.mark.integration
 def test_the_reference_passes_as_a_program():
     command = [sys.executable, "-m", "anyshard_conformance", "run", "--impl", REFERENCE]
     done = subprocess.run([*command, "--examples", "30"], capture_output=True, text=True)
