@@ -12,16 +12,17 @@ ROOT_LOCK = f".{ROOT}.lock"
 SAVE_ID = re.compile(r"[0-9a-z][0-9a-z_-]{0,63}")
 NEW_SAVE_ID = re.compile(r"[0-9]{8}-[0-9]{6}-[0-9a-f]{16}")  # as new_save_id makes them
 NODE_NAME = re.compile(r"[a-z][0-9a-z_.-]{0,127}")
+STAGED_METADATA = re.compile(r"\.zarr\.json\.[0-9a-f]{12}\.tmp")  # WRI-8
 
-_PART = re.compile(r"([^/]+)/rank-([0-9]{5,7})/zarr\.json")
-_RANK = r"rank-([1-9][0-9]?)?[0-9]{5}"
-_STAGED = r"(zarr\.json|\.zarr\.json\.([0-9a-f]{12}\.tmp|lock))"
+_RANK = r"rank-((?:[1-9][0-9]?)?[0-9]{5})"
+_PART = re.compile(rf"[^/]+/{_RANK}/zarr\.json")
+_DOCUMENT = rf"(zarr\.json|\.zarr\.json\.lock|{STAGED_METADATA.pattern})"
 _NOTE = r"deltas-[0-9a-f]{16}"
 NOTE_OF_DELTAS = re.compile(rf"[^/]+/{_NOTE}/zarr\.json")
 # Everything that a writer can leave in a save. Nothing else is ever deleted (GC-3).
 WRITTEN_IN_SAVE = re.compile(
-    rf"((declaration-[0-9a-f]{{64}}|{_NOTE}|{_RANK})/)?{_STAGED}"
-    rf"|{_RANK}/{NODE_NAME.pattern}/({_STAGED}|c\.(0|[1-9][0-9]*))"
+    rf"((declaration-[0-9a-f]{{64}}|{_NOTE}|{_RANK})/)?{_DOCUMENT}"
+    rf"|{_RANK}/{NODE_NAME.pattern}/({_DOCUMENT}|c\.(0|[1-9][0-9]*))"
 )
 
 
@@ -78,4 +79,4 @@ def array_object(group: str, name: str, number: int) -> str:
 
 def rank_of_part(key: str) -> int | None:
     match = _PART.fullmatch(key)
-    return int(match[2]) if match and part(match[1], int(match[2])) == key else None
+    return int(match[1]) if match else None

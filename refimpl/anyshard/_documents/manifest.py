@@ -136,6 +136,14 @@ class Declaration:
         return cls(catalog, features)
 
 
+@dataclass(frozen=True)
+class Seal:
+    """What decides a save's fate, from a manifest that no root vouches for."""
+
+    save_id: object
+    replaces: str | None
+
+
 def sized_unlike(root: bytes, replaced: bytes | None) -> bytes:
     """`root` with spaces after it, so that its size is not that of the roots before it.
 
@@ -152,17 +160,13 @@ def is_locator(path: str) -> bool:
     return bool(_LOCATOR.fullmatch(path)) and path.encode(errors="replace").decode() == path
 
 
-def is_tombstone(data: bytes) -> bool:
-    return _kind_of(envelope.parse_json(data)) == "tombstone"
-
-
-def replaced_by(manifest: bytes) -> str | None:
-    """The `replaces` member alone, for a manifest that no root vouches for."""
-    return _parse_replaces(envelope.unwrap(manifest, "manifest"))
-
-
-def save_named_by(manifest: bytes) -> object:
-    return envelope.unwrap(manifest, "manifest").get("save")
+def seal_of(data: bytes) -> Seal | None:
+    """Of what is at a manifest's key. None, if that is a tombstone."""
+    group = envelope.parse_json(data)
+    if _kind_of(group) == "tombstone":
+        return None
+    body = envelope.body_of(group, "manifest")
+    return Seal(body.get("save"), _parse_replaces(body))
 
 
 def _kind_of(group: object) -> object:

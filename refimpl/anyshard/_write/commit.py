@@ -8,15 +8,7 @@ from contextlib import contextmanager, suppress
 from anyshard._documents import keys
 from anyshard._documents.catalog import check_catalog
 from anyshard._documents.envelope import parsing, sha256
-from anyshard._documents.manifest import (
-    BASE,
-    FEATURES,
-    Manifest,
-    Root,
-    is_tombstone,
-    replaced_by,
-    sized_unlike,
-)
+from anyshard._documents.manifest import BASE, FEATURES, Manifest, Root, seal_of, sized_unlike
 from anyshard._errors import Advice, Code, Error, Hint, advise, list_some, option
 from anyshard._read.documents import current_root, is_save, read_if_present, read_pinned
 from anyshard._storage.locations import Location, open_store
@@ -74,11 +66,11 @@ def commit_save(
     replaces = old_bytes and sha256(old_bytes)
     if (earlier := read_if_present(store, key)) is not None:  # COM-9
         with parsing(store.locate(key)):
-            if is_tombstone(earlier):
+            if (seal := seal_of(earlier)) is None:
                 raise _lost(store, f"gc has removed save {save_id}")
-            if not is_committed and replaced_by(earlier) != replaces:
+            if not is_committed and seal.replaces != replaces:
                 raise _lost(store, f"another save was committed ahead of {save_id}")
-            replaces = replaced_by(earlier)
+            replaces = seal.replaces
 
     try:
         catalog, part_digests, features, objects = assemble(store, save_id, receipts)

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import errno
-import re
 import time
 from typing import NamedTuple
 
 from anyshard._documents import keys
 from anyshard._documents.envelope import sha256
-from anyshard._documents.manifest import TOMBSTONE, Root, is_tombstone, replaced_by, save_named_by
+from anyshard._documents.manifest import TOMBSTONE, Root, seal_of
 from anyshard._errors import Code, Error, list_some, log
 from anyshard._read.documents import current_root, read_if_present, read_pinned, require_root
 from anyshard._storage.locations import Location, open_store
@@ -17,8 +16,6 @@ from anyshard._storage.store import Store, StoredObject
 from anyshard._write.dependents import deltas_on
 
 DEFAULT_MIN_AGE = 3600.0
-
-_STAGED_ROOT = re.compile(r"\.zarr\.json\.[0-9a-f]{12}\.tmp")
 
 
 class DeadSave(NamedTuple):
@@ -53,7 +50,7 @@ def gc(
             entries = written_in(store, name)
             if entries and is_old(entries) and _collect(store, name, entries, dry_run):
                 dead.append(DeadSave(name, sum(entry.size for entry in entries)))
-        elif _STAGED_ROOT.fullmatch(name) and not dry_run:
+        elif keys.STAGED_METADATA.fullmatch(name) and not dry_run:
             staged = [entry for entry in store.entries(name) if entry.key == name]
             store.delete([entry.key for entry in staged if is_old(staged)])
     return dead
@@ -91,11 +88,8 @@ def remove_replaced(store: Store, root: Root) -> None:
 def abandon(store: Store, save_id: str) -> None:
     """Remove a save that only the caller could commit, unless it may yet prove committed."""
     manifest = read_if_present(store, keys.manifest(save_id))
-    if (
-        manifest is None
-        or is_tombstone(manifest)
-        or _is_overtaken(store, save_id, replaced_by(manifest))
-    ):
+    seal = None if manifest is None else seal_of(manifest)
+    if seal is None or _is_overtaken(store, save_id, seal.replaces):
         remove_save(store, save_id)
 
 
@@ -127,19 +121,18 @@ def _collect(store: Store, save_id: str, entries: list[StoredObject], dry_run: b
             return False  # No rank wrote here. It may be another checkpoint, about to get its root.
         return dry_run or _bury(store, save_id, others)
     try:
-        buried = is_tombstone(manifest)
-        replaces = None if buried else replaced_by(manifest)
+        seal = seal_of(manifest)
     except Error:
         return False  # GC-3: not known to be ours.
-    if not buried and (
-        save_named_by(manifest) != save_id  # GC-2: someone's copy of a save, under another name.
-        or not _is_overtaken(store, save_id, replaces)
+    if seal is not None and (
+        seal.save_id != save_id  # GC-2: someone's copy of a save, under another name.
+        or not _is_overtaken(store, save_id, seal.replaces)
         or deltas_on(store, save_id, entries)
     ):
         return False
     if not dry_run:
         _remove(store, save_id, entries)
-    return not buried or bool(others)
+    return seal is not None or bool(others)
 
 
 def _bury(store: Store, save_id: str, entries: list[StoredObject]) -> bool:  # GC-2

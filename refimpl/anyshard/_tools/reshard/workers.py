@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from anyshard._documents import keys
 from anyshard._documents.envelope import dump_json, parsing, sha256
-from anyshard._documents.manifest import is_tombstone
+from anyshard._documents.manifest import seal_of
 from anyshard._errors import Code, Error, option
 from anyshard._options import Meter, Progress, WriteSettings
 from anyshard._read.documents import current_root, read_declaration, read_if_present
@@ -96,7 +96,7 @@ def is_committed(store: Store, save_id: str) -> bool:
 def _check_alive(store: Store, save_id: str) -> None:
     key = keys.manifest(save_id)
     with parsing(store.locate(key)):
-        if (manifest := read_if_present(store, key)) is not None and is_tombstone(manifest):
+        if (manifest := read_if_present(store, key)) is not None and seal_of(manifest) is None:
             cause = "gc has removed this job's earlier work; give it a new name with "
             cause += option("job")
             raise Error(Code.CONFLICT, cause, file=store.location)
