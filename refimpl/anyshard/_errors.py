@@ -74,11 +74,12 @@ def for_command(text: str) -> str:
 
 
 class Hint(Enum):
-    """A finding whose remedy depends on the framework, so each words that for itself."""
+    """A finding whose remedy depends on the caller, so each words that for itself."""
 
     REPLICAS_DIFFER = "replicas differ"
     VALUES_DIFFER = "shared values differ"
     PART_IS_ABSENT = "a rank's part is absent"
+    SAVES_ARE_MIXED = "another tool's folder mixes two saves"
 
 
 Advice = Mapping[Hint, str]

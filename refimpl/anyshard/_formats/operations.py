@@ -10,7 +10,6 @@ from dataclasses import replace
 from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Any, Unpack
 
-from anyshard._documents.catalog import slot_name
 from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.importing.request import Request, Stages
@@ -28,14 +27,7 @@ from anyshard._options import (
 )
 from anyshard._sources.origins import report_entering_ruda, report_leaving_ruda
 from anyshard._sources.problems import report
-from anyshard._sources.selection import (
-    WEIGHT_ROLES,
-    NewNames,
-    Patterns,
-    Selection,
-    as_patterns,
-    matches,
-)
+from anyshard._sources.selection import WEIGHT_ROLES, NewNames, Patterns, Selection, as_patterns
 from anyshard._sources.source import Source
 from anyshard._storage.locations import Location, local_path, open_store
 from anyshard._storage.versions import FileVersions
@@ -116,12 +108,12 @@ def import_checkpoint(
 def _request(
     selection: Selection, max_memory: int | str, progress: Progress | None, is_all: bool = True
 ) -> Request:
-    excludes_state = matches(slot_name("any", "any"), selection.exclude)
-    budget, needs_state = (
+    return Request(
         parse_size(max_memory, option("max_memory")),
-        is_all and not excludes_state,
+        Stages(progress),
+        needs_state=is_all and not selection.excludes_state,
+        excludes_state=selection.excludes_state,
     )
-    return Request(budget, Stages(progress), needs_state=needs_state, excludes_state=excludes_state)
 
 
 @_few_collections()

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, NamedTuple
@@ -16,7 +17,7 @@ from anyshard._documents.catalog import TensorInfo, check_catalog
 from anyshard._documents.contents import encode_catalog
 from anyshard._errors import Code, Error, blame, option
 from anyshard._read.save_reader import SaveReader
-from anyshard._sources.problems import as_source, malformed, refused, report
+from anyshard._sources.problems import as_source, is_mixed, malformed, refused, report, unsupported
 from anyshard._sources.source import Source
 from anyshard._storage.files import storage_errors
 from anyshard._storage.locations import Location, local_path, open_store
@@ -28,11 +29,30 @@ if TYPE_CHECKING:
 
     _Export = Callable[[ExportJob], list[TensorInfo] | None]  # It returns any that it left out.
 
-_FOLDERS = ("deepspeed", "megatron", "boostr", "orbax", "dcp")
-_TAKE_A_REQUEST = ("boostr", "ruda")
-_REFUSE_BY_NAME = ("ruda", "torch")  # These have `only_refuses(path) -> bool` too.
 _OF_THE_SOURCE = {Code.INVALID_SOURCE, Code.UNSUPPORTED_SOURCE, Code.MISSING_OBJECT}
 _OF_THE_SOURCE |= {Code.LIMIT_EXCEEDED, Code.STORAGE}
+
+
+class Importer(NamedTuple):
+    """A module with `recognises(path) -> bool` and `open_source(path) -> Source`."""
+
+    module: str
+    is_folder: bool = True  # and never a single file
+    takes_request: bool = False  # in `open_source`, so it can leave out the optimizer's state
+    takes_layouts: bool = False  # in that request, since its files do not say how they were cut
+    refuses_by_name: bool = False  # It has `only_refuses(path) -> bool` too.
+
+    def recognises(self, path: str) -> bool:
+        return bool(_module(self.module).recognises(path))
+
+    def only_refuses(self, path: str) -> bool:
+        return self.refuses_by_name and _module(self.module).only_refuses(path)
+
+    def open(self, path: str, request: Request) -> Source:
+        open_source: Callable[..., Source] = _module(self.module).open_source
+        if self.takes_request:
+            return _open_weights_first(partial(open_source, path), request)
+        return open_source(path)
 
 
 class Exporter(NamedTuple):
@@ -45,18 +65,23 @@ class Exporter(NamedTuple):
         return function
 
 
-# Each module has `recognises(path) -> bool` and `open_source(path) -> Source`, which in some takes
-# a Request too. They are tried in order, so a format that is built on another comes before it. A
-# Hugging Face Trainer's folder has weights beside a DeepSpeed checkpoint, which holds more.
+# They are tried in order, so a format that is built on another comes before it. A Hugging Face
+# Trainer's folder has weights beside a DeepSpeed checkpoint, which holds more.
 IMPORTERS = {
-    "deepspeed": "deepspeed.importer",
-    "megatron": "dcp.megatron",
-    "boostr": "boostr.importer",
-    "ruda": "ruda.importer",
-    "safetensors": "safetensors.importer",
-    "torch": "pytorch.importer",
-    "orbax": "orbax.importer",
-    "dcp": "dcp.importer",
+    "deepspeed": Importer("deepspeed.importer"),
+    "megatron": Importer("dcp.megatron"),
+    "boostr": Importer("boostr.importer", takes_request=True),
+    "ruda": Importer(
+        "ruda.importer",
+        is_folder=False,
+        takes_request=True,
+        takes_layouts=True,
+        refuses_by_name=True,
+    ),
+    "safetensors": Importer("safetensors.importer", is_folder=False),
+    "torch": Importer("pytorch.importer", is_folder=False, refuses_by_name=True),
+    "orbax": Importer("orbax.importer"),
+    "dcp": Importer("dcp.importer"),
 }
 EXPORTERS = {
     "safetensors": Exporter("safetensors.exporter", "export_file", weights_only=True),
@@ -89,7 +114,7 @@ def open_foreign(
         )
     if not os.path.exists(path):
         raise Error(Code.NOT_FOUND, "there is nothing at this path", file=path)
-    if format in _FOLDERS and not os.path.isdir(path):
+    if format is not None and IMPORTERS[format].is_folder and not os.path.isdir(path):
         raise malformed(f"it is a file, and a {format} checkpoint is a folder", file=path)
     check_not_half_swapped(path)
     versions = versions or FileVersions()
@@ -114,37 +139,31 @@ def _newest_save(path: str, name: str | None) -> str:
     from anyshard._formats.importing.markers import chosen_step
 
     def is_save(folder: str) -> bool:
-        return bool(_module(IMPORTERS[name]).recognises(folder) if name else detect_format(folder))
+        return IMPORTERS[name].recognises(folder) if name else bool(detect_format(folder))
 
     return chosen_step(path, is_save) if os.path.isdir(path) and not is_save(path) else path
 
 
-def _open_weights_first(path: str, name: str, request: Request) -> Source:
+def _open_weights_first(open_source: Callable[[Request], Source], request: Request) -> Source:
     """A fault in the optimizer's state does not stand in the way of the weights."""
-    from anyshard._formats.importing.request import TWO_SAVES, Stages
+    from anyshard._formats.importing.request import Stages
 
-    open_source: Callable[..., Source] = _module(IMPORTERS[name]).open_source
     try:
-        return open_source(path, request)
+        return open_source(request)
     except Error as error:
-        is_mixed = error.cause.startswith(TWO_SAVES)  # Then the weights are in doubt too.
-        is_enough = request.excludes_state if is_mixed else not request.needs_state
         if error.code not in _OF_THE_SOURCE:
             raise
+        is_enough = request.excludes_state if is_mixed(error) else not request.needs_state
         try:
             with nullcontext() if is_enough else warnings.catch_warnings(action="ignore"):
-                weights = open_source(path, replace(request, skips_state=True, stages=Stages()))
+                weights = open_source(replace(request, skips_state=True, stages=Stages()))
         except Error:
             raise error from None
         if not any(info.role == "parameter" for info in weights.catalog.tensors.values()):
             raise
         if not is_enough:
-            advice = (
-                ". If you trust the weights, pass "
-                if is_mixed
-                else ". For the weights alone, pass "
-            )
-            error.cause += advice + option("exclude", "optimizer/*")
+            advice = "If you trust the weights" if is_mixed(error) else "For the weights alone"
+            error.cause += f". {advice}, pass " + option("exclude", "optimizer/*")
             raise
         report(f"only the weights are read, as the rest has a fault: {error}")
         return weights
@@ -153,28 +172,22 @@ def _open_weights_first(path: str, name: str, request: Request) -> Source:
 def _open(path: str, name: str | None, request: Request) -> Source:
     from anyshard._formats.importing.claims import check_claims
 
-    if name not in (None, "ruda") and (request.mesh or request.rules):
+    if name is None:
+        cause = f"not in a format that anyshard imports ({', '.join(IMPORTERS)})"
+        if os.path.exists(os.path.join(path, keys.ROOT)):
+            cause = "it is a Zarr hierarchy; if it is an anyshard checkpoint, it needs no import"
+        raise unsupported(cause, file=path)
+    if (request.mesh or request.rules) and not IMPORTERS[name].takes_layouts:
         cause = f" say how ruda's partitions were cut, and {name} has that in its files; reshard it"
         raise refused(option("mesh") + " and " + option("layout") + cause)
-    if name is not None:
-        with blame(file=path):
-            if name in _TAKE_A_REQUEST:
-                source = _open_weights_first(path, name, request)
-            else:
-                source = _module(IMPORTERS[name]).open_source(path)
-        with as_source(path):
-            check_catalog(source.catalog)
-            marked = {
-                name: info for name, info in source.catalog.tensors.items() if info.attributes
-            }
-            encode_catalog(replace(source.catalog, tensors=marked))  # Can all values be stored?
-            check_claims(source)
-        return source
-    if os.path.exists(os.path.join(path, keys.ROOT)):
-        cause = "it is a Zarr hierarchy; if it is an anyshard checkpoint, it needs no import"
-    else:
-        cause = f"not in a format that anyshard imports ({', '.join(IMPORTERS)})"
-    raise Error(Code.UNSUPPORTED_SOURCE, cause, file=path)
+    with blame(file=path):
+        source = IMPORTERS[name].open(path, request)
+    with as_source(path):
+        check_catalog(source.catalog)
+        marked = {name: info for name, info in source.catalog.tensors.items() if info.attributes}
+        encode_catalog(replace(source.catalog, tensors=marked))  # Can all values be stored?
+        check_claims(source)
+    return source
 
 
 def open_any(
@@ -209,8 +222,8 @@ def detect_format(path: str) -> str | None:
     is_dcp = os.path.isfile(os.path.join(path, ".metadata"))
     names = [name for name in IMPORTERS if not (is_dcp and name in ("safetensors", "torch"))]
     refusing = None  # A file that can only be refused does not hide a save that lies beside it.
-    for name in (each for each in names if _module(IMPORTERS[each]).recognises(path)):
-        if name not in _REFUSE_BY_NAME or not _module(IMPORTERS[name]).only_refuses(path):
+    for name in (each for each in names if IMPORTERS[each].recognises(path)):
+        if not IMPORTERS[name].only_refuses(path):
             return name
         refusing = refusing or name
     return refusing

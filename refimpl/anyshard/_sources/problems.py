@@ -6,11 +6,21 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, Hint
 
 
 def malformed(cause: str, *, tensor: str | None = None, file: str | None = None) -> Error:
     return Error(Code.INVALID_SOURCE, cause, tensor=tensor, file=file)
+
+
+def mixed(cause: str, *, file: str | None = None) -> Error:
+    """Unlike a fault in one file, this puts all the others in doubt."""
+    cause = f"it mixes two saves: {cause}"
+    return Error(Code.INVALID_SOURCE, cause, file=file, hint=Hint.SAVES_ARE_MIXED)
+
+
+def is_mixed(error: Error) -> bool:
+    return error._hint is Hint.SAVES_ARE_MIXED
 
 
 def unsupported(cause: str, *, tensor: str | None = None, file: str | None = None) -> Error:

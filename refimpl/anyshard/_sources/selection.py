@@ -31,6 +31,7 @@ NewNames = Mapping[str, str] | _NewName  # from the source's names, which is not
 
 WEIGHT_ROLES = ("parameter", "buffer")
 
+_ANY_SLOT = slot_name("any", "any")
 _FLOATS = [name for name in _dtypes.NAMES if "float" in name]
 
 
@@ -80,6 +81,10 @@ class Selection:
         except (TypeError, ValueError):
             raise refused(f"rename= takes a dict or a function, not {rename!r}") from None
         return cls(as_patterns(select), as_patterns(exclude), rename, _float_type(cast))
+
+    @property
+    def excludes_state(self) -> bool:
+        return matches(_ANY_SLOT, self.exclude)
 
     def apply(self, source: Source) -> Source:
         if not (self.select or self.exclude or self.rename or self.cast is not None):
@@ -159,7 +164,9 @@ class Selection:
                     + f" {pattern!r} matches none of {list_some(catalog.tensors, 3)}"
                 )
                 raise Error(Code.UNKNOWN_TENSOR, cause)
-            report(f"the pattern {pattern!r} of " + option("exclude") + " matches no tensor")
+            # Faulty optimizer state is dropped before it gets here, if this pattern says so.
+            if catalog.optimizers or not matches(_ANY_SLOT, [pattern]):
+                report(f"the pattern {pattern!r} of " + option("exclude") + " matches no tensor")
 
 
 def _usual_name(info: TensorInfo, parameter: str) -> str:

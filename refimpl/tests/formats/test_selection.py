@@ -3,6 +3,7 @@
 import json
 import shutil
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -176,3 +177,14 @@ def test_rename_takes_a_function(path, tmp_path):
         anyshard.export(path, tmp_path / "c", to="zarr", rename={}.get)
     with refused("invalid_argument", "a dict or a function"):
         anyshard.export(path, tmp_path / "c", to="zarr", rename=5)
+
+
+def test_excluding_optimizer_state_warns_only_if_some_stays(tmp_path):
+    weights, adam = {"w": np.ones(2, np.float32)}, {"adam": anyshard.Optimizer("Adam")}
+    anyshard.save(tmp_path / "bare", weights)
+    anyshard.save(tmp_path / "trained", weights, optimizers=adam)
+    options = {"to": "safetensors", "exclude": "optimizer/*"}
+    with warnings.catch_warnings(action="error"):
+        anyshard.export(tmp_path / "bare", tmp_path / "1.safetensors", **options)
+    with pytest.warns(UserWarning, match="matches no tensor"):
+        anyshard.export(tmp_path / "trained", tmp_path / "2.safetensors", **options)

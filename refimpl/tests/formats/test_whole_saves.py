@@ -137,7 +137,7 @@ def test_faulty_moments_are_named_and_do_not_block_the_weights(
     else:
         words = cli("import", job, path, status=1).output
         assert name in words and "--exclude 'optimizer/*'" in words
-    imported(job, path, exclude="optimizer/*")
+    assert "matches no" not in said(imported, job, path, exclude="optimizer/*")
     anyshard.export(job, tmp_path / "w.safetensors", to="safetensors")
     weights = {k[6:]: v for k, v in rust.expected(framework, case).items() if k[:6] == "param:"}
     found = read_safetensors(tmp_path / "w.safetensors")

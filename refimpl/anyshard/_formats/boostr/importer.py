@@ -18,13 +18,13 @@ from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, ST
 from anyshard._formats.importing.checksums import same_bytes
 from anyshard._formats.importing.claims import RANKS
 from anyshard._formats.importing.file_source import FilePiece, FileSource, StoredTensor
-from anyshard._formats.importing.request import TWO_SAVES, Request
+from anyshard._formats.importing.request import Request
 from anyshard._formats.importing.splits import split_into
 from anyshard._formats.safetensors.huggingface import config_values
 from anyshard._formats.safetensors.importer import read_header
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.layout import Layout, Mesh, interned
-from anyshard._sources.problems import malformed, report, unsupported
+from anyshard._sources.problems import malformed, mixed, report, unsupported
 
 PiecesByRank = dict[int, tuple[TensorInfo, FilePiece]]  # one name's tensor, on its ranks
 Joined = tuple[TensorInfo, list[FilePiece]]
@@ -120,8 +120,8 @@ def _check_other_ranks(path: str, sharding: Sharding, step: int, model: Containe
         except Error:
             continue
         if held and (sharding.split_dims or any(key not in model for key in held)):
-            cause = f"{TWO_SAVES}: it gives {sharding.world_size} ranks, and {name} holds more of"
-            raise malformed(f"{cause} the model at step {step}", file=os.path.join(path, META))
+            cause = f"it gives {sharding.world_size} ranks, and {name} holds more of the model"
+            raise mixed(f"{cause} at step {step}", file=os.path.join(path, META))
     if others:
         cause = f"{path} also holds {list_some(others)}, past its {sharding.world_size} ranks"
         report(f"{cause}; not imported")
@@ -182,7 +182,7 @@ def _values(
     for rank, state in enumerate(states):
         if state["step"] != states[0]["step"]:
             steps = f"rank 0 is at step {states[0]['step']} and rank {rank} at {state['step']}"
-            raise malformed(f"{TWO_SAVES}: {steps}", file=path)
+            raise mixed(steps, file=path)
     shared = {
         name: value
         for name, value in states[0].items()

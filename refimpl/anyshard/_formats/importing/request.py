@@ -12,8 +12,6 @@ from anyshard._layout.layout import Mesh
 from anyshard._options import DEFAULT_MAX_MEMORY, Meter, Progress
 from anyshard._tools.reshard.rules import Rule
 
-TWO_SAVES = "it mixes two saves"  # starts the cause of a fault that puts the weights in doubt too
-
 
 class Stages:
     """One count of progress for two stages: unpacking the source, and then converting it."""

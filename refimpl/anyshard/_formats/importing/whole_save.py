@@ -10,7 +10,6 @@ from contextlib import suppress
 from anyshard._errors import Code, Error, list_some
 from anyshard._formats.importing.markers import is_step_name, names_in
 from anyshard._formats.importing.ranks import rank_label
-from anyshard._formats.importing.request import TWO_SAVES
 from anyshard._sources.problems import malformed, report
 
 _STATE_SUFFIXES = (
@@ -58,8 +57,8 @@ def _check_is_older(path: str, target: str, read: set[str]) -> None:
     """A save that began after `target` was written may have replaced other files already."""
     is_a_save = target in read and len(read) > 1
     if is_a_save and os.lstat(path).st_mtime_ns >= os.stat(target).st_mtime_ns:
-        cause = f"{TWO_SAVES}, or may: this write was not finished. If you know that the other"
-        raise malformed(f"{cause} files are of one step, delete it", file=path)
+        cause = "this write was not finished, so the folder may mix two saves. If you know that the"
+        raise malformed(f"{cause} other files are of one step, delete it", file=path)
 
 
 def _state_at(path: str) -> list[str]:

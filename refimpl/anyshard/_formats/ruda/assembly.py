@@ -18,7 +18,7 @@ from anyshard._formats.importing import partitions
 from anyshard._formats.importing.packed_source import PackedTensor
 from anyshard._formats.importing.partitions import HeldByRank, Share
 from anyshard._formats.importing.ranks import RANK, path_of
-from anyshard._formats.importing.request import TWO_SAVES, Request
+from anyshard._formats.importing.request import Request
 from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.ruda import containers as table
 from anyshard._formats.ruda import parts, placing
@@ -30,7 +30,7 @@ from anyshard._formats.ruda.states import STEP
 from anyshard._formats.ruda.wire import CODES, DETAILS, SPELLING
 from anyshard._layout.layout import Mesh
 from anyshard._sources.origins import RUDA_ID, RUDA_PART
-from anyshard._sources.problems import as_source, malformed, report
+from anyshard._sources.problems import as_source, malformed, mixed, report
 
 _FACTS = {"config_key", "base_id", "group_count", "owners", "job_size"}
 _MOST_IN_A_VALUE = 2**16
@@ -67,7 +67,7 @@ class JobAssembly:
         return [hole for hole in self._holes if hole.container.category in categories]
 
     def _window(self) -> dict[str, Any]:
-        agreed: Columns = {}
+        facts: dict[str, Any] = {}
         for hole in (each for each in self._of(GRADIENTS, NOTES) if each.first["loss_scale"]):
             for rank, record in hole.records.items():
                 with as_source(record.path):
@@ -77,9 +77,9 @@ class JobAssembly:
                         self.rank_values[rank] = window.to_values()
                         shared = {"loss_scale": window.loss_scale}
                     for name, value in (shared | {"dtype": record.facts["window_dtype"]}).items():
-                        column = {} if value is None else {None: value}
-                        bind(agreed, name, column, f"{TWO_SAVES}: the windows give")
-        facts = {name: column[None] for name, column in agreed.items() if column}
+                        if value is not None and facts.setdefault(name, value) != value:
+                            both = f"{facts[name]!r:.80} and {value!r:.80}"
+                            raise mixed(f"the windows give both {both} as the {name}")
         self._details |= {"gradient_dtype": facts.pop("dtype")} if facts else {}
         return Accumulation(**facts).to_values() if "count" in facts else {}
 
@@ -257,5 +257,5 @@ def _agreed(by_rank: dict[int, Any], what: str) -> Any:
     for other, value in others:
         if value is not first and value != first:
             sides = f"rank {rank} has {first!r:.200} and rank {other} {value!r:.200}"
-            raise malformed(f"{TWO_SAVES}: as its {what}, {sides}")
+            raise mixed(f"as its {what}, {sides}")
     return first

@@ -15,12 +15,11 @@ import numpy as np
 from anyshard._errors import list_some
 from anyshard._formats.importing.packed_source import PackedTensor
 from anyshard._formats.importing.ranks import RANK
-from anyshard._formats.importing.request import TWO_SAVES
 from anyshard._formats.ruda import containers as table
 from anyshard._formats.ruda.accounts import Hole
 from anyshard._formats.ruda.records import Record
 from anyshard._formats.ruda.wire import with_gaps
-from anyshard._sources.problems import malformed, report
+from anyshard._sources.problems import malformed, mixed, report
 
 
 def _is_hollow(tree: Any) -> bool:
@@ -37,7 +36,7 @@ def can_follow(hole: Hole, *, is_shared: bool) -> bool:
             if kind is not table.SCHEDULER:
                 return False
             cause = f"the scheduler is {first.tree!r:.80}, and in {other.path} {other.tree!r:.80}"
-            raise malformed(f"{TWO_SAVES}: {cause}", file=first.path)
+            raise mixed(cause, file=first.path)
     if kind is not table.UNKNOWN:
         return kind.category == table.SHARED
     has_tensors = any(type(each) is PackedTensor for each in with_gaps(first.tree)[1])
@@ -61,7 +60,7 @@ def check_group(records: Sequence[Record]) -> None:
         for name in first.keys() - {"job_rank", "indices", "committed"}:
             if record.facts[name] != first[name]:
                 cause = f"the {name} of its {record.container.name} differs from {records[0].path}"
-                raise malformed(f"{TWO_SAVES}: {cause}", file=record.path)
+                raise mixed(cause, file=record.path)
     if len(ranks) < first["job_size"]:
         cause = f"its {records[0].container.name} is of {first['job_size']} ranks, and only"
         raise malformed(f"{cause} {len(ranks)} are here", file=records[0].path)
