@@ -14,11 +14,19 @@ from anyshard_conformance.generate.readers import (
     validation,
     wide_integers,
 )
-from anyshard_conformance.generate.writers import agreements, commits, deletions, parts
+from anyshard_conformance.generate.writers import (
+    agreements,
+    commits,
+    deletions,
+    deltas,
+    merges,
+    parts,
+    repeats,
+)
 
 
 def all_cases() -> list[Case]:
     readers = core, full, damage, compression, bad_layouts, every_field, malformed, wide_integers
-    writers = parts, agreements, commits, deletions
+    writers = parts, agreements, merges, commits, repeats, deltas, deletions
     modules = scenarios, *readers, validation, portability, *writers, resharder
     return [case for module in modules for case in module.cases()]

@@ -1,22 +1,14 @@
-"""Writer-level cases on committing, committing again, and overwriting."""
+"""Writer-level cases on committing and overwriting."""
 
 from collections.abc import Iterator
 
 from anyshard_conformance.cases import Case
-from anyshard_conformance.content import inherited
-from anyshard_conformance.encoder import Files, Storage, base_pin, digest, encode, under
-from anyshard_conformance.generate import training
+from anyshard_conformance.encoder import Files, Storage, digest
 from anyshard_conformance.generate.kit import (
-    FLATTEN,
     SMALL,
-    TOMBSTONE,
     case,
     content,
-    explicit,
     flipped,
-    mapping,
-    mesh,
-    on,
     replacing,
     rows,
     series,
@@ -30,21 +22,12 @@ from anyshard_conformance.oracle import Json
 from anyshard_conformance.steps import PATH, commit, inspect, rejected, save_part, save_parts
 
 _NEXT = content(3, tensor("w", [5, 3], rows(3), first=50))
-# Enough of everything that no hash map gives the same order twice.
-_DOZEN = content(
-    2,
-    *(tensor(name, [2], rows(2)) for name in "kcafbljdhegi"),
-    values=dict.fromkeys("kcafbljdhegi", 1),
-    optimizers=[{"name": name, "state": {x: {"step": 1} for x in "kcafbl"}} for name in "dbca"],
-)
 _ROOT, _MANIFEST = f"{PATH}/zarr.json", f"{PATH}/s1/zarr.json"
 
 
 def cases() -> Iterator[Case]:
     yield from _commits()
     yield from _faulty_parts()
-    yield from _repeats()
-    yield from _deltas()
 
 
 def _commits() -> Iterator[Case]:
@@ -195,21 +178,6 @@ def _commits() -> Iterator[Case]:
         inspect(_NEXT),
     )
     yield case(
-        "writer/valid/commit-again",
-        "COM-9",
-        "A commit is repeated, and then finished after a crash.",
-        {},
-        *save_parts(_DOZEN),
-        commit(),
-        commit(),
-        inspect(_DOZEN),
-        {"remove": f"{PATH}/zarr.json"},
-        commit(overwrite=True),
-        {"remove": f"{PATH}/zarr.json"},
-        commit(),
-        inspect(_DOZEN),
-    )
-    yield case(
         "writer/invalid/commit-overtaken",
         "COM-9 COM-7",
         "A commit stopped before the root, and another save was committed since.",
@@ -332,245 +300,3 @@ def _faulty_parts() -> Iterator[Case]:
 
 def _as_rank(part: bytes, rank: int) -> bytes:
     return part.replace(b'"rank":2', b'"rank":%d' % rank)
-
-
-def _repeats() -> Iterator[Case]:
-    parts = without(stored(_DOZEN), _ROOT, _MANIFEST)
-    yield case(
-        "writer/valid/same-manifest-twice",
-        "COM-12",
-        "The same parts are committed in three places.",
-        {key: data for place in "abc" for key, data in under(place, parts).items()},
-        *(commit(path=f"{place}/{PATH}") for place in "abc"),
-        {"alike": f"*/{_MANIFEST}"},
-    )
-    old = stored(content(1), Storage(save="s0"))
-
-    def in_other_words(manifest: Json) -> None:
-        manifest["tensors"] = [each | {"aliases": []} for each in manifest["tensors"][::-1]]
-        manifest["values"] = dict(sorted(manifest["values"].items()))
-        manifest["optimizers"].reverse()
-        manifest["layouts"].append({"mesh": 0, "steps": []})
-        manifest.update(replaces=digest(old[_ROOT]), future=True)
-
-    theirs = stored(_DOZEN, manifest=in_other_words)
-    yield series(
-        "writer/valid/commit-of-another-writer",
-        "COM-9",
-        "Another implementation has committed the save, or stopped just before the root.",
-        {"committed": theirs, "stopped": theirs | old},
-        commit(overwrite=True),
-        {"kept": f"{PATH}/s1"},
-        inspect(_DOZEN),
-    )
-    lone = content(2, tensor("w", [2], explicit((0, [[[0, 2]]]))))
-    yield case(
-        "writer/valid/explicit-ranks",
-        "COM-12 COM-9",
-        "A sealed manifest lists both ranks that declared explicit regions, and one stores none.",
-        without(stored(lone, manifest=setting("layouts", 0, "ranks", to=[0, 1])), _ROOT),
-        commit(),
-        inspect(lone),
-    )
-    body = content(2, tensor("w", [2], on(mesh(dp=2))), values={"v": 2})
-    body["tensors"][0] |= {"aliases": ["a", "b"], "attributes": {"a": mapping(b=1, a=2)}}
-    groups = [{"name": "g", "parameters": ["p", "q"]}, {"name": "h", "parameters": []}]
-    body["optimizers"] = [{"name": "o", "groups": groups}]
-    changes = {
-        "value": setting("values", "v", to=3),
-        "tensor": setting("tensors", 0, "trainable", to=True),
-        "replica": setting("tensors", 0, "replica", to=1),
-        "optimizer": setting("optimizers", 0, "algorithm", to="SGD"),
-        "layout": setting("layouts", 0, "steps", to=[FLATTEN]),
-        "attributes": setting("tensors", 0, "attributes", "b", to=1),
-        "order-of-map": setting("tensors", 0, "attributes", "a", to=mapping(a=2, b=1)),
-        "order-of-aliases": setting("tensors", 0, "aliases", to=["b", "a"]),
-        "state": setting("optimizers", 0, "state", to={"p": {"step": 1}}),
-        "hyperparameters": setting("optimizers", 0, "groups", 0, "hyperparameters", to={"lr": 1}),
-        "order-of-groups": setting("optimizers", 0, "groups", to=groups[::-1]),
-        "order-of-parameters": setting("optimizers", 0, "groups", 0, "parameters", to=["q", "p"]),
-        "value-ranks": setting("value_ranks", to=2),
-        "part": setting("parts", 1, to="0" * 64),
-        "save": setting("save", to="s3"),
-        "base": setting("base", to={"manifest_sha256": "0" * 64}),
-        "replaces": setting("replaces", to="0" * 64),
-    }
-    found = {name: without(stored(body, manifest=edit), _ROOT) for name, edit in changes.items()}
-    for name, cited, description, variants in (
-        ("other-manifest", "COM-9 COM-7", "A manifest that says something else", found),
-        ("tombstone", "COM-9", "A tombstone", {"collected": parts | {_MANIFEST: TOMBSTONE}}),
-    ):
-        taken = rejected(commit(overwrite=True), "conflict"), {"kept": PATH}, inspect(None)
-        description += " is at the manifest's key."
-        yield series(f"writer/invalid/{name}-is-there", cited, description, variants, *taken)
-    done = stored(SMALL)
-    sealed, lost = without(done, _ROOT), f"{PATH}/s1/rank-00001/a0/c.0"
-    for name, description, variants, step, codes in (
-        (
-            "object-lost",
-            "An object is lost after the save was sealed, or committed.",
-            {"sealed": without(sealed, lost), "committed": without(done, lost)},
-            commit(),
-            "missing_object",
-        ),
-        (
-            "sealed-with-other-receipts",
-            "The save is sealed, and the receipts are wrong.",
-            {"sealed": sealed},
-            commit(receipts=["0" * 64] * 2),
-            "conflict",
-        ),
-        (
-            "no-manifest-at-key",
-            "What is at the manifest's key is cut short.",
-            {"sealed": sealed | {_MANIFEST: sealed[_MANIFEST][:-1]}},
-            commit(),
-            "conflict invalid_document",
-        ),
-    ):
-        refusal = rejected(step, *codes.split())
-        name, optional = f"writer/invalid/commit-again-{name}", "receipts" in step["request"]
-        yield series(
-            name, "COM-9", description, variants, refusal, {"kept": PATH}, optional=optional
-        )
-    for name, description, files, step, code in (
-        (
-            "other-receipts",
-            "the receipts are wrong",
-            done,
-            commit(receipts=["0" * 64] * 2),
-            "conflict",
-        ),
-        (
-            "part-lost",
-            "a part is gone",
-            without(done, f"{PATH}/s1/rank-00001"),
-            commit(),
-            "missing_rank",
-        ),
-        (
-            "manifest-lost",
-            "its manifest is gone",
-            without(done, _MANIFEST),
-            commit(),
-            "missing_object",
-        ),
-        (
-            "manifest-changed",
-            "its manifest has changed",
-            done | {_MANIFEST: done[_MANIFEST] + b" "},
-            commit(),
-            "corrupt",
-        ),
-    ):
-        yield case(
-            f"writer/invalid/commit-again-{name}",
-            "COM-9",
-            f"The root names the save, but {description}.",
-            files,
-            rejected(step, code),
-            {"kept": PATH},
-            optional="receipts" in step["request"],
-        )
-
-
-def _deltas() -> Iterator[Case]:
-    embed = tensor(
-        "embed", [2], rows(1), trainable=True, aliases=["head", "tied"], attributes={"a": 1}
-    )
-    base = encode(content(1, embed, tensor("unused", [1], rows(1))))
-    head = tensor("head", [2], rows(1), first=9)
-    frozen = inherited(embed) | {"trainable": False, "aliases": ["tied"]}
-    on_delta = encode(content(1, inherited(embed)), base=base_pin(base))
-    yield case(
-        "writer/valid/delta-entries",
-        "COM-12 MOD-8",
-        "An inherited tensor is not trained, and gives up the name that the delta stores.",
-        under("base", base),
-        save_part(content(1, head), 0),
-        commit(base="base", inherit=["embed"]),
-        inspect(content(1, frozen, head)),
-        optional=True,
-    )
-    copied = tensor("copied", [2], on(mesh(dp=2)), replica=1, aliases=["shared", "own"])
-    taker = tensor("v", [2], rows(1), aliases=["shared", "taken"])
-    yield case(
-        "writer/valid/delta-aliases",
-        "COM-12 MOD-8",
-        "The delta's aliases come first. A base's replica is dropped, and no flag is added.",
-        under("base", encode(content(2, copied, tensor("taken", [2], rows(2))))),
-        save_part(content(1, taker), 0),
-        commit(base="base", inherit=["own", "taken"]),
-        inspect(content(1, taker, inherited(copied) | {"aliases": ["own"]})),
-        optional=True,
-    )
-    sealed = encode(
-        content(1, inherited(embed) | {"trainable": False}), base=base_pin(base, "../x")
-    )
-    for name, cited, description, files, step, code in (
-        (
-            "of-unknown-tensor",
-            "MOD-8",
-            "The base has no such tensor.",
-            under("base", base) | uncommitted(stored(content(1))),
-            commit(base="base", inherit=["embed", "x"]),
-            "unknown_tensor",
-        ),
-        (
-            "losing-an-alias",
-            "MOD-8",
-            "The delta stores a tied weight without one of its names.",
-            under("base", base) | uncommitted(stored(content(1, embed | {"aliases": ["head"]}))),
-            commit(base="base", inherit=["embed"]),
-            "base_mismatch",
-        ),
-        (
-            "over-its-base",
-            "COM-14",
-            "The delta would replace its own base.",
-            stored(content(1, embed), Storage(save="s0")) | uncommitted(stored(content(1))),
-            commit(base=PATH, inherit=["embed"], overwrite=True),
-            "invalid_argument",
-        ),
-        (
-            "sealed-with-other-locator",
-            "COM-9",
-            "The manifest that is there has another locator.",
-            under("base", base) | without(under(PATH, sealed), _ROOT),
-            commit(base="base", inherit=["embed"]),
-            "conflict",
-        ),
-    ):
-        taken = rejected(step, code), {"kept": PATH}
-        yield case(f"writer/invalid/delta-{name}", cited, description, files, *taken, optional=True)
-    announced = stored(content(1, head), declaration=setting("features", to=["base"]))
-    yield case(
-        "writer/valid/delta-announced",
-        "COM-12 DOC-4",
-        "A declaration lists `base` already, and the root lists it once.",
-        under("base", base) | uncommitted(announced),
-        commit(base="base", inherit=["embed"]),
-        inspect(content(1, frozen, head)),
-        optional=True,
-    )
-    yield case(
-        "writer/invalid/delta-on-delta",
-        "MOD-8",
-        "The base is a delta itself.",
-        under("base", base) | under("middle", on_delta),
-        save_part(content(1), 0),
-        rejected(commit(base="middle", inherit=["embed"]), "base_mismatch"),
-        inspect(None),
-        optional=True,
-    )
-    delta = training.delta(2)
-    yield case(
-        "writer/valid/delta",
-        "MOD-8 DOC-4",
-        "Only the adapter is stored, against a pinned base.",
-        under("base", encode(training.BASE)),
-        *save_parts(delta),
-        commit(base="base", inherit=["frozen"]),
-        inspect(delta),
-        optional=True,
-    )
