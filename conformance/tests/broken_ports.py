@@ -79,7 +79,7 @@ slip = "fcntl.LOCK_EX", "fcntl.LOCK_SH"
 edited_reference("lock_is_shared", "writer", "WRI-8", locks._acquire, slip)
 slip = "if current != expected:", "if current and not expected:"
 edited_reference("root_not_compared", "writer", "WRI-8", local._rename_if, slip)
-slip = "save_named_by(manifest) != save_id", "False"
+slip = "seal.save_id != save_id", "False"
 edited_reference("collects_a_copy", "writer", "GC-2", garbage._collect, slip)
 
 # Arithmetic.
