@@ -24,7 +24,7 @@ FORMATS = {
     "boostr": {"to": "boostr"},
     "ruda": {"to": "ruda"},
 }
-SEVERAL = effort(["shards", "zarr"], [name for name in FORMATS if name != "one file"])
+SEVERAL = effort(["shards", "zarr", "ruda"], [name for name in FORMATS if name != "one file"])
 TOKENIZER = {"tokenizer.json": b"{}"}
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

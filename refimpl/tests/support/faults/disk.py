@@ -112,10 +112,7 @@ class Disk:
 
     def _watched(self, name, call, before):
         def watched(first, *others, **options):
-            path = self._open.get(first, (None,))[0] if isinstance(first, int) else Path(first)
-            path = None if name == "fsync" and self._scans else path
-            if path is None and name == "fsync" and self._scans:
-                path = Path(os.readlink(f"/proc/self/fd/{first}"))
+            path = self._path_of(first) if isinstance(first, int) else Path(first)
             if path is None or not path.is_relative_to(self._top):
                 result = call(first, *others, **options)
                 if name == "open":
@@ -131,11 +128,18 @@ class Disk:
 
         return watched
 
+    def _path_of(self, descriptor):
+        if self._scans:  # A file object's descriptor did not come from `os.open`.
+            return Path(os.readlink(f"/proc/self/fd/{descriptor}"))
+        return self._open.get(descriptor, (None,))[0]
+
     def _record(self, name, path, first, others, result):
-        if name == "writev":
-            self._open[first][1].data += b"".join(others[0])[:result]
-        elif name == "fsync":
-            (self._node(path) if self._scans else self._open[first][1]).sync()
+        if name in ("writev", "fsync"):
+            node = self._node(path) if self._scans else self._open[first][1]
+            if name == "writev":
+                node.data += b"".join(others[0])[:result]
+            else:
+                node.sync()
         elif name == "open":
             if others[0] & os.O_CREAT and not self._node(path.parent).names.get(path.name):
                 self._node(path.parent).change({path.name: _File()})
