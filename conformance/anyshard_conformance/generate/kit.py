@@ -20,7 +20,7 @@ EITHER = "invalid_document invalid_layout"  # For a layout that is against its s
 TOMBSTONE = (
     b'{"zarr_format":3,"node_type":"group","attributes":{"anyshard":{"document":"tombstone"}}}'
 )
-_ROOT = f"{PATH}/zarr.json"
+ROOT, MANIFEST = f"{PATH}/zarr.json", f"{PATH}/s1/zarr.json"
 
 
 class Fault(NamedTuple):
@@ -40,7 +40,7 @@ def case(
     optional: bool = False,
 ) -> Case:
     """The level is the first part of the name, and the features are those that a root lists."""
-    roots = b"".join(data for key, data in files.items() if key.endswith(_ROOT))
+    roots = b"".join(data for key, data in files.items() if key.endswith(ROOT))
     features = [each for each in FEATURES if json.dumps(each).encode() in roots]
     level = name.split("/")[0]
     return Case(

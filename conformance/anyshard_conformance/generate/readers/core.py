@@ -11,6 +11,7 @@ from anyshard_conformance.generate.kit import (
     EITHER,
     FAR,
     FAR_STORAGE,
+    ROOT,
     SMALL,
     Fault,
     W,
@@ -29,7 +30,7 @@ from anyshard_conformance.generate.kit import (
 from anyshard_conformance.generate.readers import damage
 from anyshard_conformance.oracle import Json
 
-_ROOT, _SAVE = "checkpoint/zarr.json", "checkpoint/s1"
+_SAVE = "checkpoint/s1"
 
 
 def cases() -> Iterator[Case]:
@@ -109,10 +110,10 @@ def _roots() -> Iterator[Fault]:
     group = b'{"zarr_format": 3, "node_type": "group", "attributes": {}}'
     yield Fault("nothing-there", "CORE-1 ERR-1", "not_found", "The location does not exist.", {})
     for name, description, files in (
-        ("no-root", "A whole save is there, and was never committed.", without(good, _ROOT)),
-        ("plain-zarr-group", "The root is some other Zarr group.", good | {_ROOT: group}),
-        ("root-is-a-list", "The root is JSON, but not an object.", good | {_ROOT: b"[]"}),
-        ("manifest-as-root", "The root is a manifest.", good | {_ROOT: good[f"{_SAVE}/zarr.json"]}),
+        ("no-root", "A whole save is there, and was never committed.", without(good, ROOT)),
+        ("plain-zarr-group", "The root is some other Zarr group.", good | {ROOT: group}),
+        ("root-is-a-list", "The root is JSON, but not an object.", good | {ROOT: b"[]"}),
+        ("manifest-as-root", "The root is a manifest.", good | {ROOT: good[f"{_SAVE}/zarr.json"]}),
     ):
         yield Fault(name, "CORE-1", "not_a_checkpoint", description, files)
     for name, version in (("next-major", "2.0"), ("tenth-major", "10.0")):
@@ -120,7 +121,7 @@ def _roots() -> Iterator[Fault]:
         yield Fault(name, "VER-1", "unsupported_version", f"The version is {version}.", files)
     bare = b'{"attributes": {"anyshard": {"document": "root", "version": "2.0"}}}'
     description = "The version is 2.0, and the root has no other member of this one."
-    yield Fault("other-root", "VER-1", "unsupported_version", description, {_ROOT: bare})
+    yield Fault("other-root", "VER-1", "unsupported_version", description, {ROOT: bare})
     files = stored(SMALL, root=setting("features", to=["encryption"]))
     yield Fault("unknown-feature", "VER-2", "unsupported_feature", "A feature is new.", files)
     files = stored(SMALL, root=setting("features", to=["compression", "org.example.x", "base"]))
@@ -129,7 +130,7 @@ def _roots() -> Iterator[Fault]:
     files = stored(SMALL, root=setting("features", to=["constructor"]))
     description = "A feature has the name of something that every JavaScript object has."
     yield Fault("feature-named-constructor", "VER-2", "unsupported_feature", description, files)
-    files = good | {_ROOT: good[_ROOT][:-9]}
+    files = good | {ROOT: good[ROOT][:-9]}
     yield Fault("root-cut-short", "CORE-9", "invalid_document", "The root is not JSON.", files)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from anyshard_conformance.cases import Case
 from anyshard_conformance.encoder import Files, Storage, digest
 from anyshard_conformance.generate.kit import (
+    MANIFEST,
+    ROOT,
     SMALL,
     case,
     content,
@@ -22,7 +24,6 @@ from anyshard_conformance.oracle import Json
 from anyshard_conformance.steps import PATH, commit, inspect, rejected, save_part, save_parts
 
 _NEXT = content(3, tensor("w", [5, 3], rows(3), first=50))
-_ROOT, _MANIFEST = f"{PATH}/zarr.json", f"{PATH}/s1/zarr.json"
 
 
 def cases() -> Iterator[Case]:
@@ -79,7 +80,7 @@ def _commits() -> Iterator[Case]:
             rejected(overwrite[-1], code),
             inspect(SMALL),
         )
-    unsealed = without(stored(SMALL), _ROOT, _MANIFEST)
+    unsealed = without(stored(SMALL), ROOT, MANIFEST)
     yield case(
         "writer/valid/parts-of-another-writer",
         "COM-7",
@@ -97,7 +98,7 @@ def _commits() -> Iterator[Case]:
         "writer/valid/parts-of-later-minor",
         "COM-12 VER-3",
         "The parts were written in version 1.1, with members that 1.0 does not know.",
-        without(stored(SMALL, declaration=newer, part=setting("future", to=1)), _ROOT, _MANIFEST),
+        without(stored(SMALL, declaration=newer, part=setting("future", to=1)), ROOT, MANIFEST),
         commit(),
         inspect(SMALL),
     )
@@ -136,7 +137,7 @@ def _commits() -> Iterator[Case]:
         *overwrite[:-1],
         inspect(SMALL),
         overwrite[-1],
-        inspect(_NEXT, replaces=digest(stored(SMALL)[_ROOT])),
+        inspect(_NEXT, replaces=digest(stored(SMALL)[ROOT])),
         {"present": f"{PATH}/notes.txt"},
         {"present": f"{PATH}/s1/notes.txt"},
     )
@@ -155,7 +156,7 @@ def _commits() -> Iterator[Case]:
         "writer/invalid/overwrite-other-zarr",
         "COM-8",
         "Some other Zarr group is there.",
-        unsealed | {f"{PATH}/zarr.json": b'{"zarr_format": 3, "node_type": "group"}'},
+        unsealed | {ROOT: b'{"zarr_format": 3, "node_type": "group"}'},
         rejected(commit(overwrite=True), "exists", "not_a_checkpoint"),
     )
     yield case(
@@ -183,7 +184,7 @@ def _commits() -> Iterator[Case]:
         "A commit stopped before the root, and another save was committed since.",
         {},
         *saved,
-        {"remove": f"{PATH}/zarr.json"},
+        {"remove": ROOT},
         *overwrite,
         rejected(commit(overwrite=True), "conflict"),
         inspect(_NEXT),

@@ -6,6 +6,8 @@ from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.encoder import Files, Storage, digest, encode, under
 from anyshard_conformance.generate.kit import (
+    MANIFEST,
+    ROOT,
     SMALL,
     TOMBSTONE,
     case,
@@ -21,7 +23,6 @@ from anyshard_conformance.steps import PATH, commit, inspect, rejected, save_par
 
 _THIRD = content(1, tensor("w", [5, 3], rows(1), first=100))
 _GC = steps.request("gc")
-_ROOT = f"{PATH}/zarr.json"
 _GROUP = b'{"zarr_format": 3, "node_type": "group"}'
 _TEMPORARY = ".zarr.json.0123456789ab.tmp"
 # Within a save, these come close to its keys and are not.
@@ -43,7 +44,7 @@ def cases() -> Iterator[Case]:
 def _save(save: str, **members: str) -> Files:
     """A save with its manifest, and no root."""
     files = stored(_THIRD, Storage(save=save), manifest=lambda body: body.update(members))
-    return without(files, _ROOT)
+    return without(files, ROOT)
 
 
 def _begun(save: str) -> Files:
@@ -63,8 +64,8 @@ def _overwrites() -> Iterator[Case]:
         "The old root names a folder without the manifest that it pins, so that folder stays.",
         {
             "other-digest": stored(SMALL, root=setting("manifest_sha256", to="0" * 64)) | new,
-            "other-save": _save("s1") | {_ROOT: old[_ROOT]} | new,
-            "no-manifest": without(old, f"{PATH}/s1/zarr.json") | new,
+            "other-save": _save("s1") | {ROOT: old[ROOT]} | new,
+            "no-manifest": without(old, MANIFEST) | new,
         },
         overwrite | {"rejected": ["corrupt", "missing_object"]},
         {"kept": f"{PATH}/s1"},
@@ -85,7 +86,7 @@ def _overwrites() -> Iterator[Case]:
         "COM-8 COM-10",
         "The root cannot be read, and may lead anywhere.",
         {
-            "cut-short": old | {_ROOT: old[_ROOT][:-1]} | new,
+            "cut-short": old | {ROOT: old[ROOT][:-1]} | new,
             "leads-outside": {k.replace(f"{PATH}/../", ""): x for k, x in outside.items()} | new,
             "unknown-feature": stored(SMALL, root=setting("features", to=["encryption"])) | new,
         },
@@ -129,7 +130,7 @@ def _collections() -> Iterator[Case]:
         {},
         *save_parts(SMALL),
         commit(),
-        {"remove": f"{PATH}/zarr.json"},
+        {"remove": ROOT},
         _GC,
         commit(),
         inspect(SMALL),
@@ -149,7 +150,7 @@ def _collections() -> Iterator[Case]:
 
 def _guards() -> Iterator[Case]:
     good = stored(SMALL)
-    present, dead = digest(good[_ROOT]), _save("s0") | _begun("s2")
+    present, dead = digest(good[ROOT]), _save("s0") | _begun("s2")
     yield series(
         "writer/invalid/gc-doubtful-root",
         "GC-1",
@@ -157,9 +158,9 @@ def _guards() -> Iterator[Case]:
         {
             "other-digest": stored(SMALL, root=setting("manifest_sha256", to="0" * 64)) | dead,
             "names-older-save": stored(SMALL, root=setting("save", to="s0")) | dead,
-            "no-manifest": without(good, f"{PATH}/s1/zarr.json") | dead,
-            "cut-short": good | {_ROOT: good[_ROOT][:-1]} | dead,
-            "other-zarr": good | {_ROOT: _GROUP} | dead,
+            "no-manifest": without(good, MANIFEST) | dead,
+            "cut-short": good | {ROOT: good[ROOT][:-1]} | dead,
+            "other-zarr": good | {ROOT: _GROUP} | dead,
             "next-major": stored(SMALL, root=setting("version", to="2.0")) | dead,
             "unknown-feature": stored(SMALL, root=setting("features", to=["encryption"])) | dead,
         },

@@ -7,6 +7,7 @@ from anyshard_conformance.content import inherited
 from anyshard_conformance.encoder import Storage, base_pin, encode, under
 from anyshard_conformance.generate import training
 from anyshard_conformance.generate.kit import (
+    ROOT,
     case,
     content,
     mesh,
@@ -83,7 +84,7 @@ def cases() -> Iterator[Case]:
             "sealed-with-other-locator",
             "COM-9",
             "The manifest that is there has another locator.",
-            under("base", base) | without(under(PATH, sealed), f"{PATH}/zarr.json"),
+            under("base", base) | without(under(PATH, sealed), ROOT),
             commit(base="base", inherit=["embed"]),
             "conflict",
         ),

@@ -6,6 +6,8 @@ from anyshard_conformance.cases import Case
 from anyshard_conformance.encoder import Storage, digest, under
 from anyshard_conformance.generate.kit import (
     FLATTEN,
+    MANIFEST,
+    ROOT,
     SMALL,
     TOMBSTONE,
     case,
@@ -31,7 +33,6 @@ _DOZEN = content(
     values=dict.fromkeys("kcafbljdhegi", 1),
     optimizers=[{"name": name, "state": {x: {"step": 1} for x in "kcafbl"}} for name in "dbca"],
 )
-_ROOT, _MANIFEST = f"{PATH}/zarr.json", f"{PATH}/s1/zarr.json"
 
 
 def cases() -> Iterator[Case]:
@@ -44,20 +45,20 @@ def cases() -> Iterator[Case]:
         commit(),
         commit(),
         inspect(_DOZEN),
-        {"remove": f"{PATH}/zarr.json"},
+        {"remove": ROOT},
         commit(overwrite=True),
-        {"remove": f"{PATH}/zarr.json"},
+        {"remove": ROOT},
         commit(),
         inspect(_DOZEN),
     )
-    parts = without(stored(_DOZEN), _ROOT, _MANIFEST)
+    parts = without(stored(_DOZEN), ROOT, MANIFEST)
     yield case(
         "writer/valid/same-manifest-twice",
         "COM-12",
         "The same parts are committed in three places.",
         {key: data for place in "abc" for key, data in under(place, parts).items()},
         *(commit(path=f"{place}/{PATH}") for place in "abc"),
-        {"alike": f"*/{_MANIFEST}"},
+        {"alike": f"*/{MANIFEST}"},
     )
     old = stored(content(1), Storage(save="s0"))
 
@@ -66,7 +67,7 @@ def cases() -> Iterator[Case]:
         manifest["values"] = dict(sorted(manifest["values"].items()))
         manifest["optimizers"].reverse()
         manifest["layouts"].append({"mesh": 0, "steps": []})
-        manifest.update(replaces=digest(old[_ROOT]), future=True)
+        manifest.update(replaces=digest(old[ROOT]), future=True)
 
     theirs = stored(_DOZEN, manifest=in_other_words)
     yield series(
@@ -83,7 +84,7 @@ def cases() -> Iterator[Case]:
         "writer/valid/explicit-ranks",
         "COM-12 COM-9",
         "A sealed manifest lists both ranks that declared explicit regions, and one stores none.",
-        without(stored(lone, manifest=setting("layouts", 0, "ranks", to=[0, 1])), _ROOT),
+        without(stored(lone, manifest=setting("layouts", 0, "ranks", to=[0, 1])), ROOT),
         commit(),
         inspect(lone),
     )
@@ -110,16 +111,16 @@ def cases() -> Iterator[Case]:
         "base": setting("base", to={"manifest_sha256": "0" * 64}),
         "replaces": setting("replaces", to="0" * 64),
     }
-    found = {name: without(stored(body, manifest=edit), _ROOT) for name, edit in changes.items()}
+    found = {name: without(stored(body, manifest=edit), ROOT) for name, edit in changes.items()}
     for name, cited, description, variants in (
         ("other-manifest", "COM-9 COM-7", "A manifest that says something else", found),
-        ("tombstone", "COM-9", "A tombstone", {"collected": parts | {_MANIFEST: TOMBSTONE}}),
+        ("tombstone", "COM-9", "A tombstone", {"collected": parts | {MANIFEST: TOMBSTONE}}),
     ):
         taken = rejected(commit(overwrite=True), "conflict"), {"kept": PATH}, inspect(None)
         description += " is at the manifest's key."
         yield series(f"writer/invalid/{name}-is-there", cited, description, variants, *taken)
     done = stored(SMALL)
-    sealed, lost = without(done, _ROOT), f"{PATH}/s1/rank-00001/a0/c.0"
+    sealed, lost = without(done, ROOT), f"{PATH}/s1/rank-00001/a0/c.0"
     for name, description, variants, step, codes in (
         (
             "object-lost",
@@ -138,7 +139,7 @@ def cases() -> Iterator[Case]:
         (
             "no-manifest-at-key",
             "What is at the manifest's key is cut short.",
-            {"sealed": sealed | {_MANIFEST: sealed[_MANIFEST][:-1]}},
+            {"sealed": sealed | {MANIFEST: sealed[MANIFEST][:-1]}},
             commit(),
             "conflict invalid_document",
         ),
@@ -166,14 +167,14 @@ def cases() -> Iterator[Case]:
         (
             "manifest-lost",
             "its manifest is gone",
-            without(done, _MANIFEST),
+            without(done, MANIFEST),
             commit(),
             "missing_object",
         ),
         (
             "manifest-changed",
             "its manifest has changed",
-            done | {_MANIFEST: done[_MANIFEST] + b" "},
+            done | {MANIFEST: done[MANIFEST] + b" "},
             commit(),
             "corrupt",
         ),
