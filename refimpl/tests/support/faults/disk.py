@@ -133,13 +133,14 @@ class Disk:
             return Path(os.readlink(f"/proc/self/fd/{descriptor}"))
         return self._open.get(descriptor, (None,))[0]
 
+    def _opened(self, descriptor, path):
+        return self._node(path) if self._scans else self._open[descriptor][1]
+
     def _record(self, name, path, first, others, result):
-        if name in ("writev", "fsync"):
-            node = self._node(path) if self._scans else self._open[first][1]
-            if name == "writev":
-                node.data += b"".join(others[0])[:result]
-            else:
-                node.sync()
+        if name == "writev":
+            self._opened(first, path).data += b"".join(others[0])[:result]
+        elif name == "fsync":
+            self._opened(first, path).sync()
         elif name == "open":
             if others[0] & os.O_CREAT and not self._node(path.parent).names.get(path.name):
                 self._node(path.parent).change({path.name: _File()})
