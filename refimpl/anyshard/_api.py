@@ -14,13 +14,14 @@ from anyshard._documents.catalog import (
 from anyshard._documents.conventions import Accumulation, Quantized
 from anyshard._documents.keys import new_save_id
 from anyshard._errors import Error
+from anyshard._formats.opening import open  # noqa: A004
 from anyshard._formats.operations import diff, export, import_checkpoint, zarr_view
 from anyshard._job.background import AsyncSaver, PendingSave
 from anyshard._job.manager import Manager
 from anyshard._layout.buffer import FlatBuffer
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.region import Region
-from anyshard._read.checkpoint import Checkpoint, open  # noqa: A004
+from anyshard._read.checkpoint import Checkpoint
 from anyshard._read.gradients import squared_norm
 from anyshard._state.matching import LoadReport
 from anyshard._state.reshard_plan import ReshardPlan

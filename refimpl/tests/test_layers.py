@@ -15,6 +15,7 @@ LAYERS = [
     {"_documents"},
     {"_storage", "_devices", "_options"},
     {"_sources"},
+    {"_transforms"},
     {"_state"},
     {"_read"},
     {"_write"},

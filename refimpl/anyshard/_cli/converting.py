@@ -12,6 +12,7 @@ from anyshard._cli.flags import (
     parse_mesh,
     streaming_options,
     together,
+    transform_options,
     writing_options,
 )
 from anyshard._cli.terminal import counted, progress_bar, say, say_written
@@ -50,6 +51,7 @@ _selecting_options = together(
         help="Rename tensors, as in 'module.*=*'. Several apply in turn.",
     ),
     click.option("--cast", metavar="DTYPE", help="Convert float weights, to bfloat16 for example."),
+    transform_options,
 )
 
 
@@ -104,7 +106,6 @@ def import_(source: str, destination: str, **options: Any) -> None:
     metavar="SIZE",
     help="huggingface, dcp: start another file at this size.  [default: 5GB]",
 )
-@click.option("--config", metavar="PATH", help="huggingface: the config.json to include.")
 @click.option("--model-key", metavar="KEY", help="dcp: the model's key.  [default: model]")
 @click.option("--optimizer-key", metavar="KEY", help="dcp: the optimizer's key.  [default: optim]")
 @click.option("--raw", is_flag=True, help="zarr: write bfloat16 and float8 as bits, not float32.")

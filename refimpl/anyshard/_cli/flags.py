@@ -58,6 +58,21 @@ streaming_options = together(
     ),
     threads_option,
 )
+transform_options = together(
+    click.option(
+        "--transform",
+        multiple=True,
+        metavar="NAME|FILE",
+        help="Fuse, split, stack or transpose tensors: a preset such as megatron-to-hf, a JSON"
+        " file, or inverse:FILE. Several apply in turn.",
+    ),
+    click.option(
+        "--config",
+        metavar="PATH",
+        help="The model's config.json or its folder, for a transform's sizes and a huggingface"
+        " export.",
+    ),
+)
 compression_option = click.option(
     "--compression",
     type=click.Choice(COMPRESSORS),

@@ -7,7 +7,13 @@ from typing import Any
 import click
 
 import anyshard
-from anyshard._cli.flags import WholeNumber, base_option, parse_mesh, writing_options
+from anyshard._cli.flags import (
+    WholeNumber,
+    base_option,
+    parse_mesh,
+    transform_options,
+    writing_options,
+)
 from anyshard._cli.launchers import Worker, parse_worker
 from anyshard._cli.terminal import progress_bar, say, say_written
 from anyshard._layout.steps import RULES
@@ -59,6 +65,7 @@ from anyshard._storage.locations import open_store
     help="Write share I of N; auto asks torchrun or srun. The last to finish commits.",
 )
 @click.option("--job", metavar="NAME", help="With --worker: resume the job of this name.")
+@transform_options
 @base_option
 @writing_options
 def reshard(
@@ -75,9 +82,10 @@ def reshard(
     """
     from anyshard._tools.reshard.workers import is_committed  # Too much for `--help` to import.
 
-    if not any(options[name] for name in ("world_size", "mesh", "layout", "order", "compression")):
+    changes = ("world_size", "mesh", "layout", "order", "transform", "compression")
+    if not any(options[name] for name in changes):
         raise click.UsageError(
-            "say what to change: --world-size, --mesh, --layout or --compression"
+            "say what to change: --world-size, --mesh, --layout, --transform or --compression"
         )
     if worker is not None:
         options["worker"], job = (worker.number, worker.total), job or worker.job

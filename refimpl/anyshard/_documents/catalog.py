@@ -73,6 +73,13 @@ class TensorInfo:
         return self.size * self.dtype.itemsize
 
 
+def usual_name(state: TensorInfo) -> str:
+    """That of an optimizer's slot or a gradient, going by its parameter."""
+    if state.slot and state.optimizer:
+        return slot_name(state.parameter or "", state.slot, state.optimizer)
+    return gradient_name(state.parameter or "")
+
+
 @dataclass(frozen=True)
 class ParameterGroup:
     """Parameters, by name, that share an optimizer's settings."""

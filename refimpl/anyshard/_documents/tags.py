@@ -27,6 +27,7 @@ MODEL = "model"  # The one key of a state that does not prefix the names below i
 MASTER_SLOT = "fp32_master"
 EXTRA_STATE = "_extra_state"  # ends the name of what a module or an optimizer keeps besides
 CLASS_KEY = "__class__"  # in the dict that an import makes of a pickled object
+HUGGINGFACE_FILES = "huggingface_files"  # the value that keeps a model's config, by file name
 
 # Attributes of a tensor.
 KEY_ATTRIBUTE = f"{TAG}.key"  # the key of the state that it came from

@@ -35,6 +35,8 @@ from anyshard._threads import thread_count
 from anyshard._tools.diff import Difference, compare
 from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, as_mesh, rules_for
 from anyshard._tools.rewrite import Conversion
+from anyshard._transforms.parsing import TransformChoice
+from anyshard._transforms.transform import Transform
 from anyshard._write.commit import check_destination
 
 if TYPE_CHECKING:
@@ -71,6 +73,8 @@ def import_checkpoint(
     exclude: Patterns = (),
     rename: NewNames | None = None,
     cast: Any = None,
+    transform: TransformChoice | None = None,
+    config: Location | None = None,
     mesh: Mesh | None = None,
     layout: LayoutChoice | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
@@ -86,16 +90,20 @@ def import_checkpoint(
         rename: new names by pattern, applied in turn, as in `{"module.*": "*"}`; or a function
             from the source's name to the new one.
         cast: a float dtype for the parameters and buffers that are floats.
+        transform: fuse, split, stack or transpose tensors, after all of the above: a preset's
+            name, a JSON file's path, or a list of steps.
+        config: a config.json, or a folder that has one, for the transform's sizes.
         mesh, layout: for ruda, whose files do not say how tensor-parallel and expert partitions
             were cut: the job's mesh, and a rules file's path or Layouts by name pattern.
     """
     settings, selection = WriteSettings.of(options), Selection.of(select, exclude, rename, cast)
-    store = open_store(destination, fsync=settings.fsync)
+    change, store = Transform.of(transform, config), open_store(destination, fsync=settings.fsync)
     if os.path.lexists(local_path(source)):  # Before a source that is slow to open.
         check_destination(store, overwrite=overwrite)
     request = _request(selection, max_memory, options.get("progress"))
     request = replace(request, mesh=as_mesh(mesh), rules=rules_for(layout, mesh))
-    foreign = selection.apply(open_foreign(source, format, versions := FileVersions(), request))
+    unselected = open_foreign(source, format, versions := FileVersions(), request)
+    foreign = change.apply(selection.apply(unselected))
     for number, rule in enumerate(request.rules if layout not in PRESETS else ()):
         if number not in request.used_rules:
             report(f"the rule for {', '.join(rule.patterns)} matches no tensor")
@@ -127,6 +135,7 @@ def export(
     exclude: Patterns = (),
     rename: NewNames | None = None,
     cast: Any = None,
+    transform: TransformChoice | None = None,
     max_file_size: int | str | None = None,
     config: Location | None = None,
     model_key: str | None = None,
@@ -145,9 +154,10 @@ def export(
         to: "safetensors" for one file, "huggingface" for a folder, "dcp", "zarr",
             "boostr", "boostr-consolidated", "ruda" or "ruda-gz".
         everything: in safetensors, write optimizer state and the rest too, not only weights.
-        select, exclude, rename, cast: as for `import_checkpoint`.
+        select, exclude, rename, cast, transform: as for `import_checkpoint`.
         max_file_size: where a Hugging Face or DCP folder starts another file; 5 GB by default.
-        config: a config.json to put in a Hugging Face folder, or a folder that has one.
+        config: a config.json to put in a Hugging Face folder, or a folder that has one. A
+            transform takes its sizes from it.
         model_key, optimizer_key: in DCP, the top-level keys; "model" and "optim" by default.
         raw: in Zarr, write bfloat16 and float8 as unsigned integers of their bits, not as float32.
         frozen: in ruda's sharded records, patterns of the parameters to mark as not trainable.
@@ -156,7 +166,7 @@ def export(
         raise Error(Code.INVALID_ARGUMENT, f"format {to!r} is not one of {', '.join(EXPORTERS)}")
     for keyword, formats, is_given in (
         ("max_file_size", ("huggingface", "dcp"), max_file_size is not None),
-        ("config", ("huggingface",), config is not None),
+        ("config", ("huggingface",), config is not None and not transform),
         ("model_key", ("dcp",), model_key is not None),
         ("optimizer_key", ("dcp",), optimizer_key is not None),
         ("raw", ("zarr",), raw),
@@ -167,12 +177,13 @@ def export(
             cause += f", not {to}"
             raise Error(Code.INVALID_ARGUMENT, cause)
     selection = Selection.of(select, exclude, rename, cast)
-    exporter, versions = EXPORTERS[to], FileVersions()
+    change, exporter, versions = Transform.of(transform, config), EXPORTERS[to], FileVersions()
     parent, name = os.path.split(local_path(destination))
     target = os.path.normpath(os.path.join(os.path.realpath(parent), name))
     request = _request(selection, max_memory, progress, everything or not exporter.weights_only)
     unselected = open_any(source, base, versions, request)
-    opened, origin = selection.apply(unselected), open_store(source).location
+    opened = change.apply(selection.apply(unselected), with_optimizers=request.needs_state)
+    origin = open_store(source).location
     if os.path.exists(origin) and os.path.exists(target) and os.path.samefile(origin, target):
         raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=target)
     tensors = [

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
     _Export = Callable[[ExportJob], list[TensorInfo] | None]  # It returns any that it left out.
 
+AUTO = "auto"  # as a format's name
+
 _OF_THE_SOURCE = {Code.INVALID_SOURCE, Code.UNSUPPORTED_SOURCE, Code.MISSING_OBJECT}
 _OF_THE_SOURCE |= {Code.LIMIT_EXCEEDED, Code.STORAGE}
 
@@ -107,11 +109,9 @@ def open_foreign(
     from anyshard._formats.importing.request import Request
     from anyshard._formats.importing.whole_save import check_surroundings
 
-    path = local_path(location)
-    if format is not None and format not in IMPORTERS:
-        raise Error(
-            Code.INVALID_ARGUMENT, f"format {format!r} is not one of {', '.join(IMPORTERS)}"
-        )
+    if format not in (None, AUTO, *IMPORTERS):
+        raise refused(f"format {format!r} is not one of {', '.join([AUTO, *IMPORTERS])}")
+    path, format = local_path(location), None if format == AUTO else format  # noqa: A001
     if not os.path.exists(path):
         raise Error(Code.NOT_FOUND, "there is nothing at this path", file=path)
     if format is not None and IMPORTERS[format].is_folder and not os.path.isdir(path):
@@ -197,16 +197,24 @@ def open_any(
     request: Request | None = None,
 ) -> Source:
     """An anyshard checkpoint, or anything that can be imported."""
-    store = open_store(location)
-    path = store.location
-    if os.path.exists(path) and not os.path.exists(store.locate(keys.ROOT)):
-        with storage_errors(path, "read"):
-            name = detect_format(path := _newest_save(path, None))
-        if name is not None or os.path.isfile(path):
-            return open_foreign(path, name, versions, request)
-    reader = SaveReader(store, base=base)
+    if is_foreign(location):
+        return open_foreign(location, None, versions, request)
+    reader = SaveReader(open_store(location), base=base)
     reader.check_claims()
     return reader
+
+
+def is_foreign(location: Location) -> bool:
+    return foreign_format(location) is not None or os.path.isfile(open_store(location).location)
+
+
+def foreign_format(location: Location) -> str | None:
+    """None for an anyshard checkpoint, and for what is in no known format."""
+    store = open_store(location)
+    if not os.path.exists(path := store.location) or os.path.exists(store.locate(keys.ROOT)):
+        return None
+    with storage_errors(path, "read"):
+        return detect_format(_newest_save(path, None))
 
 
 def files_of(source: Source, versions: FileVersions) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.tags import MODEL, model_extra_state
 from anyshard._errors import Code, Error
+from anyshard._formats.opening import open_loader
 from anyshard._job.collective_save import saver
 from anyshard._job.framework import AnyTeam, Framework, Options
 from anyshard._job.job_names import JobNames, keys_of, whole_name
@@ -18,11 +19,14 @@ from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
 from anyshard._read.fill import fill
 from anyshard._read.loader import Loader, check_policy
+from anyshard._read.new_elements import keeping_new_elements
 from anyshard._sources.origins import report_leaving_ruda
 from anyshard._state.matching import LoadReport, Matching, require_match
 from anyshard._state.names import report_idle_renames
 from anyshard._state.shards import State
 from anyshard._storage.locations import Location
+from anyshard._transforms.source import digest_of_changes, grown_in
+from anyshard._transforms.transform import Transform
 
 
 def load(framework: Framework[Any], path: Location, state: Any, options: Options) -> LoadReport:
@@ -40,14 +44,16 @@ def check_options(framework: Framework[Any], options: Options) -> None:
 
 
 def open_checkpoint(path: Location, options: Options) -> Loader:
-    base, threads = options.get("base"), options.get("threads")
-    return Loader.of_checkpoint(path, None, base, options.get("verify", True), threads)
+    base, verify = options.get("base"), options.get("verify", True)
+    return open_loader(path, options.get("format"), base, verify, options.get("threads"))
 
 
 def load_from(
     framework: Framework[AnyTeam], team: AnyTeam, loader: Loader, state: Any, options: Options
 ) -> LoadReport:
-    team.meet("open the checkpoint", [loader.id, loader.path], _check_one_save)
+    loader, stranded = _as_the_job_needs_it(framework, loader, state, options)
+    opened = [loader.id, loader.path, digest_of_changes(loader.source)]
+    team.meet("open the checkpoint", opened, _check_one_save)
     strict, is_partial = options.get("strict", True), options.get("partial", False)
     require = partial(require_match, strict=strict, partial=is_partial, file=loader.path)
     plan = LoadPlan(
@@ -56,8 +62,11 @@ def load_from(
         options.get("cast") or False,
         strict,
         needs_all=strict and not is_partial and team.size == 1,
+        grown=grown_in(loader.source),
     )
     matching = _match(team, plan, framework.plan_load(team, state, plan))
+    if stranded is not None and plan.has_optimizers:
+        raise stranded
     loader.check_twins(matching)
     unused, unwanted = _unused(team, plan)
     loaded = matching.report(()).loaded
@@ -67,7 +76,8 @@ def load_from(
         report_leaving_ruda(plan.sources.values())
     sharing = framework.share_reading(team, plan, options)
     wanted = [each for each in matching.wanted if each.name not in sharing.received]
-    fill(loader.source, wanted, matching.padding, loader.fetch(options.get("progress")))
+    with keeping_new_elements(loader.source, wanted, plan.own):
+        fill(loader.source, wanted, matching.padding, loader.fetch(options.get("progress")))
     team.barrier("read its share")  # What follows may run collectives, which a failure would hang.
     sharing.send()
     for step in plan.afterwards:
@@ -81,6 +91,24 @@ def load_from(
     team.barrier("finish loading")
     team.leave()
     return replace(report, unused=(*unused, *report.unused))
+
+
+def _as_the_job_needs_it(
+    framework: Framework[Any], loader: Loader, state: Any, options: Options
+) -> tuple[Loader, Error | None]:
+    """And why its optimizers were left out, if they were. Only a job that has one need know."""
+    transform = Transform.of(options.get("transform"), options.get("config"))
+    if transform.steps and transform.config is None:
+        transform = replace(transform, config=framework.config_in(state))
+
+    def changed(*, with_optimizers: bool) -> Loader:
+        source = transform.apply(loader.source, with_optimizers=with_optimizers)
+        return replace(loader, source=source)
+
+    try:
+        return changed(with_optimizers=True), None
+    except Error as error:
+        return changed(with_optimizers=False), error
 
 
 def unclaimed(team: Team, plan: LoadPlan) -> set[str]:
@@ -99,13 +127,16 @@ def _by_whole_name(plan: LoadPlan) -> dict[str, TensorInfo]:
 
 
 def _check_one_save(opened: list[Any]) -> None:
-    for rank, (save_id, path) in enumerate(opened):
+    for rank, (save_id, path, changes) in enumerate(opened):
         if save_id != opened[0][0]:
             raise Error(
                 Code.CONFLICT,
                 f"rank 0 found save {opened[0][0]} in {opened[0][1]}, but rank {rank} found"
                 f" {save_id} in {path}",
             )
+        if changes != opened[0][2]:
+            cause = f"ranks 0 and {rank} transform the checkpoint in different ways"
+            raise Error(Code.DISAGREEMENT, cause, file=path)
 
 
 def _match(team: Team, plan: LoadPlan, shards: State) -> Matching:

@@ -61,6 +61,9 @@ class Framework(Protocol[AnyTeam]):
 
     def describe(self, team: AnyTeam, state: Any, options: Options) -> Description: ...
 
+    def config_in(self, state: Any) -> Mapping[str, Any] | None:
+        """That of the state's model, if it has one, for a transform's sizes."""
+
     def plan_load(self, team: AnyTeam, state: Any, plan: LoadPlan) -> State:
         """Add the state's targets to `plan`, and give each as a Shard. Nothing changes yet."""
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from anyshard._devices import intake
 from anyshard._errors import Code, Error, log
+from anyshard._formats import opening
 from anyshard._job.job_names import whole_name
 from anyshard._job.team import Team
 from anyshard._layout.view import View
-from anyshard._read import checkpoint
+from anyshard._read.checkpoint import Checkpoint
 from anyshard._state.shards import Shard, State
 from anyshard._state.whole_arrays import stream_to_host
 from anyshard._storage.locations import Location
@@ -26,7 +27,7 @@ def inherited_names(
 
     With them comes the id of the save that they were compared with.
     """
-    saved = checkpoint.open(base)
+    saved = opening.open(base)
     shards = {name: shard for name, shard in state.items() if isinstance(shard, Shard)}
     if names is not None:
         own = dict.fromkeys(names, True)
@@ -54,7 +55,7 @@ def inherited_names(
     return tuple(inherited), saved.id
 
 
-def _why(saved: checkpoint.Checkpoint, frozen: Iterable[str]) -> str:
+def _why(saved: Checkpoint, frozen: Iterable[str]) -> str:
     if (first := next(iter(frozen), None)) is None:
         return "the job has no frozen parameter"
     if any(name in saved.tensors for name in frozen):
@@ -62,14 +63,14 @@ def _why(saved: checkpoint.Checkpoint, frozen: Iterable[str]) -> str:
     return f"it has none of the job's frozen parameters, such as {first!r}; rename its tensors"
 
 
-def _is_alike(saved: checkpoint.Checkpoint, name: str, shard: Shard) -> bool:
+def _is_alike(saved: Checkpoint, name: str, shard: Shard) -> bool:
     info = saved.tensors.get(name)
     dtype = intake.readable(shard.array).dtype
     ours = name, tuple(shard.aliases), tuple(shard.shape or ()), dtype
     return info is not None and (info.name, info.aliases, info.shape, info.dtype) == ours
 
 
-def _is_equal(saved: checkpoint.Checkpoint, name: str, shard: Shard, rank: int) -> bool:
+def _is_equal(saved: Checkpoint, name: str, shard: Shard, rank: int) -> bool:
     memory = intake.readable(shard.array)
     theirs = np.ravel(saved.read(name, layout=shard.layout, region=shard.region, rank=rank)).view(
         np.uint8

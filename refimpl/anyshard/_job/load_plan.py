@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import cache
 from typing import Any
 
@@ -23,11 +23,14 @@ class LoadPlan:
         saved: what the checkpoint holds, and `names`: the same, by the job's names.
         cast, strict: the load's options.
         needs_all: whether a tensor that this rank has no place for is sure to fail the load.
+        grown: the saved tensors to which a transform has added new elements.
         rank_values: gives this rank's, or None if the job starts them afresh.
         keys, optimizers: the state's keys, and the saved optimizers that it asks for. Whatever
             was saved under these must not go unused.
+        has_optimizers: whether the state has any, saved or not.
         tensors: what to fill, by the name that the job knows it by.
         sources: the saved tensor behind each of those.
+        own: those that hold the job's present values, which a grown tensor's new elements keep.
         missing: what the job has and the checkpoint lacks.
         passed_over: saved tensors that are knowingly left out.
         afterwards: what to do once the tensors are filled. Only the job's own code can tell some
@@ -44,14 +47,17 @@ class LoadPlan:
         cast: Any,
         strict: bool,
         needs_all: bool,
+        grown: Container[str],
     ) -> None:
         self.saved, self.names = names.catalog, names
         self.cast, self.strict, self.needs_all = cast, strict, needs_all
-        self.rank_values = cache(rank_values)
+        self.rank_values, self.grown = cache(rank_values), grown
         self.keys: list[str] = []
         self.optimizers: set[str | None] = set()
         self.tensors: dict[str, Any] = {}
         self.sources: dict[str, TensorInfo] = {}
+        self.own: set[str] = set()
+        self.has_optimizers = False
         self.missing: list[str] = []
         self.problems: list[Error] = []
         self.passed_over: set[str] = set()

@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any, Unpack
 
 from anyshard._devices.intake import check_devices
+from anyshard._formats import opening
 from anyshard._job.background import PartOptions, PendingSave, SaveOptions
 from anyshard._job.step_folders import StepFolders
 from anyshard._options import WriteOptions, listing_options
-from anyshard._read import checkpoint
+from anyshard._read.checkpoint import Checkpoint
 from anyshard._state.resolve import arrays_of
 from anyshard._state.shards import State
 from anyshard._storage.locations import Location
@@ -76,11 +77,11 @@ class Manager(StepFolders):
         a new run learns of it before its first save.
         """
         # A misspelt option must fail at the first launch, and not at the first restart.
-        inspect.signature(checkpoint.Checkpoint.load_into).bind(None, state, **options)
+        inspect.signature(Checkpoint.load_into).bind(None, state, **options)
         self.wait()
         step = self._step_to_resume()
         if step is not None:
-            checkpoint.open(self.path(step)).load_into(state, **options)
+            opening.open(self.path(step)).load_into(state, **options)
         else:
             check_devices(arrays_of(state))
         return step

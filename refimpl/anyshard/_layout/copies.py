@@ -47,6 +47,10 @@ class Copy(NamedTuple):
     def shifted(self, source: int, target: int) -> Copy:
         return Copy(self.source + source, self.target + target, *self[2:])
 
+    def reversed(self) -> Copy:
+        strides = self.target_strides, self.source_strides
+        return Copy(self.target, self.source, self.width, self.shape, *strides)
+
 
 class _Run(NamedTuple):
     """Adjacent tensor indices along one dimension, and where they start in a region's product."""
@@ -78,7 +82,7 @@ def plan_copies(source: Placement, target: Placement, itemsize: int) -> tuple[Co
     for source_runs, target_runs in product(_runs(source.region), _runs(target.region)):
         for common in product(*map(_common, source_runs, target_runs)):
             copies.append(
-                _simplified(
+                simplified(
                     source.offset + _dot([each[0] for each in common], source.strides),
                     target.offset + _dot([each[1] for each in common], target.strides),
                     itemsize,
@@ -192,7 +196,7 @@ def _common(source: list[_Run], target: list[_Run]) -> list[tuple[int, int, int]
     return common
 
 
-def _simplified(
+def simplified(
     source: int,
     target: int,
     width: int,
@@ -242,7 +246,7 @@ def _bytes_before(copy: Copy, address: int) -> int:
 def _box_of(copy: Copy, box: Box) -> Copy:
     """The part of `copy` in `box`, whose last dimension runs along the width."""
     starts, lengths = [start for start, _ in box], [stop - start for start, stop in box]
-    return _simplified(
+    return simplified(
         copy.source + _dot(starts, (*copy.source_strides, 1)),
         copy.target + _dot(starts, (*copy.target_strides, 1)),
         lengths[-1],

@@ -15,31 +15,12 @@ from anyshard._options import Progress
 from anyshard._read.fill import fill, read_staged
 from anyshard._read.gradients import saved_norm
 from anyshard._read.loader import Loader
+from anyshard._read.new_elements import keeping_new_elements
 from anyshard._state.deliver import deliver_staged
 from anyshard._state.matching import LoadReport, Matching, Wanted, name_faults, require_match
 from anyshard._state.names import Rename, SavedNames, report_idle_renames, require_tensor
 from anyshard._state.resolve import view_of
 from anyshard._state.shards import State
-from anyshard._storage.locations import Location
-
-
-def open(  # noqa: A001
-    path: Location,
-    *,
-    id: str | None = None,  # noqa: A002
-    base: Location | None = None,
-    verify: bool = True,
-    threads: int | None = None,
-) -> Checkpoint:
-    """Open the checkpoint that is committed at `path`.
-
-    Args:
-        id: refuse any other save than this one, so that all ranks load the same.
-        base: where a delta's base is, if it has moved.
-        verify: False skips the CRCs of tensor data. Documents are always checked.
-        threads: by default the number of cores, up to 8, and 16 for an object store.
-    """
-    return Checkpoint(Loader.of_checkpoint(path, id, base, verify, threads))
 
 
 class _Tensors(Mapping[str, TensorInfo]):
@@ -147,10 +128,11 @@ class Checkpoint:
         matching = self._match(state, rank, rename, cast, reduce)
         report, fetch = matching.report(self.tensors), self._loader.fetch(progress)
         require_match(report, matching.problems, strict=strict, partial=partial, file=self.path)
-        if atomic:
-            deliver_staged(read_staged(self._source, matching.wanted, fetch), matching.padding)
-        else:
-            fill(self._source, matching.wanted, matching.padding, fetch)
+        with keeping_new_elements(self._source, matching.wanted):
+            if atomic:
+                deliver_staged(read_staged(self._source, matching.wanted, fetch), matching.padding)
+            else:
+                fill(self._source, matching.wanted, matching.padding, fetch)
         return report
 
     def check(

@@ -32,16 +32,12 @@ class Loader:
     def of_checkpoint(
         cls,
         path: Location,
-        save_id: str | None = None,
         base: Location | None = None,
         verify: bool = True,
         threads: int | None = None,
     ) -> Loader:
         reader = SaveReader(open_store(path), base=base)
         store, found = reader.store, reader.root.save_id
-        if save_id is not None and save_id != found:  # CORE-7
-            cause = f"the committed save is {found}, not {save_id}"
-            raise Error(Code.CONFLICT, cause, file=store.location)
         reader.base()
         return cls(reader, store.location, found, reading_threads(store, threads), verify)
 

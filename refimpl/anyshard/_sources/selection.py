@@ -15,8 +15,8 @@ from anyshard._documents.catalog import (
     ParameterGroup,
     TensorInfo,
     check_catalog,
-    gradient_name,
     slot_name,
+    usual_name,
 )
 from anyshard._documents.conventions import QUANTIZED
 from anyshard._documents.schemes import check_component
@@ -137,8 +137,9 @@ class Selection:
         self, info: TensorInfo, names: list[str], renaming: _NewName, parameter_name: _NewName
     ) -> TensorInfo:
         parameter = info.parameter and parameter_name(info.parameter)
-        if parameter and info.name == _usual_name(info, info.parameter or ""):
-            name, aliases = _usual_name(info, parameter), list(map(renaming, names[1:]))
+        if parameter and info.name == usual_name(info):
+            name = usual_name(replace(info, parameter=parameter))
+            aliases = list(map(renaming, names[1:]))
         else:
             name, *aliases = dict.fromkeys(map(renaming, names))
         is_weight = info.role in WEIGHT_ROLES and is_float(info.dtype)
@@ -167,12 +168,6 @@ class Selection:
             # Faulty optimizer state is dropped before it gets here, if this pattern says so.
             if catalog.optimizers or not matches(_ANY_SLOT, [pattern]):
                 report(f"the pattern {pattern!r} of " + option("exclude") + " matches no tensor")
-
-
-def _usual_name(info: TensorInfo, parameter: str) -> str:
-    if info.slot and info.optimizer:
-        return slot_name(parameter, info.slot, info.optimizer)
-    return gradient_name(parameter)
 
 
 def _narrowed(optimizer: Optimizer, gone: set[str], name_of: _NewName) -> Optimizer:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
@@ -46,6 +46,11 @@ class _PyTorch:
         buffers, gradients = options.get("buffers"), options.get("gradients", False)
         with torch.no_grad():
             return JobDescription(team, state, buffers, gradients, overlap=self._overlap)
+
+    def config_in(self, state: JobState) -> Mapping[str, Any] | None:
+        modules = (module for entry in Entries(state).modules for module in entry.item)
+        configs = (getattr(each, "config", ()) for top in modules for each in top.modules())
+        return next((each.to_dict() for each in configs if hasattr(each, "to_dict")), None)
 
     def plan_load(self, team: TorchTeam, state: JobState, plan: LoadPlan) -> State:
         stop_watching()

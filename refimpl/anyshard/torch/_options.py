@@ -11,6 +11,7 @@ import torch.distributed as dist
 from anyshard._options import Progress, WriteOptions
 from anyshard._state.names import Rename
 from anyshard._storage.locations import Location
+from anyshard._transforms.parsing import TransformChoice
 
 
 class TeamOptions(TypedDict, total=False):
@@ -57,6 +58,9 @@ class LoadOptions(TeamOptions, total=False):
     verify: False skips the CRCs of tensor data. Documents are always checked.
     threads: by default the number of cores, up to 8, and 16 for an object store.
     progress: called with the bytes done and the total, from any thread.
+    format: "auto", or a format's name, also loads whatever `import_checkpoint` reads, in place.
+    transform: how the saved tensors become the job's: a preset's name, a JSON file, or steps.
+    config: a config.json for the transform's sizes. By default, that of the state's model.
     """
 
     strict: bool
@@ -69,3 +73,6 @@ class LoadOptions(TeamOptions, total=False):
     verify: bool
     threads: int | None
     progress: Progress | None
+    format: str | None
+    transform: TransformChoice | None
+    config: Location | None

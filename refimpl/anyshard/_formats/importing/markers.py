@@ -13,7 +13,7 @@ from anyshard._documents.envelope import IS_LFS_POINTER, LFS_POINTER, Object, ex
 from anyshard._errors import Error
 from anyshard._sources.problems import as_source, malformed, report
 from anyshard._storage import files
-from anyshard._tools.reshard.rules import parse_typed_json
+from anyshard._storage.typed_files import parse_typed_json
 
 _MOST_BYTES = 2**24
 _FROM_MACOS = re.compile(r"\._|\.DS_Store$|__MACOSX$")

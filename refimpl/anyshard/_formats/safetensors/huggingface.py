@@ -9,13 +9,13 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from anyshard._documents.envelope import expect_type, member
+from anyshard._documents.tags import HUGGINGFACE_FILES
 from anyshard._dtypes import DType
 from anyshard._errors import Code, Error
 from anyshard._formats.importing.markers import is_inside, read_object, read_text
 from anyshard._sources.problems import as_source, malformed, report
 from anyshard._storage.locations import Location, local_path
 
-FILES_VALUE = "huggingface_files"  # the value that keeps the configuration, by file name
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 CONFIG_FILES = (CONFIG, "generation_config.json", ADAPTER_CONFIG)
 
@@ -45,14 +45,14 @@ def config_values(folder: str) -> dict[str, Any]:
     """The files are kept as text: transformers writes Infinity, which is not JSON."""
     paths = {name: os.path.join(folder, name) for name in CONFIG_FILES}
     kept = {name: read_text(path) for name, path in paths.items() if os.path.isfile(path)}
-    return {FILES_VALUE: kept} if kept else {}
+    return {HUGGINGFACE_FILES: kept} if kept else {}
 
 
 def configs_for(
     values: Mapping[str, Any], config: Location | None, cast: DType | None
 ) -> dict[str, str]:
     """The files to write beside exported weights: those that were imported, or the one given."""
-    kept = values.get(FILES_VALUE)
+    kept = values.get(HUGGINGFACE_FILES)
     found = kept if isinstance(kept, dict) else {}
     texts = {name: found[name] for name in CONFIG_FILES if isinstance(found.get(name), str)}
     if config is not None:

@@ -21,6 +21,8 @@ from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, Rule, as_mesh, 
 from anyshard._tools.reshard.workers import SharedReshard
 from anyshard._tools.rewrite import Conversion
 from anyshard._tools.tasks import check_executor
+from anyshard._transforms.parsing import TransformChoice
+from anyshard._transforms.transform import Transform
 from anyshard._write.delta import Inheritance
 from anyshard._write.dependents import notes_in
 
@@ -37,6 +39,8 @@ def reshard(
     order: OrderChoice | None = None,
     split_rule: str | None = None,
     align: int | None = None,
+    transform: TransformChoice | None = None,
+    config: Location | None = None,
     base: Location | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     device: str = "cpu",
@@ -60,7 +64,9 @@ def reshard(
             dealt to ranks in that order, as boostr's ZeRO deals them.
         split_rule: the rule that replaces explicit split sizes.
         align: the alignment that replaces a flat buffer's explicit offsets.
-        base: where a delta's base is, if it has moved. The result is a delta on the same base.
+        transform, config: as for `import_checkpoint`. `layout` goes by the results' names.
+        base: where a delta's base is, if it has moved. The result is a delta on the same base,
+            unless it is transformed.
         max_memory: the most to hold in data buffers, however large a tensor is.
         device: "cuda" or "cuda:N" puts the pieces together on that GPU, within `max_memory` there.
         executor: write the ranks as its tasks, each within `max_memory`. Its workers must see
@@ -72,27 +78,28 @@ def reshard(
     check_executor(executor)
     _check_worker(worker, job, executor)
     settings = WriteSettings.of(options)
-    reader = SaveReader(open_store(source), base=base)
+    change, reader = Transform.of(transform, config), SaveReader(open_store(source), base=base)
     reader.check_claims()
+    # With an executor, it is the tasks that need the device.
+    feed = on_device(reader, device, settings, max_memory) if executor is None else reader
+    changed = change.apply(feed)
     store = open_store(destination, fsync=settings.fsync)
     rules = rules_for(layout, as_mesh(mesh))
     if layout not in PRESETS:
-        _warn_of_idle_rules(rules, reader.catalog)
-    size = _world_size(world_size, mesh, rules, reader.catalog)
+        _warn_of_idle_rules(rules, changed.catalog)
+    size = _world_size(world_size, mesh, rules, changed.catalog)
     names = None if order is None else order_of(order)
     resize = Resize(size, mesh, rules, rebalance, split_rule, align, names)
-    catalog = relayout(reader.catalog, resize)
+    catalog = relayout(changed.catalog, resize)
     inheritance = None
-    if (base_reader := reader.base()) is not None:
+    if (base_reader := reader.base()) is not None and changed is feed:
         inherited = tuple(info for info in catalog.tensors.values() if info.layout is None)
         inheritance = Inheritance.of(base_reader, store, inherited)
         # A base that no delta has written to, as in an archive, is only read by a reshard.
         inheritance = replace(inheritance, leaves_note=bool(notes_in(base_reader)))
-    # With an executor, it is the tasks that need the device.
-    feed = on_device(reader, device, settings, max_memory) if executor is None else reader
-    conversion = Conversion(feed, catalog, settings, max_memory)
+    conversion = Conversion(changed, catalog, settings, max_memory)
     progress = options.get("progress")
-    shared = SharedReshard(reader, conversion, store, inheritance, overwrite, progress)
+    shared = SharedReshard(reader, change, conversion, store, inheritance, overwrite, progress)
     if executor is not None:
         return shared.on_executor(executor, settings, max_memory, device)
     if worker is not None:

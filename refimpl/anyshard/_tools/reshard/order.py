@@ -15,7 +15,7 @@ from anyshard._layout.layout import Layout, interned
 from anyshard._layout.steps import Own
 from anyshard._sources.problems import refused, report
 from anyshard._storage.locations import Location, local_path
-from anyshard._tools.reshard.rules import parse_typed_json, read_typed
+from anyshard._storage.typed_files import parse_typed_json, read_typed
 
 OrderChoice = Location | Iterable[str]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,13 +23,12 @@ from anyshard._documents.layouts import parse_step
 from anyshard._errors import Code, Error, option
 from anyshard._layout.layout import Layout, Mesh, as_layout
 from anyshard._layout.steps import Flatten, Pad, Split, Step
-from anyshard._storage.files import storage_errors
 from anyshard._storage.locations import Location, local_path
+from anyshard._storage.typed_files import read_typed
 
 LayoutChoice = Location | Mapping[str, Layout | Mesh]
 PRESETS = ("fsdp2", "flat", "replicated")
 
-_MOST_BYTES = 2**26
 _SHARDED_ROLES = ("parameter", "optimizer", "gradient")
 
 
@@ -81,26 +79,6 @@ def rules_for(choice: LayoutChoice | None, mesh: Mesh | None) -> list[Rule]:
         return _parse_rules(parse_json(read_typed(path).encode()))
     except Error as error:
         raise Error(Code.INVALID_ARGUMENT, error.cause, file=path) from None
-
-
-def read_typed(path: str) -> str:
-    with storage_errors(path, "read"), open(path, "rb") as file:  # It may be a pipe.
-        data = file.read(_MOST_BYTES + 1)
-    if len(data) > _MOST_BYTES:
-        raise invalid("it is far too large for a rules file or a list of names")
-    return _decoded(data)
-
-
-def parse_typed_json(data: bytes) -> Any:
-    return parse_json(_decoded(data).encode())
-
-
-def _decoded(data: bytes) -> str:
-    """Text that a person may have edited: in any Unicode encoding, BOM or not."""
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise invalid(f"not Unicode text: {error}") from None
 
 
 def _preset(name: str, mesh: Mesh | None) -> list[Rule]:

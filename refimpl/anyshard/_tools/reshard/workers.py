@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from anyshard._documents import keys
@@ -23,6 +24,7 @@ from anyshard._threads import map_threads
 from anyshard._tools.reshard.device_source import on_device
 from anyshard._tools.rewrite import Conversion
 from anyshard._tools.tasks import PinnedSave, rank_share, rank_shares, run_tasks
+from anyshard._transforms.transform import Transform
 from anyshard._write.commit import check_destination, commit_save, new_save
 from anyshard._write.delta import Inheritance
 from anyshard._write.part_writer import Receipt
@@ -30,6 +32,7 @@ from anyshard._write.part_writer import Receipt
 
 class _ReshardTask(NamedTuple):
     source: PinnedSave
+    transform: Transform
     destination: str
     save_id: str
     declaration: str  # its digest: the plan is read from the destination, not sent with each task
@@ -42,6 +45,7 @@ class _ReshardTask(NamedTuple):
 @dataclass(frozen=True)
 class SharedReshard:
     reader: SaveReader
+    transform: Transform
     conversion: Conversion
     store: Store
     inheritance: Inheritance | None
@@ -55,10 +59,9 @@ class SharedReshard:
         source, digest = PinnedSave.of(self.reader), sha256(declaration)
         with new_save(store, overwrite=self.overwrite) as save_id:
             store.create(keys.declaration(save_id, digest), declaration)
+            task = partial(_ReshardTask, source, self.transform, store.location, save_id, digest)
             tasks = [
-                _ReshardTask(
-                    source, store.location, save_id, digest, settings, max_memory, device, ranks
-                )
+                task(settings, max_memory, device, ranks)
                 for ranks in rank_shares(self.conversion.catalog.world_size)
             ]
             total = self.conversion.nbytes
@@ -76,6 +79,7 @@ class SharedReshard:
             )
             raise Error(Code.INVALID_ARGUMENT, cause, file=store.location)
         plan = [self.reader.root.manifest_sha256, sha256(self.conversion.declaration), ascii(job)]
+        plan += [ascii(self.transform)] * bool(self.transform.steps)
         save_id = f"reshard-{sha256(dump_json(plan))[:32]}"  # WRI-1, with no communication
         check_destination(store, overwrite=self.overwrite, own=save_id)
         _check_alive(store, save_id)
@@ -106,7 +110,7 @@ def _run(task: _ReshardTask) -> list[Receipt]:
     store = open_store(task.destination, fsync=task.settings.fsync)
     catalog = read_declaration(store, task.save_id, task.declaration).catalog
     source = on_device(task.source.open(), task.device, task.settings, task.max_memory)
-    conversion = Conversion(source, catalog, task.settings, task.max_memory)
+    conversion = Conversion(task.transform.apply(source), catalog, task.settings, task.max_memory)
     return _write_ranks(conversion, store, task.save_id, task.ranks, Meter())
 
 

@@ -86,6 +86,9 @@ class ModuleLoads:
             dtype = live.dtype if is_cast else dtype_in(saved)
             tensor = torch.empty(saved.info.shape, dtype=dtype, device=device)
             self._targets.add(name, tensor, saved.info)
+        if fits and saved.name in self._plan.grown and not live.is_meta:
+            tensor.copy_(live)
+            self._plan.own.add(name)
         self._add_twins(found, tensor)
         return tensor
 

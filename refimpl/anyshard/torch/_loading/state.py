@@ -34,7 +34,7 @@ def add_state(plan: LoadPlan, entries: Entries, team: TorchTeam, placements: Pla
     models = Models(entries)
     targets = Targets(plan, models, team, placements)
     values = SavedValues(targets)
-    plan.keys = entries.keys
+    plan.keys, plan.has_optimizers = entries.keys, bool(entries.optimizers)
     modules = ModuleLoads(models, targets, values)
     objects: list[Entry] = []
     masters: dict[int, TensorInfo] = {}

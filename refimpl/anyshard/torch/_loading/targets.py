@@ -63,6 +63,10 @@ class Targets:
             # A quantized weight takes a full one through its own `copy_`.
             bare = torch.empty(local.shape, dtype=live.dtype, device=live.device)
             live = _spread_like(live, bare)
+            if saved.name in self.plan.grown:
+                self.plan.refuse("it has grown, but its target cannot keep new elements", name)
+        else:
+            self.plan.own.add(name)
         self.add(name, live, saved.info)
         return live
 

@@ -1,0 +1,1 @@
+"""Tensors that are fused, split, stacked or transposed as they are read."""

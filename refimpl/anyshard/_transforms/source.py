@@ -1,0 +1,95 @@
+"""A Source whose tensors are expressions over another's."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from anyshard._devices.host import Scratch, run_copy
+from anyshard._documents.catalog import Catalog, TensorInfo
+from anyshard._documents.envelope import sha256
+from anyshard._dtypes import Array
+from anyshard._layout.copies import packed_placement
+from anyshard._layout.region import Region
+from anyshard._sources.source import Read, Source, nbytes_of
+from anyshard._transforms.expressions import Blank, Expression, Expressions, Stored
+from anyshard._transforms.tracing import Trace, trace
+
+
+@dataclass(frozen=True)
+class TransformedSource:
+    """`expressions` has one for each tensor of `catalog`. Blank elements read as zeros."""
+
+    inner: Source
+    catalog: Catalog
+    expressions: Mapping[str, Expression]
+
+    def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
+        """Each region's elements are read into its own stretch, and then put in order there."""
+        tensors, target = self.inner.catalog.tensors, np.asarray(buffer)
+        waiting: list[Read] = []
+        disordered: list[tuple[Array, list[Trace]]] = []
+        begun = end = 0
+
+        def read_waiting() -> None:
+            if nbytes := nbytes_of(waiting):
+                self.inner.read_regions(waiting, buffer[begun : begun + nbytes])
+
+        for info, region in reads:
+            itemsize, expression = info.dtype.itemsize, self.expressions[info.name]
+            stretch = target[end : (end := end + region.size * itemsize)]
+            if isinstance(expression, Stored):
+                waiting.append((tensors[expression.name], region))
+                continue
+            traces = trace(expression, packed_placement(region, itemsize), itemsize)
+            found = [(tensors[name], part) for name, part, _ in traces if name is not None]
+            waiting += found
+            if len(found) < len(traces):  # The stretch is not filled, so the next read starts anew.
+                read_waiting()
+                waiting, begun = [], end
+            if any(each.copy.shape or each.name is None for each in traces):
+                disordered.append((stretch, traces))
+        read_waiting()
+        scratch = Scratch()
+        for stretch, traces in disordered:
+            _put_in_order(stretch, traces, scratch.take(len(stretch)))
+
+    def explicit_pieces(self, info: TensorInfo) -> Sequence[tuple[int, Region]]:
+        (name,) = self.expressions[info.name].stored_names()
+        return self.inner.explicit_pieces(self.inner.catalog.tensors[name])
+
+    def rank_values(self, rank: int) -> Mapping[str, Any]:
+        return self.inner.rank_values(rank)
+
+
+def over(inner: Source, catalog: Catalog, expressions: Expressions) -> TransformedSource:
+    """Two transforms become one, so that each element moves once."""
+    if isinstance(inner, TransformedSource):
+        earlier, inner = inner.expressions, inner.inner
+        expressions = {n: e.over(lambda each: earlier[each.name]) for n, e in expressions.items()}
+    return TransformedSource(inner, catalog, expressions)
+
+
+def grown_in(source: Source) -> Expressions:
+    """The tensors with elements that nothing stored supplies."""
+    expressions = source.expressions.items() if isinstance(source, TransformedSource) else ()
+    return {n: e for n, e in expressions if any(isinstance(each, Blank) for each in e.nodes())}
+
+
+def digest_of_changes(source: Source) -> str:
+    if not isinstance(source, TransformedSource):
+        return ""
+    return sha256(ascii(source.expressions).encode())
+
+
+def _put_in_order(stretch: Array, traces: Sequence[Trace], scratch: Array) -> None:
+    scratch[:], done = stretch, 0
+    if any(each.name is None for each in traces):
+        stretch[:] = 0
+    for name, _, copy in traces:
+        if name is not None:
+            run_copy(scratch, stretch, copy.shifted(done, 0))
+            done += copy.nbytes
