@@ -160,6 +160,13 @@ class blame:  # noqa: N801  (reads as a statement: `with blame(tensor=name):`)
             error.file = self.file if error.file is None else error.file
 
 
+def printable(text: str) -> str:
+    """Names come from strangers, and must not move the cursor or start a new line."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def list_some(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
     """Join the first few items for a message, and count the others."""
     remaining = iter(items)

@@ -82,7 +82,8 @@ def import_(source: str, destination: str, **options: Any) -> None:
     """
     with progress_bar("import") as progress:
         anyshard.import_checkpoint(source, destination, progress=progress, **options)
-    say_written(destination)
+    if not options["dry_run"]:
+        say_written(destination)
 
 
 @click.command()
@@ -125,4 +126,5 @@ def export(source: str, destination: str, **options: Any) -> None:
     """
     with progress_bar("export") as progress:
         names = anyshard.export(source, destination, progress=progress, **options)
-    say(f"wrote {destination}: {counted(len(names), 'tensor')}")
+    if not options["dry_run"]:
+        say(f"wrote {destination}: {counted(len(names), 'tensor')}")

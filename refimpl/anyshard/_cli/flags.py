@@ -72,6 +72,9 @@ transform_options = together(
         help="The model's config.json or its folder, for a transform's sizes and a huggingface"
         " export.",
     ),
+    click.option(
+        "--dry-run", is_flag=True, help="Show each result with its sources, and write nothing."
+    ),
 )
 compression_option = click.option(
     "--compression",

@@ -9,9 +9,9 @@ from itertools import product
 from typing import NamedTuple
 
 from anyshard._cli.notation import axes_text, layout_text, shape_text
-from anyshard._cli.terminal import printable
 from anyshard._documents.catalog import Explicit, TensorInfo
 from anyshard._dtypes import name_of
+from anyshard._errors import printable
 from anyshard._layout.holders import replica_count, replica_sets, stored_pieces
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Interval, Intervals, Region, products

@@ -91,6 +91,8 @@ def reshard(
         options["worker"], job = (worker.number, worker.total), job or worker.job
     with progress_bar("reshard") as progress:
         save_id = anyshard.reshard(source, destination, job=job or "", progress=progress, **options)
+    if options["dry_run"]:
+        return
     if worker is None or is_committed(open_store(destination), save_id):
         say_written(destination)
     else:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 import click
 
 from anyshard._documents.keys import ROOT
-from anyshard._errors import Code, Error, command_message, list_some
+from anyshard._errors import Code, Error, command_message, list_some, printable
 from anyshard._options import Progress
 from anyshard._read.documents import is_save
 from anyshard._read.save_reader import SaveReader
@@ -27,13 +27,6 @@ def exit_status(error: Error) -> int:
     """A layout that is at fault without any file being so is one that the user asked for."""
     asked_for = error.code in (Code.INVALID_LAYOUT, Code.LIMIT_EXCEEDED) and error.file is None
     return COULD_NOT_RUN if asked_for or error.code in _COULD_NOT_RUN else INVALID
-
-
-def printable(text: str) -> str:
-    """Names come from strangers, and must not move the cursor or start a new line."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def say(text: str, *, err: bool = False) -> None:

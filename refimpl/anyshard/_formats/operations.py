@@ -35,6 +35,7 @@ from anyshard._threads import thread_count
 from anyshard._tools.diff import Difference, compare
 from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, as_mesh, rules_for
 from anyshard._tools.rewrite import Conversion
+from anyshard._transforms.dry_run import print_origins
 from anyshard._transforms.parsing import TransformChoice
 from anyshard._transforms.transform import Transform
 from anyshard._write.commit import check_destination
@@ -79,6 +80,7 @@ def import_checkpoint(
     layout: LayoutChoice | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     overwrite: bool = False,
+    dry_run: bool = False,
     **options: Unpack[WriteOptions],
 ) -> str:
     """Convert another tool's checkpoint, whose format is detected, and return the save id.
@@ -95,6 +97,7 @@ def import_checkpoint(
         config: a config.json, or a folder that has one, for the transform's sizes.
         mesh, layout: for ruda, whose files do not say how tensor-parallel and expert partitions
             were cut: the job's mesh, and a rules file's path or Layouts by name pattern.
+        dry_run: print each result with its sources, write nothing, and return "".
     """
     settings, selection = WriteSettings.of(options), Selection.of(select, exclude, rename, cast)
     change, store = Transform.of(transform, config), open_store(destination, fsync=settings.fsync)
@@ -108,6 +111,9 @@ def import_checkpoint(
         if number not in request.used_rules:
             report(f"the rule for {', '.join(rule.patterns)} matches no tensor")
     conversion = Conversion(foreign, foreign.catalog, settings, max_memory)
+    if dry_run:
+        print_origins(foreign, foreign.catalog.tensors.values())
+        return ""
     return conversion.write(
         store, overwrite=overwrite, progress=request.stages.converting, confirm=versions.check_all
     )
@@ -145,6 +151,7 @@ def export(
     base: Location | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     overwrite: bool = False,
+    dry_run: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
 ) -> list[str]:
@@ -161,6 +168,7 @@ def export(
         model_key, optimizer_key: in DCP, the top-level keys; "model" and "optim" by default.
         raw: in Zarr, write bfloat16 and float8 as unsigned integers of their bits, not as float32.
         frozen: in ruda's sharded records, patterns of the parameters to mark as not trainable.
+        dry_run: print each result with its sources, and write nothing.
     """
     if to not in EXPORTERS:
         raise Error(Code.INVALID_ARGUMENT, f"format {to!r} is not one of {', '.join(EXPORTERS)}")
@@ -194,6 +202,9 @@ def export(
     if opened.catalog.tensors and not tensors:
         cause = "it has no parameters or buffers; for the rest, pass " + option("everything", True)
         raise Error(Code.INVALID_ARGUMENT, cause, file=str(source))
+    if dry_run:
+        print_origins(opened, tensors)
+        return [info.name for info in tensors]
     left_out = exporter.load()(
         ExportJob(
             opened,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 
-from anyshard._layout.integers import Shape
+from anyshard._layout.integers import Shape, as_shape
 from anyshard._sources.problems import refused
 
 
@@ -78,7 +78,7 @@ def reshaped(tensor: Expression, shape: Sequence[int]) -> Expression:
     if math.prod(new) != size or min(new, default=0) < 0 or list(shape).count(-1) > 1:
         raise refused(f"shape {tensor.shape} cannot become {tuple(shape)}")
     operand = tensor.operands[0] if isinstance(tensor, Reshaped) else tensor
-    return operand if operand.shape == new else Reshaped(new, (operand,))
+    return operand if operand.shape == new else Reshaped(as_shape(new), (operand,))
 
 
 def permuted(tensor: Expression, dims: Sequence[int]) -> Expression:

@@ -6,7 +6,7 @@ import ast
 import json
 import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,11 +44,11 @@ class Scope:
     def size(self, size: Size) -> int:
         return size if isinstance(size, int) else self._evaluate(parse_formula(size), frozenset())
 
-    def setting(self, name: str) -> Any:
-        """As it stands in the config. None if it is not there."""
-        if not (found := self._definitions(name)) and not self.configs[-1]:
+    def is_among(self, name: str, values: Sequence[Any]) -> bool:
+        """A name may be absent only where None is listed, or a step could be skipped unawares."""
+        if not (found := self._definitions(name)) and None not in values:
             raise self._absent(name)
-        return found[0][1] if found else None
+        return not found or found[0][1] in values
 
     def _definitions(self, name: str) -> list[tuple[int, Any]]:
         found = []

@@ -60,7 +60,7 @@ class TransformStep:
 
     def applies(self, config: Config) -> bool:
         scope = Scope((*self.configs, config))
-        return all(scope.setting(name) in values for name, values in self.conditions)
+        return all(scope.is_among(name, values) for name, values in self.conditions)
 
     def run(self, tensors: Expressions, config: Config) -> Expressions | None:
         """None if it matches nothing. Results take the place of their first source."""

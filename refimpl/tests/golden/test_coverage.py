@@ -10,7 +10,9 @@ from anyshard._documents.manifest import FEATURES
 from support.schemas import REGISTRY, SCHEMAS, validator
 
 # These define nothing that a reader has to understand. The first only joins the others.
-NOT_OF_THE_FORMAT = [f"{x}.schema.json" for x in ("anyshard", "case", "note", "portable", "rules")]
+NOT_OF_THE_FORMAT = [
+    f"{name}.schema.json" for name in ("anyshard", "case", "note", "portable", "rules", "transform")
+]
 ONLY_FORBIDDING = ("allOf", "if", "then", "else", "dependentSchemas", "no_key")
 
 

@@ -21,6 +21,7 @@ from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, Rule, as_mesh, 
 from anyshard._tools.reshard.workers import SharedReshard
 from anyshard._tools.rewrite import Conversion
 from anyshard._tools.tasks import check_executor
+from anyshard._transforms.dry_run import print_origins
 from anyshard._transforms.parsing import TransformChoice
 from anyshard._transforms.transform import Transform
 from anyshard._write.delta import Inheritance
@@ -48,6 +49,7 @@ def reshard(
     executor: Executor | None = None,
     worker: tuple[int, int] | None = None,
     job: str = "",
+    dry_run: bool = False,
     **options: Unpack[WriteOptions],
 ) -> str:
     """Write `source` again for another number or arrangement of ranks, and return the save id.
@@ -74,6 +76,7 @@ def reshard(
         worker: `(i, n)` for process i of n that all make this call. Each writes its share of the
             ranks, and the last to finish commits. Running one again does no harm.
         job: the same on all those workers. A job takes up the work that one of its name has left.
+        dry_run: print each result with its sources, write nothing, and return "".
     """
     check_executor(executor)
     _check_worker(worker, job, executor)
@@ -98,6 +101,9 @@ def reshard(
         # A base that no delta has written to, as in an archive, is only read by a reshard.
         inheritance = replace(inheritance, leaves_note=bool(notes_in(base_reader)))
     conversion = Conversion(changed, catalog, settings, max_memory)
+    if dry_run:
+        print_origins(changed, conversion.catalog.tensors.values())
+        return ""
     progress = options.get("progress")
     shared = SharedReshard(reader, change, conversion, store, inheritance, overwrite, progress)
     if executor is not None:
