@@ -25,6 +25,9 @@ from anyshard._state.deliver import (
     untied_error,
 )
 from anyshard._state.matching import Padding, Target, Wanted
+from anyshard._transforms.expressions import Stored
+from anyshard._transforms.source import TransformedSource, made_of_any
+from anyshard._transforms.tracing import trace
 
 
 def fill(
@@ -44,7 +47,8 @@ def fill(
             elements = read_elements(source, each.info, each.view.region, fetch, each.reduced)
             deliver(each, elements)
     except Error as error:
-        changed.update(each.name for each in wanted if each.info.name in fetch.touched)
+        touched = fetch.touched | made_of_any(source, fetch.touched)
+        changed.update(each.name for each in wanted if each.info.name in touched)
         error.touched = tuple(sorted(changed))
         raise
 
@@ -108,7 +112,24 @@ def _plan_reads(source: Source, targets: Iterable[Target]) -> Callable[[Fetch], 
     if isinstance(source, SaveReader):
         plan = source.plan(targets)
         return lambda fetch: fetch.run(plan)
-    return partial(stream_into, source, [*targets])
+    targets = list(targets)
+    if isinstance(source, TransformedSource) and (inner := _stored_targets(source, targets)):
+        return _plan_reads(source.inner, inner)
+    return partial(stream_into, source, targets)
+
+
+def _stored_targets(source: TransformedSource, targets: Sequence[Target]) -> list[Target] | None:
+    """The same places as targets for the stored tensors, which are then read in their own order."""
+    found = []
+    for name, wanted, memory in targets:
+        if isinstance(expression := source.expressions[name], Stored):
+            found.append(Target(expression.name, wanted, memory))
+            continue
+        for origin, _, _, placement in trace(expression, wanted, memory.dtype.itemsize):
+            if origin is None or placement is None:
+                return None
+            found.append(Target(origin, placement, memory))
+    return found
 
 
 def _new_target(info: TensorInfo, region: Region) -> tuple[Array, Target]:

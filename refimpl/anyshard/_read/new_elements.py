@@ -33,7 +33,7 @@ def keeping_new_elements(
         if each.info.parameter is not None or (own is not None and each.name not in own):
             continue
         memory = each.memory
-        for name, _, copy in trace(expression, each.target.placement, memory.dtype.itemsize):
+        for name, _, copy, _ in trace(expression, each.target.placement, memory.dtype.itemsize):
             if name is None:
                 out = CopyOut(memory, [copy.reversed()], copy.nbytes)
                 (data,) = map(b"".join, memory.device.gather([[out]]))

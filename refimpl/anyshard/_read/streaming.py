@@ -14,6 +14,8 @@ from anyshard._sources.source import Read, Source, cut_into_batches, nbytes_of
 from anyshard._state.matching import Target
 from anyshard._threads import share_out
 
+_LEAST_DIRECT_BYTES = 2**17  # Below it, a call costs more than a copy out of a buffer.
+
 _Batch = list[tuple[Target, Region]]
 
 
@@ -41,15 +43,18 @@ def stream_into(source: Source, targets: Sequence[Target], fetch: Fetch) -> None
 
 
 def _read_batch(source: Source, reads: list[Read], batch: _Batch, receiver: Receiver) -> None:
-    copies, at = [], 0
-    for (info, region), ((name, placement, memory), _) in zip(reads, batch, strict=True):
-        itemsize = info.dtype.itemsize
-        own = plan_copies(packed_placement(region, itemsize), placement, itemsize)
-        copies += [CopyIn(copy.shifted(at, 0), memory, name) for copy in own]
-        at += region.size * itemsize
-    copy, memory, _ = copies[0]
-    if len(copies) == 1 and not copy.shape and memory.device.is_host:  # It needs no buffer.
-        source.read_regions(reads, memory.span.data[copy.target : copy.target + at])
-    else:
-        source.read_regions(reads, receiver.buffer(at))
-        receiver.scatter(copies)
+    buffered, moves, at = [], [], 0
+    for read, ((name, placement, memory), region) in zip(reads, batch, strict=True):
+        itemsize = read[0].dtype.itemsize
+        copies = plan_copies(packed_placement(region, itemsize), placement, itemsize)
+        nbytes, start = region.size * itemsize, copies[0].target
+        is_worth_a_call = nbytes >= _LEAST_DIRECT_BYTES or len(reads) == 1
+        if copies[0].width == nbytes and memory.device.is_host and is_worth_a_call:
+            source.read_regions([read], memory.span.data[start : start + nbytes])
+        else:
+            buffered.append(read)
+            moves += [CopyIn(copy.shifted(at, 0), memory, name) for copy in copies]
+            at += nbytes
+    if buffered:
+        source.read_regions(buffered, receiver.buffer(at))
+        receiver.scatter(moves)

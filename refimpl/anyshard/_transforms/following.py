@@ -60,6 +60,7 @@ def transformed(
 class _Follower:
     def __init__(self, source: Source, catalog: Catalog) -> None:
         self._source, self._catalog = source, catalog
+        self._everywhere = everywhere(catalog.world_size)
         self._owners = {name: i for name, i in catalog.tensors.items() if i.parameter is None}
         self._state: defaultdict[str, dict[_StateKey, TensorInfo]] = defaultdict(dict)
         for info in catalog.tensors.values():
@@ -110,7 +111,7 @@ class _Follower:
         if any(origin in self._catalog.tensors for origin in origins):
             owners = [self._owners[origin] for origin in origins]
             info, own = self._made_of(owners, expression, name)
-            yield replace(info, aliases=tuple(aliases)), own
+            yield replace(info, aliases=tuple(aliases)) if aliases or info.aliases else info, own
         for key in dict.fromkeys(key for origin in origins for key in self._state[origin]):
             yield self._state_of(expression, name, origins, key)
 
@@ -155,10 +156,12 @@ class _Follower:
         return stacked([row(number) for number in range(addends[0])], 0)
 
     def _made_of(self, infos: list[TensorInfo], expression: Expression, name: str) -> _Made:
-        first, anywhere = infos[0], everywhere(self._catalog.world_size)
+        first = infos[0]
         if isinstance(expression, Stored):
-            renamed = replace(first, name=name, layout=first.layout or anywhere)
-            return renamed, stored(first.name, first.shape)
+            expression = stored(first.name, first.shape)
+            if first.name == name and first.layout is not None:
+                return first, expression
+            return replace(first, name=name, layout=first.layout or self._everywhere), expression
         for info in infos:
             if QUANTIZED in info.attributes and not packed.is_fp4(info):
                 cause = f"{info.name!r} is part of the quantized {quantized_weight_of(info)!r}"
@@ -176,7 +179,7 @@ class _Follower:
             expression = in_words(expression)
             attributes |= packed.fp4_attributes(name, expression.shape)
         trainable = first.trainable if len({info.trainable for info in infos}) == 1 else None
-        info = replace(first, name=name, shape=expression.shape, layout=anywhere, replica=0)
+        info = replace(first, name=name, shape=expression.shape, layout=self._everywhere, replica=0)
         return replace(info, trainable=trainable, attributes=attributes), expression
 
     def _regrouped(

@@ -45,7 +45,7 @@ class TransformedSource:
                 waiting.append((tensors[expression.name], region))
                 continue
             traces = trace(expression, packed_placement(region, itemsize), itemsize)
-            found = [(tensors[name], part) for name, part, _ in traces if name is not None]
+            found = [(tensors[name], part) for name, part, *_ in traces if name is not None]
             waiting += found
             if len(found) < len(traces):  # The stretch is not filled, so the next read starts anew.
                 read_waiting()
@@ -75,21 +75,27 @@ def over(inner: Source, catalog: Catalog, expressions: Expressions) -> Transform
 
 def grown_in(source: Source) -> Expressions:
     """The tensors with elements that nothing stored supplies."""
-    expressions = source.expressions.items() if isinstance(source, TransformedSource) else ()
-    return {n: e for n, e in expressions if any(isinstance(each, Blank) for each in e.nodes())}
+    moved = ((n, e) for n, e in _expressions_of(source).items() if e.operands)
+    return {n: e for n, e in moved if any(isinstance(each, Blank) for each in e.nodes())}
+
+
+def made_of_any(source: Source, stored: set[str]) -> set[str]:
+    return {n for n, e in _expressions_of(source).items() if stored.intersection(e.stored_names())}
 
 
 def digest_of_changes(source: Source) -> str:
-    if not isinstance(source, TransformedSource):
-        return ""
-    return sha256(ascii(source.expressions).encode())
+    return sha256(ascii(_expressions_of(source)).encode())
+
+
+def _expressions_of(source: Source) -> Mapping[str, Expression]:
+    return source.expressions if isinstance(source, TransformedSource) else {}
 
 
 def _put_in_order(stretch: Array, traces: Sequence[Trace], scratch: Array) -> None:
     scratch[:], done = stretch, 0
     if any(each.name is None for each in traces):
         stretch[:] = 0
-    for name, _, copy in traces:
+    for name, _, copy, _ in traces:
         if name is not None:
             run_copy(scratch, stretch, copy.shifted(done, 0))
             done += copy.nbytes

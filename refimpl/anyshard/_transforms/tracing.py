@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import pairwise, product
 from operator import mul
 from typing import NamedTuple
 
@@ -58,12 +58,14 @@ class _Walk(NamedTuple):
 class Trace(NamedTuple):
     """A stored tensor's region, and the copy that takes its elements, end to end, to their places.
 
-    With no name, the copy's targets are blank.
+    With no name, the copy's targets are blank. Most regions lie there at one stride for each
+    dimension, and those have a placement too.
     """
 
     name: str | None
     region: Region
     copy: Copy
+    placement: Placement | None
 
 
 def trace(tensor: Expression, wanted: Placement, itemsize: int) -> list[Trace]:
@@ -203,7 +205,13 @@ def _traced(name: str | None, walk: _Walk, itemsize: int) -> Trace:
     legs = [leg for line in walk.lines for leg in line.legs]
     extents, strides = [leg.extent for leg in legs], [leg.stride for leg in legs]
     copy = simplified(0, walk.target, itemsize, extents, c_strides(extents, itemsize), strides)
-    return Trace(name, Region._unchecked(tuple(map(_intervals, walk.lines))), copy)
+    region = Region._unchecked(tuple(map(_intervals, walk.lines)))
+    pairs = (pair for line in walk.lines for pair in pairwise(line.legs))
+    if any(outer.stride != inner.extent * inner.stride for outer, inner in pairs):
+        return Trace(name, region, copy, None)
+    dense = c_strides(region.shape, itemsize)
+    along = [line.legs[-1].stride if line.legs else dense[n] for n, line in enumerate(walk.lines)]
+    return Trace(name, region, copy, Placement(region, walk.target, tuple(along)))
 
 
 def _intervals(line: _Line) -> Intervals:

@@ -8,7 +8,7 @@ import pytest
 import anyshard
 from anyshard import Optimizer, ParameterGroup, Quantized, Shard, gradient_name, slot_name
 from anyshard._documents.packed import fp4_attributes, is_fp4
-from support.helpers import arange, assert_same, record_reads, refused, save_rows
+from support.helpers import arange, assert_same, data_files, record_reads, refused, save_rows
 
 A, B = arange(2, 4, dtype=np.float32), arange(2, 4, dtype=np.float32) + 10
 FUSE = {"concatenate": ["a", "b"], "to": "ab", "dim": 1, "sizes": [4, 4]}
@@ -175,6 +175,15 @@ def test_a_share_of_a_fused_tensor_reads_only_its_own_sources(path, monkeypatch)
     assert_same(share, np.stack([experts["e.4"], experts["e.5"]]))
     read = sum(size for key, size in reads if "/parameter." in key and "/c." in key)
     assert share.nbytes <= read < share.nbytes + 4 * 4096  # A chunk at each end, on each rank.
+
+
+def test_damage_names_the_stored_tensor_and_the_targets_that_may_have_changed(path):
+    anyshard.save(path, {"a": A, "b": B})
+    (file,) = data_files(path)
+    file.write_bytes(b"\xff" + file.read_bytes()[1:])
+    with refused("corrupt", "'a'") as caught:
+        anyshard.open(path, transform=FUSE).load_into({"ab": np.zeros((2, 8), np.float32)})
+    assert caught.value.touched == ("ab",)
 
 
 def test_a_renamed_tensor_keeps_its_layout_and_a_delta_becomes_whole(path, tmp_path):
