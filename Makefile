@@ -69,6 +69,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python refimpl/benchmarks/compression.py
 	$(BIN)/python refimpl/benchmarks/pytorch_job.py
 	$(BIN)/python refimpl/benchmarks/convert.py
+	$(BIN)/python refimpl/benchmarks/transforms.py
 	$(BIN)/python refimpl/benchmarks/rust_formats.py
 	$(BIN)/python refimpl/benchmarks/scale.py --disk $(DISK)
 	$(BIN)/python refimpl/benchmarks/damage.py

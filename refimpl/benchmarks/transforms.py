@@ -9,6 +9,7 @@ import tempfile
 from functools import partial
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from convert import BUDGET, IMPORT, contender, remove
 from harness import argument_parser, describe_run, interleaved
@@ -78,6 +79,32 @@ def sharded_model(tensors):
     return fully_shard(model)
 
 
+class Rows:
+    """Some rows of a saved tensor, by the protocol with which DCP finds a DTensor's."""
+
+    def __init__(self, rows, start):
+        self._rows, self._offsets = rows, torch.Size([start, 0])
+
+    def __create_chunk_list__(self):
+        return [dcp.ChunkStorageMetadata(self._offsets, self._rows.shape)]
+
+    def __get_tensor_shard__(self, index):
+        return self._rows
+
+
+def parts_of(name, fused):
+    """This rank's share of a fused matrix, as rows of Q, K and V."""
+    local, start, parts = fused.to_local(), 0, {}
+    first = dist.get_rank() * len(local)
+    for each in "qkv":
+        rows, _ = LAYER[f"self_attn.{each}_proj"]
+        low, high = max(start, first), min(start + rows, first + len(local))
+        if low < high:
+            parts[name.replace("qkv", each)] = Rows(local[low - first : high - first], low - start)
+        start += rows
+    return parts
+
+
 def loads(work, rounds, threads):
     model = sharded_model(load_file(f"{work}/fused/model.safetensors"))
     shards = [each.detach().to_local() for each in model.parameters()]
@@ -92,16 +119,24 @@ def loads(work, rounds, threads):
             raise SystemExit("the model was not loaded as it was saved")
         return {"seconds": took}
 
-    def with_dcp():
-        reader = dcp.HuggingFaceStorageReader(f"{work}/fused", thread_count=threads)
-        dcp.load(model.state_dict(), storage_reader=reader)
+    def with_dcp(folder, state):
+        reader = dcp.HuggingFaceStorageReader(f"{work}/{folder}", thread_count=threads)
+        dcp.load(state, storage_reader=reader)
+
+    def fusing_with_dcp():
+        """Code for this one model: each rank reads its own rows of Q, K and V straight into place."""
+        state = model.state_dict()
+        for name in [name for name in state if "qkv_proj" in name]:
+            state |= parts_of(name, state.pop(name))
+        with_dcp("hf", state)
 
     ours = partial(anyshard.torch.load, state=model, threads=threads)
     contenders = {
         "the folder, fusing": partial(ours, f"{work}/hf", format="auto", transform=FUSE),
         "its import, fusing": partial(ours, f"{work}/native", transform=FUSE),
         "the job's own checkpoint": partial(ours, f"{work}/own"),
-        "a folder that is already fused, by DCP": with_dcp,
+        "the folder, fusing, by DCP": fusing_with_dcp,
+        "a folder that is already fused, by DCP": lambda: with_dcp("fused", model.state_dict()),
     }
     medians = interleaved(rounds, {name: partial(one_round, f) for name, f in contenders.items()})
     first = medians["the folder, fusing"]["seconds"]

@@ -24,7 +24,7 @@ from anyshard._sources.source import Read
 from anyshard._storage import files
 from anyshard._storage.versions import FileVersions, current_versions
 
-_LEAST_WINDOW = 2**16
+_LEAST_WINDOW, _CACHED_WINDOW = 2**16, 2**20
 MOST_VALUE_BYTES = 2**24
 
 
@@ -142,13 +142,19 @@ def _read(path: str, copy: Copy, target: Array, scratch: Scratch) -> None:
     span = copy.source_stop - copy.source
     if span == copy.width == copy.nbytes:
         files.read_into(path, copy.source, [target.data[copy.target : copy.target + copy.width]])
-    elif span <= max(min(len(target), 4 * copy.nbytes), _LEAST_WINDOW):
+    elif span <= max(min(len(target), _worth_reading(copy)), _LEAST_WINDOW):
         window = scratch.take(span)
         files.read_into(path, copy.source, [window.data])
         run_copy(window, target, copy.shifted(-copy.source, 0))
     else:
         for half in _halves(copy):
             _read(path, half, target, scratch)
+
+
+def _worth_reading(copy: Copy) -> int:
+    """Smaller windows would skip nothing between rows that are close, and only take more calls."""
+    are_close = 2 * max(copy.source_strides) <= _LEAST_WINDOW
+    return max(4 * copy.nbytes, _CACHED_WINDOW * are_close)
 
 
 def _halves(copy: Copy) -> Iterator[Copy]:
