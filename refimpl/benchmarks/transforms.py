@@ -79,17 +79,14 @@ def sharded_model(tensors):
     return fully_shard(model)
 
 
-class Rows:
-    """Some rows of a saved tensor, by the protocol with which DCP finds a DTensor's."""
-
-    def __init__(self, rows, start):
-        self._rows, self._offsets = rows, torch.Size([start, 0])
+class Rows(torch.Tensor):
+    """A tensor of which a rank holds `rows` from `start`, by the protocol that DTensor uses."""
 
     def __create_chunk_list__(self):
-        return [dcp.ChunkStorageMetadata(self._offsets, self._rows.shape)]
+        return [dcp.ChunkStorageMetadata(torch.Size([self.start, 0]), self.rows.shape)]
 
     def __get_tensor_shard__(self, index):
-        return self._rows
+        return self.rows
 
 
 def parts_of(name, fused):
@@ -97,11 +94,13 @@ def parts_of(name, fused):
     local, start, parts = fused.to_local(), 0, {}
     first = dist.get_rank() * len(local)
     for each in "qkv":
-        rows, _ = LAYER[f"self_attn.{each}_proj"]
-        low, high = max(start, first), min(start + rows, first + len(local))
+        shape = LAYER[f"self_attn.{each}_proj"]
+        low, high = max(start, first), min(start + shape[0], first + len(local))
         if low < high:
-            parts[name.replace("qkv", each)] = Rows(local[low - first : high - first], low - start)
-        start += rows
+            part = local.new_empty(()).expand(shape).as_subclass(Rows)
+            part.rows, part.start = local[low - first : high - first], low - start
+            parts[name.replace("qkv", each)] = part
+        start += shape[0]
     return parts
 
 

@@ -101,7 +101,7 @@ def sliced(tensor: Expression, dim: int, start: int, stop: int) -> Expression:
         return tensor
     if isinstance(tensor, Joined) and tensor.dim == dim:  # So it names only what it needs.
         for part, (low, high) in zip(tensor.operands, ranges_in(tensor), strict=True):
-            if low <= start and stop <= high:
+            if low <= start and stop <= high and not isinstance(part, Blank):
                 return sliced(part, dim, start - low, stop - low)
     return Sliced(shape, (tensor,), dim, start)
 

@@ -106,8 +106,6 @@ class _Follower:
         self, expression: Expression, names: list[str], origins: list[str]
     ) -> Iterator[_Made]:
         name, *aliases = names
-        if not origins:
-            raise refused("none of its elements comes from the source")
         if any(origin in self._catalog.tensors for origin in origins):
             owners = [self._owners[origin] for origin in origins]
             info, own = self._made_of(owners, expression, name)

@@ -49,6 +49,13 @@ def test_a_stack_goes_by_number_and_not_by_spelling(path):
     assert found["e.w"].ravel().tolist() == list(range(12))
 
 
+def test_a_stack_can_grow_by_whole_tensors(path):
+    anyshard.save(path, {"e": arange(1, 2) + 1})
+    steps = [{"grow": "e", "size": 3}, {"unstack": "e", "to": "e.{n}"}]
+    found = read_all(path, transform=steps)
+    assert [each.tolist() for each in found.values()] == [[1, 2], [0, 0], [0, 0]]
+
+
 def test_numbers_can_change_places_and_a_number_is_no_word(path):
     anyshard.save(path, {name: arange(1) for name in ("a.1.b.20.w", "a.x.b.2.w")})
     step = {"rename": "a.{i}.b.{j}.*", "to": "*/{j}/{i}"}
