@@ -43,6 +43,14 @@ class Operation(NamedTuple):
     optional: Sequence[str] = ()
 
 
+def _forbid(tensors: _Tensors, settings: Settings) -> _Tensors:
+    raise refused("the transform has no place for it; check the config, or drop it first")
+
+
+def _tie(tensors: _Tensors, settings: Settings) -> _Tensors:
+    return [tensors[0] for _ in range(settings["count"])]
+
+
 def _concatenate(parts: _Tensors, settings: Settings) -> _Tensors:
     whole = joined(parts, settings["dim"])  # Refuses shapes that do not fit, as they are.
     dim, groups = dimension(settings["dim"], whole.shape), settings["groups"]
@@ -136,6 +144,8 @@ _FUSING, _WEAVING = ("dim", "sizes", "groups"), ("dim", "groups", "parts")
 OPERATIONS = {
     "rename": Operation(lambda tensors, _: tensors, "rename", Names.ONE, Names.ONE),
     "drop": Operation(lambda *_: [], ""),
+    "forbid": Operation(_forbid, "forbid"),
+    "tie": Operation(_tie, "", Names.ONE, Names.LISTED),
     "concatenate": Operation(_concatenate, "split", Names.LISTED, Names.ONE, optional=_FUSING),
     "split": Operation(_split, "concatenate", Names.ONE, Names.LISTED, optional=_FUSING),
     "interleave": Operation(_interleave, "deinterleave", optional=_WEAVING),
@@ -154,6 +164,8 @@ def undoing(name: str, settings: Settings) -> Settings:
     """The settings with which its inverse undoes an operation."""
     if name == "drop":
         raise refused('what it drops is lost; mark it "optional" if the way back needs none of it')
+    if name == "tie":
+        raise refused("the tensors that it ties may have come to differ")
     if name == "concatenate" and "sizes" not in settings:
         raise refused('it needs "sizes", to say where the parts end')
     if name == "permute":

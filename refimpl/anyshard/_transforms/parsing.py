@@ -23,7 +23,7 @@ TransformChoice = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any]
 PRESETS = {path.stem: path for path in sorted(Path(__file__).with_name("presets").glob("*.json"))}
 
 _INVERSE = "inverse:"
-_SHARED = {"$schema", "description", "optional", "when", "config"}  # members of any object
+_SHARED = {"$schema", "description", "optional", "when", "require", "config"}  # of any object
 _LISTS = ("sizes", "dims", "shape")
 _MOST_DEPTH, _MOST_STEPS = 32, 10_000
 
@@ -101,16 +101,19 @@ def _kind_of(body: Object) -> str:
     return kinds[0]
 
 
-def _context(body: Object, folder: str) -> tuple[bool, Object, Object]:
+def _context(body: Object, folder: str) -> tuple[bool, Object, Object, Object]:
     config = body.get("config", {})
     if isinstance(config, str | os.PathLike):
         config = read_config(os.path.join(folder, os.path.expanduser(config)))
-    when = {
-        str(name): list(value) if isinstance(value, list | tuple) else [value]
-        for name, value in expect_type(body.get("when", {}), dict, "'when'").items()
-    }
+    when, require = (
+        {
+            str(name): list(value) if isinstance(value, list | tuple) else [value]
+            for name, value in expect_type(body.get(key, {}), dict, repr(key)).items()
+        }
+        for key in ("when", "require")
+    )
     is_optional = expect_type(body.get("optional", False), bool, "'optional'")
-    return is_optional, expect_type(config, dict, "'config', unless it is a path,"), when
+    return is_optional, expect_type(config, dict, "'config', unless it is a path,"), when, require
 
 
 def _step(name: str, body: Object, label: str) -> TransformStep:
@@ -127,7 +130,7 @@ def _step(name: str, body: Object, label: str) -> TransformStep:
     }
     if len(settings.get("sizes", parts := max(sources, results, key=len))) != len(parts):
         raise refused(f"it has {len(settings['sizes'])} sizes for {len(parts)} parts")
-    return TransformStep(name, sources, results, settings, label)
+    return TransformStep(name, sources, results, settings, label, is_optional=name == "forbid")
 
 
 def _patterns(given: Any, kind: Names, key: str) -> tuple[Pattern, ...]:

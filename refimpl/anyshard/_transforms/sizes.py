@@ -50,6 +50,12 @@ class Scope:
             raise self._absent(name)
         return not found or found[0][1] in values
 
+    def require(self, name: str, values: Sequence[Any]) -> None:
+        if not self.is_among(name, values):
+            shown = (self._definitions(name)[0][1], *values)
+            found, *wanted = (json.dumps(each, default=repr) for each in shown)
+            raise refused(f"it requires {name} to be {' or '.join(wanted)}, not {found:.80}")
+
     def _definitions(self, name: str) -> list[tuple[int, Any]]:
         found = []
         for depth, value in enumerate(self.configs):

@@ -23,6 +23,7 @@ class TransformStep:
     label: where it was written, for errors.
     configs: those of the transforms that it lies in, innermost first.
     conditions: it runs only if each of these names has one of its values in the config.
+    requirements: likewise, but any other value is an error.
     """
 
     operation: str
@@ -33,6 +34,7 @@ class TransformStep:
     is_optional: bool = False
     configs: tuple[Config, ...] = ()
     conditions: tuple[tuple[str, list[Any]], ...] = ()
+    requirements: tuple[tuple[str, list[Any]], ...] = ()
 
     def __post_init__(self) -> None:
         operation = OPERATIONS[self.operation]
@@ -61,6 +63,12 @@ class TransformStep:
     def applies(self, config: Config) -> bool:
         scope = Scope((*self.configs, config))
         return all(scope.is_among(name, values) for name, values in self.conditions)
+
+    def check(self, config: Config, saved: Config) -> None:
+        """`saved` are the source's values, among which a trainer may have kept its settings."""
+        scope = Scope((*self.configs, saved, config))
+        for name, values in self.requirements:
+            scope.require(name, values)
 
     def run(self, tensors: Expressions, config: Config) -> Expressions | None:
         """None if it matches nothing. Results take the place of their first source."""
@@ -118,15 +126,18 @@ class TransformStep:
             name: list(map(size, value)) if isinstance(value, list) else size(value)
             for name, value in self.settings.items()
         }
-        count = {"count": len(self.results)} if self.operation == "split" else {}
+        count = {"count": len(self.results)} if self.operation in ("split", "tie") else {}
         return DEFAULTS | count | settings
 
 
-def within(step: TransformStep, is_optional: bool, config: Config, when: Config) -> TransformStep:
+def within(
+    step: TransformStep, is_optional: bool, config: Config, when: Config, require: Config
+) -> TransformStep:
     """As part of a transform that has these members."""
     return replace(
         step,
         is_optional=step.is_optional or is_optional,
         configs=(*step.configs, config),
         conditions=(*when.items(), *step.conditions),
+        requirements=(*require.items(), *step.requirements),
     )

@@ -37,7 +37,9 @@ class Transform:
         steps = []
         for step in self.steps:
             with explained(step.label):
-                steps += [step] * step.applies(config)
+                if step.applies(config):
+                    step.check(config, source.catalog.values)
+                    steps.append(step)
         catalog, idle = _less_dropped_state(source.catalog, steps)
         change = partial(_run, steps, config, idle)
         return transformed(source, change, catalog, with_optimizers=with_optimizers)
