@@ -14,7 +14,7 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -q -m 'not download and not integration'
 
-test-integrations: .venv/.installed-dev $(BIN)/ajv
+test-integrations: .venv/.installed-trainers $(BIN)/ajv
 	$(BIN)/pytest -n 2 --dist worksteal -q -m integration
 
 test-models: .venv/.installed-dev
@@ -86,4 +86,8 @@ $(BIN)/ajv: | .venv/.installed
 
 .venv/.installed-dev: .venv/.installed requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv/.installed-trainers: .venv/.installed-dev requirements-trainers.txt
+	$(BIN)/pip install --quiet --no-deps --requirement requirements-trainers.txt
 	touch $@
