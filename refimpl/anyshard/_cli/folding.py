@@ -22,7 +22,7 @@ AlikeTensors = Sequence[TensorInfo]
 def tensor_table(tensors: Collection[TensorInfo], *, unfolded: bool) -> str:
     groups: Sequence[AlikeTensors] = [[info] for info in tensors] if unfolded else _grouped(tensors)
     shown = groups if unfolded else heapq.nlargest(_MOST_ROWS, groups, key=_nbytes)
-    shown = sorted(shown, key=_place)
+    shown = sorted(shown, key=lambda group: place_of(group[0]))
     slots = {info.slot for info in tensors if info.slot}
     layouts: dict[object, str] = {}
     rows = [("tensor", "count", "shape", "dtype", "size", "layout", "")]
@@ -82,10 +82,9 @@ def _name(group: AlikeTensors, every_slot: Collection[str]) -> str:
     )
 
 
-def _place(group: AlikeTensors) -> tuple[int, str]:
+def place_of(info: TensorInfo) -> tuple[int, str]:
     """By role, and then by name with layer 2 before layer 10."""
-    first = group[0]
-    return ROLES.index(first.role), _NUMBER.sub(lambda number: number[0].zfill(9), first.name)
+    return ROLES.index(info.role), _NUMBER.sub(lambda number: number[0].zfill(9), info.name)
 
 
 def _nbytes(group: AlikeTensors) -> int:

@@ -1,4 +1,4 @@
-"""inspect: what a checkpoint holds, without reading tensor data."""
+"""inspect: what a checkpoint holds. Only --stats reads tensor data."""
 
 from __future__ import annotations
 
@@ -6,24 +6,33 @@ import json
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 import click
 
-from anyshard._cli.flags import base_option, json_option
+from anyshard._cli.flags import base_option, json_option, threads_option
 from anyshard._cli.folding import tensor_table
 from anyshard._cli.notation import axes_text, shape_text
 from anyshard._cli.ownership import OwnershipMap
 from anyshard._cli.rank_bytes import rank_table
+from anyshard._cli.stats import stats_json, stats_table
 from anyshard._cli.svg_map import as_svg
-from anyshard._cli.terminal import counted, say, size_text, table
+from anyshard._cli.terminal import counted, progress_bar, say, size_text, table
 from anyshard._cli.text_map import as_text
 from anyshard._documents.catalog import ROLES, Catalog
 from anyshard._documents.contents import encode_catalog
+from anyshard._documents.envelope import Object
 from anyshard._dtypes import Array, name_of
 from anyshard._errors import list_some
+from anyshard._formats.registry import foreign_format, is_foreign, open_foreign
 from anyshard._layout.layout import Layout
 from anyshard._read.save_reader import SaveReader
+from anyshard._sources.source import Source
 from anyshard._storage.locations import open_store
+from anyshard._threads import thread_count
+from anyshard._tools.statistics import measure
+
+_UNCHECKED = "none over its tensors, so a changed byte can go unnoticed"
 
 
 @click.command()
@@ -32,42 +41,72 @@ from anyshard._storage.locations import open_store
 @click.option("--map", "mapped", metavar="TENSOR", help="Draw which rank stores which elements.")
 @click.option("--svg", is_flag=True, help="With --map: print the drawing as SVG.")
 @click.option(
+    "--stats", is_flag=True, help="Read every tensor, for its norm, range, NaNs and infinities."
+)
+@click.option(
     "--all", "unfolded", is_flag=True, help="Fold nothing: a line for every tensor, rank or piece."
 )
 @base_option
+@threads_option
 @json_option
 def inspect(
     path: str,
     by_rank: bool,
     mapped: str | None,
     svg: bool,
+    stats: bool,
     unfolded: bool,
     base: str | None,
+    threads: int | None,
     as_json: bool,
 ) -> None:
-    """Show a checkpoint's tensors, layouts and values."""
+    """Show a checkpoint's tensors, layouts and values.
+
+    PATH is a checkpoint, or anything that `anyshard import` reads.
+    """
     if svg and mapped is None:
         raise click.UsageError("--svg needs --map TENSOR")
-    if by_rank + as_json + (mapped is not None) > 1:
-        raise click.UsageError("give only one of --ranks, --map and --json")
-    reader = SaveReader(open_store(path), base=base)
+    if by_rank + (as_json or stats) + (mapped is not None) > 1:
+        raise click.UsageError("give only one of --ranks, --map and --json or --stats")
+    source, head, identity = _opened(path, base)
     if mapped is not None:
-        ownership = OwnershipMap.of(reader, mapped)
+        ownership = OwnershipMap.of(source, mapped, open_store(path).location)
         click.echo(as_svg(ownership) if svg else as_text(ownership, unfolded=unfolded))
-    elif by_rank:
-        say(rank_table(reader, unfolded=unfolded))
-    elif as_json:
-        click.echo(_json(reader))
-    else:
-        say(table([*_identity(reader), *_summary(reader.catalog)]))
-        if tensors := reader.catalog.tensors.values():
-            say("\n" + tensor_table(tensors, unfolded=unfolded))
+        return
+    if by_rank:
+        say(rank_table(source, unfolded=unfolded))
+        return
+    with progress_bar("inspect") if stats else nullcontext() as progress:
+        measured = measure(source, thread_count(threads), progress) if stats else {}
+    if as_json:
+        tail = {"stats": stats_json(measured)} if stats else {}
+        click.echo(json.dumps(head | encode_catalog(source.catalog) | tail))
+        return
+    say(table([*identity, *_summary(source.catalog)]))
+    if measured:
+        say("\n" + stats_table(source.catalog, measured))
+    elif tensors := source.catalog.tensors.values():
+        say("\n" + tensor_table(tensors, unfolded=unfolded))
 
 
-def _json(reader: SaveReader) -> str:
-    root, base = reader.root, reader.manifest.base
-    head = {"id": root.save_id, "version": root.version, "features": sorted(root.features)}
-    return json.dumps(head | {"base": base and vars(base)} | encode_catalog(reader.catalog))
+def _opened(path: str, base: str | None) -> tuple[Source, Object, list[tuple[str, str]]]:
+    """With what it is, for JSON and for the table."""
+    if not is_foreign(path):
+        reader = SaveReader(open_store(path), base=base)
+        root, link = reader.root, reader.manifest.base
+        head = {"id": root.save_id, "version": root.version, "features": sorted(root.features)}
+        return reader, head | {"base": link and vars(link)}, list(_identity(reader))
+    from anyshard._formats.importing.file_source import has_checksums
+    from anyshard._formats.importing.request import Request
+
+    source = open_foreign(path, request=Request(needs_state=False))
+    name, is_checked = str(foreign_format(path)), has_checksums(source)
+    checks = "CRC-32, checked as tensors are read" if is_checked else _UNCHECKED
+    return (
+        source,
+        {"format": name, "checksums": is_checked},
+        [("format", name), ("checksums", checks)],
+    )
 
 
 def _identity(reader: SaveReader) -> Iterator[tuple[str, str]]:

@@ -16,6 +16,7 @@ from anyshard._layout.holders import replica_count, replica_sets, stored_pieces
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Interval, Intervals, Region, products
 from anyshard._read.save_reader import SaveReader
+from anyshard._sources.source import Source
 from anyshard._state.names import require_tensor
 
 Colour = tuple[int, int, int]
@@ -39,16 +40,16 @@ class OwnershipMap:
     pieces: Sequence[tuple[int, Region]]
 
     @classmethod
-    def of(cls, reader: SaveReader, name: str) -> OwnershipMap:
-        info = require_tensor(reader.catalog, name, reader.store.location)
+    def of(cls, reader: Source, name: str, path: str) -> OwnershipMap:
+        info = require_tensor(reader.catalog, name, path)
         if isinstance(info.layout, Layout):
             pieces = list(stored_pieces(info.shape, info.layout, info.replica))
         elif isinstance(info.layout, Explicit):
-            pieces = reader.explicit_pieces(info)
+            pieces = list(reader.explicit_pieces(info))
         else:
-            base = reader.base()
+            base = reader.base() if isinstance(reader, SaveReader) else None
             assert base is not None
-            return cls.of(base, info.name)
+            return cls.of(base, info.name, base.store.location)
         return cls(info, sorted(pieces, key=lambda piece: piece[0]))
 
     @cached_property

@@ -15,14 +15,14 @@ from anyshard._layout.layout import Layout
 from anyshard._layout.region import whole
 from anyshard._layout.steps import Flatten, Pad, Split
 from anyshard._layout.view import view_on_rank
-from anyshard._read.save_reader import SaveReader
+from anyshard._sources.source import Source
 
 Shares = Iterator[tuple[Sequence[int], int]]  # ranks, and the elements that each of them stores
 
 _MOST_ROWS, _EXTREMES = 32, 8
 
 
-def rank_table(reader: SaveReader, *, unfolded: bool) -> str:
+def rank_table(reader: Source, *, unfolded: bool) -> str:
     """Ranks whose rows would read the same share one. Of many rows, only the extremes stay."""
     stored, world_size = stored_bytes(reader), reader.catalog.world_size
     totals = [sum(sizes[rank] for sizes in stored.values()) for rank in range(world_size)]
@@ -45,7 +45,7 @@ def rank_table(reader: SaveReader, *, unfolded: bool) -> str:
     return "\n".join(lines)
 
 
-def stored_bytes(reader: SaveReader) -> dict[str, list[int]]:
+def stored_bytes(reader: Source) -> dict[str, list[int]]:
     """By role, and then by rank."""
     tensors = reader.catalog.tensors.values()
     roles = sorted({info.role for info in tensors}, key=ROLES.index)

@@ -125,7 +125,7 @@ def test_every_flag_is_explained_and_in_the_manual(command):
 def test_a_path_that_is_no_checkpoint_gets_a_hint(cli, saved, tmp_path):
     assert "folders in it: 'checkpoint'" in cli("inspect", tmp_path, status=1).stderr
     cli("export", saved, tmp_path / "hub", "--to", "huggingface")
-    for command in (["verify"], ["inspect"], ["materialize", tmp_path / "hub"]):
+    for command in (["verify"], ["materialize", tmp_path / "hub"]):
         assert "`anyshard import`" in cli(*command, tmp_path / "hub", status=1).stderr
 
 

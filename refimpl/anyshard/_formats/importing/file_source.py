@@ -19,8 +19,9 @@ from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copi
 from anyshard._layout.finder import Finder
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import Region, whole
+from anyshard._sources.adapted import AdaptedSource
 from anyshard._sources.problems import unsupported
-from anyshard._sources.source import Read
+from anyshard._sources.source import Read, Source
 from anyshard._storage import files
 from anyshard._storage.versions import FileVersions, current_versions
 
@@ -110,6 +111,17 @@ class FileSource:
             regions = ((piece.placement.region, piece) for piece in pieces)
             self._finders[info.name] = Finder(info.shape, regions)
         return self._finders[info.name].near(region)
+
+
+def has_checksums(source: Source) -> bool:
+    """Whether reads of another tool's files check every byte of every tensor."""
+    source = source.inner if isinstance(source, AdaptedSource) else source
+    return isinstance(source, FileSource) and all(
+        piece.extent is not None and piece.extent.crc is not None
+        for pieces in source.pieces.values()
+        for piece in pieces
+        if piece.placement.region.size
+    )
 
 
 def _fill(
