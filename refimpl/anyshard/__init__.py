@@ -47,6 +47,7 @@ __all__ = [
     "ReshardPlan",
     "Shard",
     "TensorInfo",
+    "average",
     "commit",
     "copy",
     "cut",

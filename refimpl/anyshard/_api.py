@@ -14,6 +14,7 @@ from anyshard._documents.catalog import (
 from anyshard._documents.conventions import Accumulation, Quantized
 from anyshard._documents.keys import new_save_id
 from anyshard._errors import Error
+from anyshard._formats.averaging import average
 from anyshard._formats.opening import open  # noqa: A004
 from anyshard._formats.operations import diff, export, import_checkpoint, zarr_view
 from anyshard._job.background import AsyncSaver, PendingSave

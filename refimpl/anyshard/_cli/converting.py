@@ -1,4 +1,4 @@
-"""import and export."""
+"""import, export and average."""
 
 from __future__ import annotations
 
@@ -128,3 +128,18 @@ def export(source: str, destination: str, **options: Any) -> None:
         names = anyshard.export(source, destination, progress=progress, **options)
     if not options["dry_run"]:
         say(f"wrote {destination}: {counted(len(names), 'tensor')}")
+
+
+@click.command()
+@click.argument("sources", nargs=-1, required=True)
+@click.argument("destination")
+@writing_options
+def average(sources: tuple[str, ...], destination: str, **options: Any) -> None:
+    """Write the mean of several checkpoints' weights.
+
+    SOURCES are checkpoints, or anything that `anyshard import` reads. The last one gives the
+    layouts, counters and values. Optimizer state and gradients are left out.
+    """
+    with progress_bar("average") as progress:
+        anyshard.average(sources, destination, progress=progress, **options)
+    say_written(destination)

@@ -55,6 +55,7 @@ class _Commands(click.Group):
         resharding.reshard,
         converting.import_,
         converting.export,
+        converting.average,
         maintaining.copy,
         maintaining.materialize,
         maintaining.rebase,
