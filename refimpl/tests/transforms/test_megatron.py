@@ -180,5 +180,5 @@ def test_there_and_back(saved, family, tmp_path):
 
 def test_a_flag_that_changes_what_the_weights_mean_is_refused(saved):
     options = {"format": "auto", "transform": "megatron-to-hf", "config": saved[0] / "llama"}
-    with refused("invalid_argument", "args.rotary_interleaved to be false or null, not true"):
+    with refused("invalid_argument", "rotary_interleaved to be false or null, not true"):
         anyshard.open(saved[0] / "interleaved", **options)

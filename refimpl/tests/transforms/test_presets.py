@@ -82,8 +82,8 @@ def test_a_config_of_another_model_is_refused(path, tensors, config, words):
 
 @pytest.mark.parametrize("flag", ["apply_layernorm_1p", "layernorm_zero_centered_gamma"])
 def test_norms_that_are_stored_less_one_are_refused(path, flag):
-    anyshard.save(path, DENSE, values={"args": {flag: True}})
-    with refused("invalid_argument", f"args.{flag} to be false"):
+    anyshard.save(path, DENSE, values={"args": {"state": {flag: True}}})
+    with refused("invalid_argument", f"{flag} to be false"):
         opened(path, LLAMA, "megatron-to-hf")
 
 
