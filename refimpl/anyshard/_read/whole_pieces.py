@@ -17,14 +17,14 @@ from anyshard._sources.source import Read
 from anyshard._state.matching import Target
 from anyshard._storage.objects import ArrayReader
 
-_Stored = tuple[PartReader, tuple[int, int, bytes]]  # a part, and a region as its index spells it
+_Indexed = tuple[PartReader, tuple[int, int, bytes]]  # a part, and a region as its index spells it
 
 
 def plan_whole_pieces(
     catalog: Catalog, part_of: Callable[[int], PartReader], reads: Sequence[Read], memory: Memory
 ) -> tuple[dict[ArrayReader, list[CopyIn]], list[Target]]:
     """The moves for those, joined where they adjoin, and targets for all the other reads."""
-    known: dict[object, _Stored | None] = {}
+    known: dict[object, _Indexed | None] = {}
     runs: defaultdict[tuple[PartReader, int], list[list[int]]] = defaultdict(list)
     others, end = [], 0
     for number, (given, region) in enumerate(reads):

@@ -22,10 +22,10 @@ from anyshard._transforms.expressions import (
 )
 
 Settings = dict[str, Any]
-_Tensors = list[Expression]
+_Operands = list[Expression]
 
 
-class Names(Enum):
+class Side(Enum):
     """What stands on one side of a step."""
 
     ONE = "a pattern"
@@ -35,23 +35,23 @@ class Names(Enum):
 
 
 class Operation(NamedTuple):
-    run: Callable[[_Tensors, Settings], _Tensors]  # with the sizes worked out
+    run: Callable[[_Operands, Settings], _Operands]  # with the sizes worked out
     inverse: str
-    sources: Names = Names.SAME
-    results: Names = Names.SAME
+    sources: Side = Side.SAME
+    results: Side = Side.SAME
     required: Sequence[str] = ()
     optional: Sequence[str] = ()
 
 
-def _forbid(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _forbid(tensors: _Operands, settings: Settings) -> _Operands:
     raise refused("the transform has no place for it; check the config, or drop it first")
 
 
-def _tie(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _tie(tensors: _Operands, settings: Settings) -> _Operands:
     return [tensors[0] for _ in range(settings["count"])]
 
 
-def _concatenate(parts: _Tensors, settings: Settings) -> _Tensors:
+def _concatenate(parts: _Operands, settings: Settings) -> _Operands:
     whole = joined(parts, settings["dim"])  # Refuses shapes that do not fit, as they are.
     dim, groups = dimension(settings["dim"], whole.shape), settings["groups"]
     if (sizes := [part.shape[dim] for part in parts]) != settings.get("sizes", sizes):
@@ -61,7 +61,7 @@ def _concatenate(parts: _Tensors, settings: Settings) -> _Tensors:
     return [reshaped(joined([_grouped(part, dim, groups) for part in parts], dim + 1), whole.shape)]
 
 
-def _split(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _split(tensors: _Operands, settings: Settings) -> _Operands:
     (tensor,), groups, count = tensors, settings["groups"], settings["count"]
     dim = dimension(settings["dim"], tensor.shape)
     sizes = settings.get("sizes") or [_share(tensor.shape[dim], count, "equal parts")] * count
@@ -72,7 +72,7 @@ def _split(tensors: _Tensors, settings: Settings) -> _Tensors:
     return [reshaped(share, part.shape) for share, part in zip(shares, parts, strict=True)]
 
 
-def _interleave(tensors: _Tensors, settings: Settings, *, undo: bool = False) -> _Tensors:
+def _interleave(tensors: _Operands, settings: Settings, *, undo: bool = False) -> _Operands:
     (tensor,), groups, parts = tensors, settings["groups"], settings.get("parts", 2)
     dim = dimension(settings["dim"], tensor.shape)
     run = _share(_share(tensor.shape[dim], groups), parts, "parts")
@@ -81,38 +81,38 @@ def _interleave(tensors: _Tensors, settings: Settings, *, undo: bool = False) ->
     return [reshaped(permuted(reshaped(tensor, shape), order), tensor.shape)]
 
 
-def _deinterleave(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _deinterleave(tensors: _Operands, settings: Settings) -> _Operands:
     return _interleave(tensors, settings, undo=True)
 
 
-def _stack(parts: _Tensors, settings: Settings) -> _Tensors:
+def _stack(parts: _Operands, settings: Settings) -> _Operands:
     _check_count(len(parts), settings)
     return [stacked(parts, settings["dim"])]
 
 
-def _unstack(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _unstack(tensors: _Operands, settings: Settings) -> _Operands:
     (tensor,) = tensors
     dim = dimension(settings["dim"], tensor.shape)
     _check_count(tensor.shape[dim], settings)
     return [picked(tensor, dim, index) for index in range(tensor.shape[dim])]
 
 
-def _permute(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _permute(tensors: _Operands, settings: Settings) -> _Operands:
     return [permuted(tensors[0], settings["dims"])]
 
 
-def _reshape(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _reshape(tensors: _Operands, settings: Settings) -> _Operands:
     (tensor,) = tensors
     if "from" in settings and reshaped(tensor, settings["from"]).shape != tensor.shape:
         raise refused(f"its shape is {tensor.shape}, not {tuple(settings['from'])}")
     return [reshaped(tensor, settings["shape"])]
 
 
-def _crop(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _crop(tensors: _Operands, settings: Settings) -> _Operands:
     return [sliced(tensors[0], settings["dim"], 0, settings["size"])]
 
 
-def _grow(tensors: _Tensors, settings: Settings) -> _Tensors:
+def _grow(tensors: _Operands, settings: Settings) -> _Operands:
     (tensor,), size = tensors, settings["size"]
     dim = dimension(settings["dim"], tensor.shape)
     if (extent := tensor.shape[dim]) != settings.get("from", extent):
@@ -142,16 +142,16 @@ def _check_count(found: int, settings: Settings) -> None:
 _FUSING, _WEAVING = ("dim", "sizes", "groups"), ("dim", "groups", "parts")
 
 OPERATIONS = {
-    "rename": Operation(lambda tensors, _: tensors, "rename", Names.ONE, Names.ONE),
+    "rename": Operation(lambda tensors, _: tensors, "rename", Side.ONE, Side.ONE),
     "drop": Operation(lambda *_: [], ""),
     "forbid": Operation(_forbid, "forbid"),
-    "tie": Operation(_tie, "", Names.ONE, Names.LISTED),
-    "concatenate": Operation(_concatenate, "split", Names.LISTED, Names.ONE, optional=_FUSING),
-    "split": Operation(_split, "concatenate", Names.ONE, Names.LISTED, optional=_FUSING),
+    "tie": Operation(_tie, "", Side.ONE, Side.LISTED),
+    "concatenate": Operation(_concatenate, "split", Side.LISTED, Side.ONE, optional=_FUSING),
+    "split": Operation(_split, "concatenate", Side.ONE, Side.LISTED, optional=_FUSING),
     "interleave": Operation(_interleave, "deinterleave", optional=_WEAVING),
     "deinterleave": Operation(_deinterleave, "interleave", optional=_WEAVING),
-    "stack": Operation(_stack, "unstack", Names.NUMBERED, Names.ONE, optional=("dim", "count")),
-    "unstack": Operation(_unstack, "stack", Names.ONE, Names.NUMBERED, optional=("dim", "count")),
+    "stack": Operation(_stack, "unstack", Side.NUMBERED, Side.ONE, optional=("dim", "count")),
+    "unstack": Operation(_unstack, "stack", Side.ONE, Side.NUMBERED, optional=("dim", "count")),
     "permute": Operation(_permute, "permute", required=["dims"]),
     "reshape": Operation(_reshape, "reshape", required=["shape"], optional=["from"]),
     "crop": Operation(_crop, "grow", required=["size"], optional=["dim", "from"]),

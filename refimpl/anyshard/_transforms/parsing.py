@@ -13,7 +13,7 @@ from anyshard._errors import Code, Error, option
 from anyshard._sources.problems import refused
 from anyshard._storage.locations import local_path
 from anyshard._storage.typed_files import read_typed
-from anyshard._transforms.operations import OPERATIONS, Names
+from anyshard._transforms.operations import OPERATIONS, Side
 from anyshard._transforms.patterns import Pattern
 from anyshard._transforms.sizes import parse_formula, read_config
 from anyshard._transforms.steps import TransformStep, within
@@ -96,7 +96,7 @@ def _kind_of(body: Object) -> str:
     members = {kinds[0], *_SHARED}
     if operation := OPERATIONS.get(kinds[0]):
         members.update(operation.required, operation.optional)
-        members.update(["to"] * (operation.results is not Names.SAME))
+        members.update(["to"] * (operation.results is not Side.SAME))
     expect_only({str(key): None for key in body}, members, kinds[0])
     return kinds[0]
 
@@ -118,7 +118,7 @@ def _context(body: Object, folder: str) -> tuple[bool, Object, Object, Object]:
 
 def _step(name: str, body: Object, label: str) -> TransformStep:
     operation = OPERATIONS[name]
-    has_results = operation.results is not Names.SAME
+    has_results = operation.results is not Side.SAME
     if absent := [key for key in (*operation.required, *["to"] * has_results) if key not in body]:
         raise refused(f"{name} needs {absent[0]!r}")
     sources = _patterns(body[name], operation.sources, name)
@@ -133,8 +133,8 @@ def _step(name: str, body: Object, label: str) -> TransformStep:
     return TransformStep(name, sources, results, settings, label, is_optional=name == "forbid")
 
 
-def _patterns(given: Any, kind: Names, key: str) -> tuple[Pattern, ...]:
-    is_list = kind is Names.LISTED or (kind is Names.SAME and isinstance(given, list))
+def _patterns(given: Any, kind: Side, key: str) -> tuple[Pattern, ...]:
+    is_list = kind is Side.LISTED or (kind is Side.SAME and isinstance(given, list))
     texts = expect_type(given, list, repr(key)) if is_list else [given]
     if not texts or len(set(map(str, texts))) < len(texts):
         raise refused(f"{key!r} must list a pattern or more, each once")

@@ -10,7 +10,7 @@ from typing import Any
 from anyshard._errors import blame
 from anyshard._sources.problems import refused
 from anyshard._transforms.expressions import Expression, Expressions
-from anyshard._transforms.operations import DEFAULTS, OPERATIONS, Names, Settings, undoing
+from anyshard._transforms.operations import DEFAULTS, OPERATIONS, Settings, Side, undoing
 from anyshard._transforms.patterns import Captures, Pattern
 from anyshard._transforms.sizes import Config, Scope
 
@@ -38,14 +38,14 @@ class TransformStep:
 
     def __post_init__(self) -> None:
         operation = OPERATIONS[self.operation]
-        if operation.sources is Names.SAME:
+        if operation.sources is Side.SAME:
             return
         for patterns in (self.sources, self.results):
             if any(each.fields != patterns[0].fields for each in patterns):
                 raise refused(f"{list(patterns)} must all have the same stars and numbers")
         old, new = self.sources[0].fields, self.results[0].fields
-        if Names.NUMBERED in (operation.sources, operation.results):
-            more, fewer = (old, new) if operation.sources is Names.NUMBERED else (new, old)
+        if Side.NUMBERED in (operation.sources, operation.results):
+            more, fewer = (old, new) if operation.sources is Side.NUMBERED else (new, old)
             if not fewer < more or len(more - fewer) > 1 or self._counter[0] != "{":
                 side = self.sources[0] if more is old else self.results[0]
                 raise refused(f"{side} must have one number, such as {{n}}, more than the other")
@@ -101,14 +101,14 @@ class TransformStep:
             for place, pattern in enumerate(self.sources):
                 if (captures := pattern.match(name)) is None:
                     continue
-                if kind in (Names.ONE, Names.SAME):
+                if kind in (Side.ONE, Side.SAME):
                     yield captures, [name]
                 else:
-                    place = int(captures.pop(self._counter)) if kind is Names.NUMBERED else place
+                    place = int(captures.pop(self._counter)) if kind is Side.NUMBERED else place
                     found[frozenset(captures.items())][place] = name
                 break
         for key, names in found.items():
-            count = len(self.sources) if kind is Names.LISTED else len(names)
+            count = len(self.sources) if kind is Side.LISTED else len(names)
             if absent := set(self._names(self.sources, dict(key), count)) - set(names.values()):
                 cause = f"it goes with {min(absent)!r}, which is not there"
                 raise refused(cause, min(names.values()))

@@ -74,7 +74,9 @@ class Chain:
         self.tensors[new := self.new_name()] = np.concatenate(
             [*(s for g in shares for s in g)], dim
         )
-        self.steps.append(dict(concatenate=names, to=new, dim=dim, groups=groups, sizes=sizes))
+        self.steps.append(
+            {"concatenate": names, "to": new, "dim": dim, "groups": groups, "sizes": sizes}
+        )
 
     def split(self, name):
         dim, array = self.dim_of(name), self.tensors.pop(name)
@@ -84,7 +86,9 @@ class Chain:
         made = {self.new_name(): np.concatenate(part, dim) for part in zip(*cut, strict=True)}
         self.tensors |= made
         sizes = [share * groups for share in shares]
-        self.steps.append(dict(split=name, to=list(made), dim=dim, groups=groups, sizes=sizes))
+        self.steps.append(
+            {"split": name, "to": list(made), "dim": dim, "groups": groups, "sizes": sizes}
+        )
 
     def interleave(self, name):
         dim, array = self.dim_of(name), self.tensors[name]

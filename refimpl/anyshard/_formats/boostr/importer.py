@@ -27,7 +27,7 @@ from anyshard._layout.layout import Layout, Mesh, interned
 from anyshard._sources.problems import malformed, mixed, report, unsupported
 
 PiecesByRank = dict[int, tuple[TensorInfo, FilePiece]]  # one name's tensor, on its ranks
-Joined = tuple[TensorInfo, list[FilePiece]]
+_WithPieces = tuple[TensorInfo, list[FilePiece]]
 
 
 def recognises(path: str) -> bool:
@@ -203,7 +203,9 @@ def _held(folders: Sequence[str], file: str) -> dict[str, PiecesByRank]:
     return dict(held)
 
 
-def _join(held: PiecesByRank, sharding: Sharding, dim: int | None, stage: int | None) -> Joined:
+def _join(
+    held: PiecesByRank, sharding: Sharding, dim: int | None, stage: int | None
+) -> _WithPieces:
     """ZeRO deals such a tensor to one rank from `stage` on."""
     size, is_split = sharding.world_size, sharding.strategy == documents.TENSOR_PARALLEL
     mesh = Mesh({"tp" if is_split else "dp": size})
@@ -221,7 +223,7 @@ def _join(held: PiecesByRank, sharding: Sharding, dim: int | None, stage: int | 
     return info, pieces
 
 
-def _copies(held: PiecesByRank, mesh: Mesh, advice: str) -> Joined:
+def _copies(held: PiecesByRank, mesh: Mesh, advice: str) -> _WithPieces:
     (first, (info, piece)), *others = held.items()
     for rank, (other, copy) in others:
         places = [(each.path, each.placement.offset) for each in (piece, copy)]
@@ -235,7 +237,7 @@ def _copies(held: PiecesByRank, mesh: Mesh, advice: str) -> Joined:
     return replace(info, layout=interned(layout)), [piece]
 
 
-def _concatenated(held: PiecesByRank, mesh: Mesh, dim: int) -> Joined:
+def _concatenated(held: PiecesByRank, mesh: Mesh, dim: int) -> _WithPieces:
     if absent := [rank for rank in range(mesh.size) if rank not in held]:
         raise malformed(f"it is split, but rank {list_some(absent)} has no piece of it")
     infos = [info for info, _ in held.values()]
