@@ -24,6 +24,7 @@ LAYERS = [
     {"_job"},
     {"__init__", "_api"},
     {"torch"},
+    {"integrations"},
     {"_cli"},
     {"__main__"},
 ]

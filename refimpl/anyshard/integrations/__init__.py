@@ -1,0 +1,1 @@
+"""anyshard inside other libraries' trainers. Each module imports its own host, and no other."""
