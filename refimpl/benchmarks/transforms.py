@@ -123,7 +123,7 @@ def loads(work, rounds, threads):
         dcp.load(state, storage_reader=reader)
 
     def fusing_with_dcp():
-        """Code for this one model: each rank reads its own rows of Q, K and V straight into place."""
+        """Code for this model: each rank reads its own rows of Q, K and V straight into place."""
         state = model.state_dict()
         for name in [name for name in state if "qkv_proj" in name]:
             state |= parts_of(name, state.pop(name))
