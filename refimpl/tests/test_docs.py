@@ -9,6 +9,7 @@ import pytest
 import anyshard
 from anyshard._cli.main import main
 from anyshard._tools.reshard.rules import rules_for
+from anyshard._transforms.parsing import parse_steps
 from support.docs import blocks, bucket_on_loopback, prose, table_rows, training_job, unrun_python
 from support.helpers import REPOSITORY
 from support.schemas import validator
@@ -136,6 +137,12 @@ def test_rules_files_satisfy_the_schema_and_the_parser(tmp_path):
         document = json.loads(file.read_text())
         validator("rules").validate(document)
         assert len(rules_for(file, None)) == len(document["rules"])
+
+
+def test_the_manuals_transform_satisfies_the_schema_and_the_parser():
+    (in_manual,) = blocks((REPOSITORY / "docs/transforms.md").read_text(), "json")
+    validator("transform").validate(document := json.loads(in_manual.code))
+    assert len(parse_steps(document)) == len(document["steps"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
