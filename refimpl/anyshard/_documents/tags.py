@@ -28,6 +28,8 @@ MASTER_SLOT = "fp32_master"
 EXTRA_STATE = "_extra_state"  # ends the name of what a module or an optimizer keeps besides
 CLASS_KEY = "__class__"  # in the dict that an import makes of a pickled object
 HUGGINGFACE_FILES = "huggingface_files"  # the value that keeps a model's config, by file name
+HUGGINGFACE_NOTES = "notes"  # in that value: what else an export needs
+RECORDED = "save"  # as the "origin" in those notes: a save has taken it all from a live model
 
 # Attributes of a tensor.
 KEY_ATTRIBUTE = f"{TAG}.key"  # the key of the state that it came from
@@ -66,6 +68,17 @@ def without_hints(attributes: Mapping[str, Any]) -> dict[str, Any]:
     hints += [STEP_DTYPE] * (ORIGIN in attributes)
     kept = (key for key in attributes if key not in hints and not key.startswith(SETTING_DTYPE))
     return {key: attributes[key] for key in kept}
+
+
+def without_notes(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Less what a save or an import has only noted for an export to Hugging Face."""
+    kept = dict(values)
+    if isinstance(files := kept.get(HUGGINGFACE_FILES), dict) and HUGGINGFACE_NOTES in files:
+        kept[HUGGINGFACE_FILES] = files = dict(files)
+        notes = files.pop(HUGGINGFACE_NOTES)
+        if isinstance(notes, dict) and notes.get("origin") == RECORDED:
+            del kept[HUGGINGFACE_FILES]
+    return kept
 
 
 def origin_of(optimizer: Optimizer) -> Mapping[str, Any]:

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
+from anyshard._formats.huggingface.carried import carrying
+from anyshard._formats.huggingface.exporting import FolderRequest, as_folder
 from anyshard._formats.importing.request import Request, Stages
 from anyshard._formats.registry import EXPORTERS, files_of, open_any, open_foreign
-from anyshard._formats.safetensors.huggingface import configs_for
 from anyshard._layout.layout import Mesh
 from anyshard._options import (
     DEFAULT_MAX_MEMORY,
@@ -92,7 +93,8 @@ def import_checkpoint(
         cast: a float dtype for the parameters and buffers that are floats.
         transform: fuse, split, stack or transpose tensors, after all of the above: a preset's
             name, a JSON file's path, or a list of steps.
-        config: a config.json, or a folder that has one, for the transform's sizes.
+        config: a config.json, or a folder that has one, for the transform's sizes. The checkpoint
+            carries it, and that folder's tokenizer, for a later export.
         mesh, layout: for ruda, whose files do not say how tensor-parallel and expert partitions
             were cut: the job's mesh, and a rules file's path or Layouts by name pattern.
     """
@@ -103,7 +105,9 @@ def import_checkpoint(
     request = _request(selection, max_memory, options.get("progress"))
     request = replace(request, mesh=as_mesh(mesh), rules=rules_for(layout, mesh))
     unselected = open_foreign(source, format, versions := FileVersions(), request)
-    foreign = change.apply(selection.apply(unselected))
+    foreign = carrying(
+        change.apply(selection.apply(unselected)), unselected, config, versions.paths
+    )
     for number, rule in enumerate(request.rules if layout not in PRESETS else ()):
         if number not in request.used_rules:
             report(f"the rule for {', '.join(rule.patterns)} matches no tensor")
@@ -156,8 +160,8 @@ def export(
         everything: in safetensors, write optimizer state and the rest too, not only weights.
         select, exclude, rename, cast, transform: as for `import_checkpoint`.
         max_file_size: where a Hugging Face or DCP folder starts another file; 5 GB by default.
-        config: a config.json to put in a Hugging Face folder, or a folder that has one. A
-            transform takes its sizes from it.
+        config: a config.json to put in a Hugging Face folder, or a folder that has one, whose
+            tokenizer and generation config come too. A transform takes its sizes from it.
         model_key, optimizer_key: in DCP, the top-level keys; "model" and "optim" by default.
         raw: in Zarr, write bfloat16 and float8 as unsigned integers of their bits, not as float32.
         frozen: in ruda's sharded records, patterns of the parameters to mark as not trainable.
@@ -186,6 +190,12 @@ def export(
     origin = open_store(source).location
     if os.path.exists(origin) and os.path.exists(target) and os.path.samefile(origin, target):
         raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=target)
+    files: dict[str, bytes] = {}
+    if to == "huggingface":
+        asked = FolderRequest(
+            config, selection.cast, bool(change.steps), request.needs_state, versions.paths
+        )
+        opened, files = as_folder(opened, unselected, asked)
     tensors = [
         info
         for info in opened.catalog.tensors.values()
@@ -205,7 +215,7 @@ def export(
             *within_budget(max_memory, thread_count(threads)),
             parse_size("5GB" if max_file_size is None else max_file_size, option("max_file_size")),
             request.stages.converting,
-            configs_for(opened.catalog.values, config, selection.cast),
+            files,
             "model" if model_key is None else model_key,
             "optim" if optimizer_key is None else optimizer_key,
             raw,

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from operator import or_
 from typing import Any
 
 from anyshard._documents.catalog import TensorInfo
+from anyshard._documents.envelope import sha256
 from anyshard._documents.tags import MODEL, model_extra_state
-from anyshard._errors import Code, Error
+from anyshard._errors import Code, Error, blame
+from anyshard._formats.huggingface.repacking import Repacking
 from anyshard._formats.opening import open_loader
 from anyshard._job.collective_save import saver
 from anyshard._job.framework import AnyTeam, Framework, Options
@@ -21,10 +23,12 @@ from anyshard._read.fill import fill
 from anyshard._read.loader import Loader, check_policy
 from anyshard._read.new_elements import keeping_new_elements
 from anyshard._sources.origins import report_leaving_ruda
+from anyshard._sources.source import Source
 from anyshard._state.matching import LoadReport, Matching, require_match
 from anyshard._state.names import report_idle_renames
 from anyshard._state.shards import State
 from anyshard._storage.locations import Location
+from anyshard._transforms.following import transformed
 from anyshard._transforms.source import digest_of_changes, grown_in
 from anyshard._transforms.transform import Transform
 
@@ -52,12 +56,18 @@ def load_from(
     framework: Framework[AnyTeam], team: AnyTeam, loader: Loader, state: Any, options: Options
 ) -> LoadReport:
     loader, stranded = _as_the_job_needs_it(framework, loader, state, options)
-    opened = [loader.id, loader.path, digest_of_changes(loader.source)]
-    team.meet("open the checkpoint", opened, _check_one_save)
+    names = JobNames(loader.source.catalog, options.get("rename"))
+    with blame(file=loader.path):
+        own = framework.repacking(state, names, is_transformed=bool(options.get("transform")))
+        if repacking := _open_together(team, loader, own):
+            change = partial(transformed, loader.source, repacking)
+            loader, also_stranded = _changed(loader, change)
+            stranded = stranded or also_stranded
+            names = JobNames(loader.source.catalog, options.get("rename"))
     strict, is_partial = options.get("strict", True), options.get("partial", False)
     require = partial(require_match, strict=strict, partial=is_partial, file=loader.path)
     plan = LoadPlan(
-        JobNames(loader.source.catalog, options.get("rename")),
+        names,
         partial(loader.rank_values, team.rank, team.size, options.get("policy")),
         options.get("cast") or False,
         strict,
@@ -68,7 +78,9 @@ def load_from(
     if stranded is not None and plan.has_optimizers:
         raise stranded
     loader.check_twins(matching)
+    plan.keys = [*plan.keys, MODEL] if repacking.is_moved else plan.keys
     unused, unwanted = _unused(team, plan)
+    unwanted = tuple([name for name in unwanted if name not in repacking.spare])
     loaded = matching.report(()).loaded
     require(LoadReport(loaded, (*plan.missing,), unwanted), [*plan.problems, *matching.problems])
 
@@ -100,15 +112,32 @@ def _as_the_job_needs_it(
     transform = Transform.of(options.get("transform"), options.get("config"))
     if transform.steps and transform.config is None:
         transform = replace(transform, config=framework.config_in(state))
+    return _changed(loader, partial(transform.apply, loader.source))
 
-    def changed(*, with_optimizers: bool) -> Loader:
-        source = transform.apply(loader.source, with_optimizers=with_optimizers)
-        return replace(loader, source=source)
 
+def _changed(loader: Loader, change: Callable[..., Source]) -> tuple[Loader, Error | None]:
     try:
-        return changed(with_optimizers=True), None
+        return replace(loader, source=change(with_optimizers=True)), None
     except Error as error:
-        return changed(with_optimizers=False), error
+        return replace(loader, source=change(with_optimizers=False)), error
+
+
+def _open_together(team: Team, loader: Loader, own: Repacking) -> Repacking:
+    """All ranks' repackings as one, since a pipeline stage knows only its share of the model."""
+    encoded = own.encoded()
+    digest = sha256(ascii(encoded).encode()) if own else ""
+    opened = [loader.id, loader.path, digest_of_changes(loader.source)]
+
+    def one_of_each_kind(ballots: list[Any]) -> list[int]:
+        _check_one_save([each[0] for each in ballots])
+        return list({each[1]: rank for rank, each in enumerate(ballots) if each[1]}.values())
+
+    speakers = team.meet("open the checkpoint", [opened, digest], one_of_each_kind)
+    if not speakers or team.size == 1:
+        return own
+    said = encoded if team.rank in speakers else None
+    heard = team.meet("convert the checkpoint", said, lambda all_: list(filter(None, all_)))
+    return Repacking.merged(map(Repacking.decoded, heard))
 
 
 def unclaimed(team: Team, plan: LoadPlan) -> set[str]:

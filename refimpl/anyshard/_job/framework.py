@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from anyshard._documents.catalog import Optimizer
 from anyshard._errors import Advice
+from anyshard._formats.huggingface.repacking import Repacking
+from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
 from anyshard._state.shards import Shard, State
@@ -63,6 +65,9 @@ class Framework(Protocol[AnyTeam]):
 
     def config_in(self, state: Any) -> Mapping[str, Any] | None:
         """That of the state's model, if it has one, for a transform's sizes."""
+
+    def repacking(self, state: Any, names: JobNames, *, is_transformed: bool) -> Repacking:
+        """How the library of this rank's models would convert the saved tensors, if at all."""
 
     def plan_load(self, team: AnyTeam, state: Any, plan: LoadPlan) -> State:
         """Add the state's targets to `plan`, and give each as a Shard. Nothing changes yet."""

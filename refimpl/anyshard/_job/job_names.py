@@ -89,6 +89,10 @@ class JobNames(SavedNames):
         name = super().renamed(name)
         return self._saved_as.get(name, name)
 
+    def asked_for(self, name: str) -> str:
+        """What rename= alone makes of it."""
+        return super().renamed(name)
+
     def owners(self, names: Iterable[str]) -> list[str]:
         """DCP names an optimizer's parameters without wrappers, even where the model has them."""
         owners = super().owners(names)

@@ -9,7 +9,7 @@ import numpy as np
 
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import Optimizer, TensorInfo
-from anyshard._documents.tags import without_hints
+from anyshard._documents.tags import without_hints, without_notes
 from anyshard._documents.values import same
 from anyshard._dtypes import Array
 from anyshard._layout.region import index_at
@@ -89,7 +89,8 @@ def _unlike(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Iterator[str]
 
 def _compare_state(first: Source, second: Source) -> Iterator[Difference]:
     ours, theirs = first.catalog, second.catalog
-    yield from _compare_values("value", "it", ours.values, theirs.values)
+    shared = without_notes(ours.values), without_notes(theirs.values)
+    yield from _compare_values("value", "it", *shared)
     yield from _only_in_one("optimizer", ours.optimizers, theirs.optimizers)
     for name in [name for name in ours.optimizers if name in theirs.optimizers]:
         facts = [_optimizer_facts(each.optimizers[name]) for each in (ours, theirs)]

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 
 from anyshard._errors import Advice, Error, Hint, blame
+from anyshard._formats.huggingface.repacking import Repacking
 from anyshard._job.framework import Framework, Options
+from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.ownership import Layouts, RankShare
 from anyshard._state.shards import Shard, State
 from anyshard.torch._live.entries import Entries, JobState, join_name
 from anyshard.torch._live.placements import Placements, is_dense, local_tensor
 from anyshard.torch._loading.broadcast import ReadingOnce
+from anyshard.torch._loading.pretrained import repacking_for
 from anyshard.torch._loading.state import add_state
 from anyshard.torch._options import LoadOptions, TeamOptions
 from anyshard.torch._saving.description import JobDescription
@@ -51,6 +54,9 @@ class _PyTorch:
         modules = (module for entry in Entries(state).modules for module in entry.item)
         configs = (getattr(each, "config", ()) for top in modules for each in top.modules())
         return next((each.to_dict() for each in configs if hasattr(each, "to_dict")), None)
+
+    def repacking(self, state: JobState, names: JobNames, *, is_transformed: bool) -> Repacking:
+        return repacking_for(state, names, is_transformed=is_transformed)
 
     def plan_load(self, team: TorchTeam, state: JobState, plan: LoadPlan) -> State:
         stop_watching()

@@ -46,6 +46,13 @@ def unsaved_buffers(module: nn.Module) -> dict[str, torch.Tensor]:
     return {name: each for name, each in buffers.items() if name in names and each is not None}
 
 
+def saved_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Its own parameters and persistent buffers."""
+    unsaved = _private(module, "_non_persistent_buffers_set")
+    tensors = {**own_parameters(module), **_private(module, "_buffers")}
+    return {n: each for n, each in tensors.items() if n not in unsaved and each is not None}
+
+
 def loading_code(module: nn.Module) -> list[Callable[..., Any]]:
     """What sees the entries of a state dict on their way into this module."""
     hooks = _private(module, "_load_state_dict_pre_hooks").values()

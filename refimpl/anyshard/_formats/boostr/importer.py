@@ -15,12 +15,12 @@ from anyshard._documents.values import same
 from anyshard._errors import Error, blame, list_some
 from anyshard._formats.boostr import documents
 from anyshard._formats.boostr.documents import META, MODEL, OPTIMIZER, STATE, STEP_KEY, Sharding
+from anyshard._formats.huggingface.folder import config_values
 from anyshard._formats.importing.checksums import same_bytes
 from anyshard._formats.importing.claims import RANKS
 from anyshard._formats.importing.file_source import FilePiece, FileSource, StoredTensor
 from anyshard._formats.importing.request import Request
 from anyshard._formats.importing.splits import split_into
-from anyshard._formats.safetensors.huggingface import config_values
 from anyshard._formats.safetensors.importer import read_header
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.layout import Layout, Mesh, interned

@@ -22,7 +22,7 @@ class ExportJob:
     batch_bytes: int
     max_file_bytes: int
     progress: Progress | None
-    configs: Mapping[str, str]  # Hugging Face's, by file name
+    files: Mapping[str, bytes]  # what a Hugging Face folder has beside its weights, by name
     model_key: str
     optimizer_key: str
     raw: bool

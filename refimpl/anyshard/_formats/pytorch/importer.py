@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from anyshard._formats.huggingface.folder import check_listed, config_values, read_weight_map
 from anyshard._formats.importing.file_source import FileSource
 from anyshard._formats.importing.markers import names_in
 from anyshard._formats.pytorch.inert import Instance, expect
 from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import is_saved, read_saved
 from anyshard._formats.pytorch.state_dicts import read_state
-from anyshard._formats.safetensors.huggingface import check_listed, config_values, read_weight_map
 from anyshard._sources.problems import as_source, malformed, unsupported
 
 _INDEX_SUFFIX = ".bin.index.json"

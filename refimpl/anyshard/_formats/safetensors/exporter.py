@@ -17,18 +17,14 @@ from anyshard._documents.tags import model_extra_state
 from anyshard._errors import Error, list_some
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_file, staged_folder, write_whole
-from anyshard._formats.safetensors.huggingface import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    read_weight_map,
-    report_broken,
-)
+from anyshard._formats.huggingface.folder import ADAPTER_CONFIG, is_companion, read_weight_map
 from anyshard._formats.safetensors.importer import DTYPES, FP4_CODE, METADATA_VALUE
 from anyshard._options import Meter
 from anyshard._sources.problems import refused, report
 from anyshard._sources.source import Read, Source, in_batches, nbytes_of
-from anyshard._storage.files import sync
+from anyshard._storage.files import read_small, sync
 from anyshard._threads import share_out
+from anyshard._transforms.sizes import CONFIG
 
 Named = Sequence[tuple[str, TensorInfo]]  # the name to write, and the tensor to read
 
@@ -48,21 +44,22 @@ def export_file(job: ExportJob) -> None:
 def export_folder(job: ExportJob) -> None:
     tensors = _every_name(job)
     meter = job.meter(info for _, info in tensors)
-    report_broken(job.configs)
+    files = _less_those_present(job.files, job.destination) if job.overwrite else job.files
     metadata = {"format": "pt"} | _metadata(job.source)  # transformers looks for a format.
     # PEFT reads one file, by a name of its own. A base model in the same folder stays.
-    is_adapter = ADAPTER_CONFIG in job.configs and CONFIG not in job.configs
+    is_adapter = ADAPTER_CONFIG in files and CONFIG not in files
     lone = "adapter_model.safetensors" if is_adapter else "model.safetensors"
     groups = [tensors] if is_adapter else _grouped(tensors, job.max_file_bytes)
     names = [f"model-{n + 1:05d}-of-{len(groups):05d}.safetensors" for n in range(len(groups))]
-    planned = [*job.configs, *([lone] if len(groups) == 1 else [*names, _INDEX])]
+    planned = [*files, *([lone] if len(groups) == 1 else [*names, _INDEX])]
 
     def earlier(folder: str) -> list[str]:
         return [*planned, *([] if is_adapter else _weight_files(folder))]
 
     with staged_folder(job, earlier, planned) as folder:
-        for name, text in job.configs.items():
-            write_whole(os.path.join(folder, name), text.encode())
+        for name, content in files.items():
+            os.makedirs(os.path.dirname(path := os.path.join(folder, name)), exist_ok=True)
+            write_whole(path, content)
         if len(groups) == 1:
             write_file(os.path.join(folder, lone), job, tensors, metadata, meter)
             return
@@ -101,6 +98,21 @@ def write_file(
         file.flush()
         share_out(batches, worker, job.threads)
         sync(file.fileno())
+
+
+def _less_those_present(files: Mapping[str, bytes], folder: str) -> Mapping[str, bytes]:
+    """A tokenizer in the destination may be the user's own. It stays, and two are never mixed."""
+
+    def differs(name: str) -> bool:
+        with suppress(Error):
+            return read_small(os.path.join(folder, name), len(files[name])) != files[name]
+        return True
+
+    ours = [name for name in files if is_companion(name)]
+    present = [name for name in ours if os.path.lexists(os.path.join(folder, name))]
+    if unlike := list_some(filter(differs, present)):
+        report(f"{folder} has another {unlike}, so its tokenizer stays; delete that to replace it")
+    return {name: files[name] for name in files if name not in (ours if unlike else present)}
 
 
 def _weight_files(folder: str) -> list[str]:

@@ -15,9 +15,9 @@ from anyshard._documents.catalog import Catalog, TensorInfo, everywhere
 from anyshard._documents.envelope import Object, expect_type, invalid, list_of, member, parse_json
 from anyshard._documents.packed import fp4_attributes
 from anyshard._errors import blame, list_some
+from anyshard._formats.huggingface.folder import check_listed, config_values, read_weight_map
 from anyshard._formats.importing.file_source import FilePiece, FileSource
 from anyshard._formats.importing.markers import names_in
-from anyshard._formats.safetensors.huggingface import check_listed, config_values, read_weight_map
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.integers import as_shape
 from anyshard._layout.region import whole

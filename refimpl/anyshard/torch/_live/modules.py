@@ -105,7 +105,7 @@ class Models:
                 )
 
     def _add_module(self, entry: Entry, root: nn.Module) -> None:
-        submodules = list(_walk(root, "", "", None))
+        submodules = submodules_of(root)
         state_dict = root.state_dict(keep_vars=True)  # This makes FSDP2 put its shards back.
         owners = {each.raw: each for each in submodules}
         broadcast = {id(buffer) for each in submodules for buffer in _broadcast_by(each.module)}
@@ -181,6 +181,10 @@ class Models:
             for path, tensor in _tensors_in(entry.item.state_dict(), ())
         ]
         return {_memory_of(each.tensor): each for each in found[::-1]}
+
+
+def submodules_of(root: nn.Module) -> list[Submodule]:
+    return list(_walk(root, "", "", None))
 
 
 def _walk(module: nn.Module, raw: str, clean: str, parent: Submodule | None) -> Iterator[Submodule]:

@@ -30,6 +30,7 @@ from anyshard.torch._live.placements import (
     local_tensor,
     placed_like,
 )
+from anyshard.torch._live.pretrained import record_of
 from anyshard.torch._live.values import Keep, to_value
 from anyshard.torch._saving.hints import Hints, has_route
 from anyshard.torch._saving.holdings import Holdings
@@ -85,6 +86,7 @@ class JobDescription:
         for entry in entries.values:
             self._add_value(entry.name, entry.item, entry.per_rank)
         self._hints.add_members(models.loose, entries.values)
+        self._record = record_of(models)
         self._wants_overlap = overlap
         self._overlap: Overlap | None = None
 
@@ -120,8 +122,11 @@ class JobDescription:
             self._held.by_shard(),
             self._held.fingerprints()
             | {n: zlib.crc32(repr(v).encode()) for n, v in extras.items()},
+            self._record,
+            tags.HUGGINGFACE_FILES in self._values,
         ]
-        found, group_names, hints, apart = self._team.meet("start", claims, _combined)
+        found, group_names, hints, record, apart = self._team.meet("start", claims, _combined)
+        self._values |= {tags.HUGGINGFACE_FILES: record} if record else {}
         self._held.store_by_shard(apart)
         self._rank_values |= {name: self._values.pop(name) for name in apart if name in extras}
         copies: dict[str, ReplicaSets] = {}
@@ -249,7 +254,7 @@ class JobDescription:
 
 def _combined(claims: list[Any]) -> list[Any]:
     """The last of it names what is stored for each shard or rank, since theirs differ."""
-    tensors, groups, hints, by_shard, prints = zip(*claims, strict=True)
+    tensors, groups, hints, by_shard, prints, records, has_own = zip(*claims, strict=True)
     first = {name: mark for each in prints for name, mark in each.items()}
     unlike = {name for each in prints for name, mark in each.items() if mark != first[name]}
     optimizers = dict.fromkeys(name for each in groups for name in each)
@@ -261,5 +266,6 @@ def _combined(claims: list[Any]) -> list[Any]:
         find_replica_sets(tensors),
         {name: name_groups(groups_of(name)) for name in optimizers},
         {name: own for each in hints[::-1] for name, own in each.items()},
+        None if any(has_own) else next(filter(None, records), None),
         sorted(unlike.union(*by_shard)),
     ]

@@ -1,0 +1,1 @@
+"""What makes a folder of weights a Hugging Face model, and how transformers packs its tensors."""
