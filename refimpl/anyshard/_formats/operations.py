@@ -108,13 +108,12 @@ def import_checkpoint(
     request = _request(selection, max_memory, options.get("progress"))
     request = replace(request, mesh=as_mesh(mesh), rules=rules_for(layout, mesh))
     unselected = open_foreign(source, format, versions := FileVersions(), request)
-    foreign = carrying(
-        change.apply(selection.apply(unselected)), unselected, config, versions.paths
-    )
+    foreign = change.apply(selection.apply(unselected))
     for number, rule in enumerate(request.rules if layout not in PRESETS else ()):
         if number not in request.used_rules:
             report(f"the rule for {', '.join(rule.patterns)} matches no tensor")
-    conversion = Conversion(foreign, foreign.catalog, settings, max_memory)
+    whole = carrying(foreign, unselected, config, versions.paths)
+    conversion = Conversion(whole, whole.catalog, settings, max_memory)
     if dry_run:
         print_origins(foreign, foreign.catalog.tensors.values())
         return ""

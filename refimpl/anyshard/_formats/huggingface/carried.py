@@ -85,7 +85,8 @@ class Carried:
 
     def companions(self, config: Location | None, read: Iterable[str]) -> dict[str, bytes]:
         """All from one place, as two tokenizers do not mix. `read` has the source's files."""
-        for place in filter(None, (config and local_path(config), folder.folder_of(read))):
+        given = None if config is None else local_path(config)
+        for place in filter(None, (given, folder.folder_of(read))):
             if os.path.isdir(place) and (found := folder.read_companions(place)):
                 return found
         found, room = {}, folder.MOST_COMPANION_BYTES
@@ -113,7 +114,7 @@ def is_from_folder(catalog: Catalog) -> bool:
     """Cheaper than `Carried.of`, for a load."""
     if not isinstance(value := catalog.values.get(HUGGINGFACE_FILES), dict):
         return False
-    return _of_type(value.get(HUGGINGFACE_NOTES), str).get("origin", FOLDER) == FOLDER
+    return bool(_of_type(value.get(HUGGINGFACE_NOTES), str).get("origin", FOLDER) == FOLDER)
 
 
 def shapes_of(catalog: Catalog) -> dict[str, Shape]:

@@ -68,12 +68,13 @@ def ask(question: Question) -> Answer | None:
 def serve() -> None:
     config, shapes, *rest = json.load(sys.stdin)
     answer = _answer(Question(config, {name: tuple(shapes[name]) for name in shapes}, *rest))
-    print("\n" + json.dumps(answer and answer._replace(change=answer.change.encoded())), flush=True)  # type: ignore[arg-type]
+    reply = answer and [answer.model, answer.change.encoded(), answer.faults]
+    print("\n" + json.dumps(reply), flush=True)
     os._exit(0)  # Unloading the libraries takes a second.
 
 
 def _answer(question: Question) -> Answer | None:
-    """A config that names no class may be for any of its type's, so the best fit speaks."""
+    """A config that names no class may be for any of its type's, so the best by names speaks."""
     best: tuple[int, Answer] | None = None
     with _offline():
         for model in _models(json.loads(question.config, object_hook=_without_code)):
@@ -108,18 +109,19 @@ def _judged(model: Any, question: Question) -> tuple[int, Answer]:
     present = {id(held[name]) for name in (*results, *reading.refusals)}
     missing = {name for name in shapes if id(held[name]) not in present}
     unexpected = set() if reading.refusals else question.shapes.keys() - _sources(results)
+    optional, spare = table.excused(missing, unexpected)
+    missing, unexpected = missing - optional, unexpected - spare
     findings = _findings(table, results, missing, unexpected)
     faults += [f"{what} {list_some(names, 3)}" for what, names in findings.items() if names]
-    return sum(map(len, findings.values())), Answer(type(model).__name__, change, faults)
+    return len(missing) + len(unexpected), Answer(type(model).__name__, change, faults)
 
 
 def _findings(
     table: ConversionTable, results: Expressions, missing: set[str], unexpected: set[str]
 ) -> dict[str, list[str]]:
-    optional, spare = table.excused(missing, unexpected)
     return {
-        "it lacks": [repr(name) for name in table.shapes if name in missing - optional],
-        "the model has no place for": sorted(map(repr, unexpected - spare)),
+        "it lacks": [repr(name) for name in table.shapes if name in missing],
+        "the model has no place for": sorted(map(repr, unexpected)),
         "shapes differ for": [
             f"{name!r} ({each.shape}, not {table.shapes[name]})"
             for name, each in results.items()

@@ -11,6 +11,8 @@ from anyshard._sources.problems import refused
 from anyshard._transforms import expressions as ex
 from anyshard._transforms.expressions import Expression
 
+_HOST = torch.device("cpu")
+
 
 class Symbol(torch.Tensor):
     """All are float32, so a cast to a parameter's dtype is left to the load."""
@@ -19,7 +21,7 @@ class Symbol(torch.Tensor):
 
     def __new__(cls, expression: Expression) -> Symbol:
         symbol = cls._make_wrapper_subclass(
-            cls, expression.shape, dtype=torch.float32, device="cpu"
+            cls, expression.shape, dtype=torch.float32, device=_HOST
         )
         symbol.expression = expression
         return symbol

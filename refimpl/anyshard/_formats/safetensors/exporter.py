@@ -110,7 +110,7 @@ def _less_those_present(files: Mapping[str, bytes], folder: str) -> Mapping[str,
 
     ours = [name for name in files if is_companion(name)]
     present = [name for name in ours if os.path.lexists(os.path.join(folder, name))]
-    if unlike := list_some(filter(differs, present)):
+    if unlike := list_some(name for name in present if differs(name)):
         report(f"{folder} has another {unlike}, so its tokenizer stays; delete that to replace it")
     return {name: files[name] for name in files if name not in (ours if unlike else present)}
 

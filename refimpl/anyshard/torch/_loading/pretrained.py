@@ -58,8 +58,8 @@ def _for_model(model: Pretrained, names: JobNames, may_move: bool) -> Repacking:
     except Error as error:
         log.warning("tensors are loaded as they were saved, since %s", error.cause)
         return Repacking()
-    for error in refusals.values():
-        raise error
+    if refusals:
+        raise next(iter(refusals.values()))
     for copy, first in ties.items():
         if first in results and held[copy] is not held.get(first):
             results.setdefault(copy, results[first])
