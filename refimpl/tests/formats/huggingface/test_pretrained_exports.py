@@ -89,7 +89,7 @@ def test_a_folder_that_its_model_cannot_load_warns(path, out, tmp_path):
     tiny(LLAMA, vocab_size=40).config.save_pretrained(tmp_path)  # It names no class.
     message = said(path, out, config=tmp_path)
     assert "'lm_head.weight' ((32, 16), not (40, 16))" in message and LLAMA in message
-    megatron = FIXTURES / "megatron-bf16-masters-pp/checkpoint"
+    megatron = FIXTURES / "megatron-torch-dist/checkpoint"
     assert "try transform='megatron-to-hf'" in said(megatron, out, config=tmp_path)
 
 
