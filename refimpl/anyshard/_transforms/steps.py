@@ -10,7 +10,7 @@ from typing import Any
 from anyshard._errors import blame
 from anyshard._sources.problems import refused
 from anyshard._transforms.expressions import Expression, Expressions
-from anyshard._transforms.operations import DEFAULTS, OPERATIONS, Names, Settings, undoing
+from anyshard._transforms.operations import DEFAULTS, OPERATIONS, Settings, Side, undoing
 from anyshard._transforms.patterns import Captures, Pattern
 from anyshard._transforms.sizes import Config, Scope
 
@@ -23,6 +23,7 @@ class TransformStep:
     label: where it was written, for errors.
     configs: those of the transforms that it lies in, innermost first.
     conditions: it runs only if each of these names has one of its values in the config.
+    requirements: likewise, but any other value is an error.
     """
 
     operation: str
@@ -33,17 +34,18 @@ class TransformStep:
     is_optional: bool = False
     configs: tuple[Config, ...] = ()
     conditions: tuple[tuple[str, list[Any]], ...] = ()
+    requirements: tuple[tuple[str, list[Any]], ...] = ()
 
     def __post_init__(self) -> None:
         operation = OPERATIONS[self.operation]
-        if operation.sources is Names.SAME:
+        if operation.sources is Side.SAME:
             return
         for patterns in (self.sources, self.results):
             if any(each.fields != patterns[0].fields for each in patterns):
                 raise refused(f"{list(patterns)} must all have the same stars and numbers")
         old, new = self.sources[0].fields, self.results[0].fields
-        if Names.NUMBERED in (operation.sources, operation.results):
-            more, fewer = (old, new) if operation.sources is Names.NUMBERED else (new, old)
+        if Side.NUMBERED in (operation.sources, operation.results):
+            more, fewer = (old, new) if operation.sources is Side.NUMBERED else (new, old)
             if not fewer < more or len(more - fewer) > 1 or self._counter[0] != "{":
                 side = self.sources[0] if more is old else self.results[0]
                 raise refused(f"{side} must have one number, such as {{n}}, more than the other")
@@ -61,6 +63,12 @@ class TransformStep:
     def applies(self, config: Config) -> bool:
         scope = Scope((*self.configs, config))
         return all(scope.is_among(name, values) for name, values in self.conditions)
+
+    def check(self, config: Config, saved: Config) -> None:
+        """`saved` are the source's values, among which a trainer may have kept its settings."""
+        scope = Scope((*self.configs, saved, config))
+        for name, values in self.requirements:
+            scope.require(name, values)
 
     def run(self, tensors: Expressions, config: Config) -> Expressions | None:
         """None if it matches nothing. Results take the place of their first source."""
@@ -93,14 +101,14 @@ class TransformStep:
             for place, pattern in enumerate(self.sources):
                 if (captures := pattern.match(name)) is None:
                     continue
-                if kind in (Names.ONE, Names.SAME):
+                if kind in (Side.ONE, Side.SAME):
                     yield captures, [name]
                 else:
-                    place = int(captures.pop(self._counter)) if kind is Names.NUMBERED else place
+                    place = int(captures.pop(self._counter)) if kind is Side.NUMBERED else place
                     found[frozenset(captures.items())][place] = name
                 break
         for key, names in found.items():
-            count = len(self.sources) if kind is Names.LISTED else len(names)
+            count = len(self.sources) if kind is Side.LISTED else len(names)
             if absent := set(self._names(self.sources, dict(key), count)) - set(names.values()):
                 cause = f"it goes with {min(absent)!r}, which is not there"
                 raise refused(cause, min(names.values()))
@@ -118,15 +126,18 @@ class TransformStep:
             name: list(map(size, value)) if isinstance(value, list) else size(value)
             for name, value in self.settings.items()
         }
-        count = {"count": len(self.results)} if self.operation == "split" else {}
+        count = {"count": len(self.results)} if self.operation in ("split", "tie") else {}
         return DEFAULTS | count | settings
 
 
-def within(step: TransformStep, is_optional: bool, config: Config, when: Config) -> TransformStep:
+def within(
+    step: TransformStep, is_optional: bool, config: Config, when: Config, require: Config
+) -> TransformStep:
     """As part of a transform that has these members."""
     return replace(
         step,
         is_optional=step.is_optional or is_optional,
         configs=(*step.configs, config),
         conditions=(*when.items(), *step.conditions),
+        requirements=(*require.items(), *step.requirements),
     )
