@@ -43,10 +43,11 @@ def _for_model(model: Pretrained, names: JobNames, may_move: bool) -> Repacking:
     is_moved = may_move and model.is_whole_entry and not any(n.startswith(prefix) for n in weights)
     place = "" if is_moved else prefix
     saved_shapes = {
-        name.removeprefix(place): shape
-        for name, shape in weights.items()
-        if name.startswith(place) and name not in taken
-        if place or MODEL in keys_of(catalog.find(name) or catalog.tensors[name])
+        name.removeprefix(place): info.shape
+        for info in catalog.tensors.values()
+        if place or MODEL in keys_of(info)
+        for name in (info.name, *info.aliases)
+        if name in weights and name.startswith(place) and name not in taken
     }
     # A pipeline's last stage has the head, and a folder has only the embedding that it is tied to.
     ties: dict[str, str] = getattr(model.modules[""], "all_tied_weights_keys", {})

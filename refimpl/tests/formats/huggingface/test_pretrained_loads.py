@@ -110,6 +110,15 @@ def test_after_a_transform_and_beside_a_rename(path):
     assert report.unused == ("lm_head.weight",)
 
 
+def test_megatrons_tensors_go_through_the_preset_and_then_the_table(hub, path):
+    model = published(MIXTRAL, hub)
+    anyshard.export(hub, path, to="safetensors", transform="hf-to-megatron")
+    assert any("linear_qkv" in name for name in load_file(path))
+    loaded = tiny(MIXTRAL, 1)
+    load(path, {"policy": loaded}, format="auto", transform="megatron-to-hf")
+    assert_same_weights(loaded, model)
+
+
 def test_optimizer_state_follows_a_legacy_name(path):
     (model := tiny("BertModel")).embeddings.LayerNorm.register_parameter(
         "gamma", gamma := model.embeddings.LayerNorm._parameters.pop("weight")
