@@ -114,6 +114,7 @@ class ConversionTable:
     def _run(self, converter: Any, target: str) -> Expressions:
         with _tracing(target, converter.layer_targets[target]):
             made = converter.convert(target, model=self._stand_in, config=self._model.config)
+            made = made[0] if isinstance(made, tuple) else made  # 5.0 gives its errors with it.
             results: Expressions = {
                 name: (each[0] if isinstance(each, list) else each).expression
                 for name, each in made.items()
