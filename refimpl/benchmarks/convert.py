@@ -1,7 +1,7 @@
 """Time and peak memory of import and export, beside torch's dcp_to_torch_save.
 
 Each run is a process of its own. Seconds leave out its start and its imports; the peak is that
-of the whole process.
+of the whole process, plus that of any child.
 """
 
 import json
@@ -22,13 +22,14 @@ BUDGET = "256MiB"
 PEER = "dcp_to_torch_save"
 IMPORT = "import anyshard; anyshard.open"  # The first use imports the API.
 TIMED = """
-import json, re, sys, time
+import json, re, resource, sys, time
 {setup}
 source, destination = sys.argv[1:]
 start = time.perf_counter()
 {call}
 seconds = time.perf_counter() - start
 peak = int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+peak += resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
 print(json.dumps(dict(seconds=seconds, peak=peak)))
 """
 

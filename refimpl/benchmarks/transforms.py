@@ -147,21 +147,36 @@ def exports(work, scale, arguments):
     """Yields (what, plain, transformed). Each checkpoint is cut into rows over 4 ranks."""
     original, source, result = (f"{work}/{name}" for name in (f"hf-{scale}", "in", "out"))
     write_model(original, scale)
+    with open(f"{original}/config.json") as given, open(f"{work}/config.json", "w") as apart:
+        json.dump(json.load(given), apart, indent=2)  # So that it is not known to fit the weights.
 
-    def exporting(transform, destination):
-        options = f"transform={transform!r}, max_memory={BUDGET!r}, threads={arguments.threads}"
-        call = f"anyshard.export(source, destination, to={arguments.to!r}, {options})"
-        return contender(IMPORT, call, source, destination)
+    def exporting(to="safetensors", **options):
+        options |= {"to": to, "max_memory": BUDGET, "threads": arguments.threads}
+        call = f"anyshard.export(source, destination, **{options!r})"
+        return contender(IMPORT, call, source, result)
 
-    for name in ("megatron-to-hf", "torchtitan-to-hf", "every projection transposed"):
-        transform = name if name.endswith("hf") else TRANSPOSE
+    folder = partial(exporting, "huggingface", transform="megatron-to-hf")
+    for transform, others in (
+        (
+            "megatron-to-hf",
+            {
+                "the same as a folder, `config=` the original's": folder(config=original),
+                "the same, `config=` a file, so transformers checks it": folder(config=apart.name),
+            },
+        ),
+        ("torchtitan-to-hf", {}),
+        (TRANSPOSE, {}),
+    ):
         anyshard.import_checkpoint(original, result, transform={"inverse": transform})
         anyshard.reshard(result, source, world_size=4, layout="fsdp2")
-        contenders = {"plain": exporting(None, result), name: exporting(transform, result)}
-        yield name, *interleaved(arguments.rounds, contenders).values()
-        contenders[name]()
-        if anyshard.diff(result, original, tensors_only=True):
-            raise SystemExit(f"the export with {name} is not the model")
+        name = "every projection transposed" if transform is TRANSPOSE else transform
+        contenders = {name: exporting(transform=transform), **others}
+        medians = interleaved(arguments.rounds, {"plain": exporting(), **contenders})
+        for name, run in contenders.items():
+            run()
+            if anyshard.diff(result, original, tensors_only=True):
+                raise SystemExit(f"{name}: the export is not the model")
+            yield name, medians["plain"], medians[name]
         remove(source)
         remove(result)
     remove(original)
@@ -171,7 +186,6 @@ def main():
     parser = argument_parser(__doc__)
     parser.add_argument("--only", choices=["load", "export"])
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
-    parser.add_argument("--to", choices=["huggingface", "safetensors"], default="huggingface")
     arguments = parser.parse_args()
     print(f"{describe_run(arguments)}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as work:

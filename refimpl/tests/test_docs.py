@@ -27,7 +27,12 @@ def examples(page):
     return blocks(page.read_text(), "python", "py")
 
 
-@pytest.mark.parametrize("page", [page for page in MANUAL if examples(page)], ids=name_of)
+def marked(page):
+    needs_hosts = page.name in ("huggingface.md", "integrations.md")
+    return pytest.param(page, marks=[pytest.mark.integration] * needs_hosts)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in MANUAL if examples(page)], ids=name_of)
 def test_python_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(block.code for block in examples(page))

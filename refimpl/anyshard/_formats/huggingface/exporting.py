@@ -28,7 +28,7 @@ from anyshard._transforms.sizes import CONFIG, Config, parse_config
 
 _DTYPE = re.compile(r'("(?:torch_)?dtype"\s*:\s*")b?float\w+')
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
-_PRESETS = {".linear_qkv.": "megatron-to-hf", ".attention.wq.": "torchtitan-to-hf"}
+_PRESETS = {".linear_qkv.": "megatron-to-hf", ".attention.qkv_linear.": "torchtitan-to-hf"}
 
 
 @dataclass(frozen=True)
