@@ -9,6 +9,7 @@ import pytest
 import anyshard
 from anyshard._cli.main import main
 from anyshard._tools.reshard.rules import rules_for
+from anyshard._transforms.parsing import parse_steps
 from support.docs import blocks, bucket_on_loopback, prose, table_rows, training_job, unrun_python
 from support.helpers import REPOSITORY
 from support.schemas import validator
@@ -26,7 +27,12 @@ def examples(page):
     return blocks(page.read_text(), "python", "py")
 
 
-@pytest.mark.parametrize("page", [page for page in MANUAL if examples(page)], ids=name_of)
+def marked(page):
+    needs_hosts = page.name in ("huggingface.md", "integrations.md")
+    return pytest.param(page, marks=[pytest.mark.integration] * needs_hosts)
+
+
+@pytest.mark.parametrize("page", [marked(page) for page in MANUAL if examples(page)], ids=name_of)
 def test_python_examples_run(page, request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(block.code for block in examples(page))
@@ -136,6 +142,12 @@ def test_rules_files_satisfy_the_schema_and_the_parser(tmp_path):
         document = json.loads(file.read_text())
         validator("rules").validate(document)
         assert len(rules_for(file, None)) == len(document["rules"])
+
+
+def test_the_manuals_transform_satisfies_the_schema_and_the_parser():
+    (in_manual,) = blocks((REPOSITORY / "docs/transforms.md").read_text(), "json")
+    validator("transform").validate(document := json.loads(in_manual.code))
+    assert len(parse_steps(document)) == len(document["steps"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
