@@ -6,8 +6,9 @@ from typing import Unpack
 
 import torch
 
-from anyshard._job import collective_load, collective_manager, collective_save
+from anyshard._job import collective_load, collective_save
 from anyshard._job.background import PendingSave
+from anyshard._job.steps import collective_manager
 from anyshard._options import WriteOptions, listing_options
 from anyshard._state.matching import LoadReport
 from anyshard._storage.locations import Location

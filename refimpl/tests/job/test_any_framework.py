@@ -12,9 +12,10 @@ import pytest
 
 import anyshard
 from anyshard._errors import Hint
-from anyshard._job import collective_load, collective_manager, collective_save
+from anyshard._job import collective_load, collective_save
 from anyshard._job.framework import Described
 from anyshard._job.ownership import Layouts, RankShare, Spread, find_replica_sets
+from anyshard._job.steps import collective_manager
 from anyshard._job.team import Membership, StoreLost, Team
 from support.helpers import arange, assert_same, chunk
 
@@ -99,7 +100,7 @@ def save(path, **options):
 
 
 def test_it_needs_no_framework():
-    code = "import sys, anyshard._job.collective_manager; sys.exit('torch' in sys.modules)"
+    code = "import sys, anyshard._job.steps.collective_manager; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -10,7 +10,7 @@ from anyshard._job.background import AsyncSaver, PendingSave
 from anyshard._job.collective_load import check_options, load_from, open_checkpoint
 from anyshard._job.collective_save import CollectiveSave, saver
 from anyshard._job.framework import Framework, Options
-from anyshard._job.step_folders import StepFolders
+from anyshard._job.steps.step_folders import StepFolders
 from anyshard._job.team import Team
 
 

@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from anyshard._devices.intake import check_devices
 from anyshard._formats import opening
 from anyshard._job.background import PartOptions, PendingSave, SaveOptions
-from anyshard._job.step_folders import StepFolders
+from anyshard._job.steps.step_folders import StepFolders
 from anyshard._options import WriteOptions, listing_options
 from anyshard._read.checkpoint import Checkpoint
 from anyshard._state.resolve import arrays_of

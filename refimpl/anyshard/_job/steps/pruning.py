@@ -8,7 +8,7 @@ from contextlib import suppress
 from anyshard._documents import keys
 from anyshard._documents.manifest import Root
 from anyshard._errors import Error, log
-from anyshard._job.survey import STEP_FOLDER, Commit, StepsFound, Survey
+from anyshard._job.steps.survey import STEP_FOLDER, Commit, StepsFound, Survey
 from anyshard._read.documents import current_root, is_save, read_if_present
 from anyshard._storage.store import Store
 from anyshard._write.dependents import deltas_on, may_be_delta_on

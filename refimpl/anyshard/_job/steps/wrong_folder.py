@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from anyshard._documents import keys
 from anyshard._errors import Code, Error, list_some
-from anyshard._job.survey import STEP_FOLDER
+from anyshard._job.steps.survey import STEP_FOLDER
 from anyshard._storage.locations import follow_locator, is_url, open_store
 from anyshard._storage.store import Store
 

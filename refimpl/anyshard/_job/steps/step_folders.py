@@ -10,9 +10,9 @@ from anyshard._documents import keys
 from anyshard._documents.manifest import Root
 from anyshard._errors import Code, Error, log
 from anyshard._job.background import AsyncSaver
-from anyshard._job.pruning import Pruner
-from anyshard._job.survey import Survey
-from anyshard._job.wrong_folder import check_reachable, doubts
+from anyshard._job.steps.pruning import Pruner
+from anyshard._job.steps.survey import Survey
+from anyshard._job.steps.wrong_folder import check_reachable, doubts
 from anyshard._layout.integers import integer
 from anyshard._read.documents import current_root, is_save, unreadable_root
 from anyshard._storage.locations import Location, open_store
