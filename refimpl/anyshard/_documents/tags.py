@@ -26,6 +26,7 @@ PAIRS = "pairs"  # a dict whose keys are enums or paths
 MODEL = "model"  # The one key of a state that does not prefix the names below it.
 MASTER_SLOT = "fp32_master"
 EXTRA_STATE = "_extra_state"  # ends the name of what a module or an optimizer keeps besides
+METRIC = f"{TAG}.metric"  # the value by which a manager ranks its steps
 CLASS_KEY = "__class__"  # in the dict that an import makes of a pickled object
 HUGGINGFACE_FILES = "huggingface_files"  # the value that keeps a model's config, by file name
 HUGGINGFACE_NOTES = "notes"  # in that value: what else an export needs

@@ -117,6 +117,23 @@ class Team:
                 self._announce(self._key(), work)
             return self._result(self._key(), stage, lambda: [0])
 
+    def propose(self, question: int, answer: int) -> int:
+        """The first answer that any rank gives to a question stands. This waits for no rank."""
+        if self.size == 1:
+            return answer
+        with self._using_store():
+            return int(self._store.create(f"{self._prefix}/answer/{question}", b"%d" % answer))
+
+    def forget(self, questions: range) -> None:
+        """This rank is done with them. The last to say so takes their answers from the store."""
+        if self.size == 1:
+            return
+        done = f"{self._prefix}/done/{questions.start}"
+        with self._using_store():
+            if self._store.add(done, 1) == self.size:
+                for key in (done, *(f"{self._prefix}/answer/{each}" for each in questions)):
+                    self._store.delete(key)
+
     @contextmanager
     def reporting(self) -> Iterator[None]:
         """A failure in the block ends the operation on every rank."""

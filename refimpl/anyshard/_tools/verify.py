@@ -78,12 +78,14 @@ def verify(
     findings.conclude()
 
 
-def faults_of(reader: SaveReader, threads: int | None, meter: Meter) -> list[Error]:
-    """All that is wrong with one save, leaving its base aside."""
+def faults_of(
+    reader: SaveReader, threads: int | None, meter: Meter, parts: slice = slice(None)
+) -> list[Error]:
+    """All that is wrong with one save, or with some of its parts, leaving its base aside."""
     findings = _Findings()
     audit = _Audit(reader, findings)
     audit.check_explicit_regions()
-    audit.check_parts(audit.ranks)
+    audit.check_parts(audit.ranks[parts])
     audit.check_data(threads, meter)
     return list(findings.problems.values())
 
