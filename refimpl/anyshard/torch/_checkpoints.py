@@ -60,18 +60,24 @@ def load(path: Location, state: JobState, **options: Unpack[LoadOptions]) -> Loa
 
 
 class Manager(collective_manager.JobFolders):
-    """As `anyshard.Manager`, but every rank makes one and calls `save`, `save_async` and `resume`.
-
-    Args:
-        directory: holds a folder `step-N` for each checkpoint. One run writes to it at a time.
-        keep_last: how many of the newest steps to keep. None keeps all.
-        keep_every: also keep each step that is a multiple of this.
-    """
+    """As `anyshard.Manager`, but every rank makes one and calls each method that is listed here."""
 
     @_with_save_options
-    def save(self, step: int, state: JobState, **options: Unpack[JobSaveOptions]) -> str:
-        """Save as `anyshard.torch.save` does. The first rank then prunes."""
-        return collective_manager.save_step(pytorch(), self, step, state, options)
+    def save(
+        self,
+        step: int,
+        state: JobState,
+        *,
+        metric: float | torch.Tensor | None = None,
+        **options: Unpack[JobSaveOptions],
+    ) -> str:
+        """Save as `anyshard.torch.save` does. The first rank then prunes, and mirrors.
+
+        Args:
+            metric: how good the step is, for `keep_best` and `best`. The first rank's counts.
+        """
+        given = {**options, "metric": metric}
+        return collective_manager.save_step(pytorch(), self, step, state, given)
 
     @_with_save_options
     def save_async(
@@ -79,15 +85,39 @@ class Manager(collective_manager.JobFolders):
         step: int,
         state: JobState,
         *,
+        metric: float | torch.Tensor | None = None,
         overlap: bool = False,
         **options: Unpack[JobSaveOptions],
     ) -> PendingSave[str]:
         """As `save`, but return early. `anyshard.torch.save_async` explains `overlap`."""
-        framework = pytorch(overlap=overlap)
-        return collective_manager.save_step_async(framework, self, step, state, options)
+        framework, given = pytorch(overlap=overlap), {**options, "metric": metric}
+        return collective_manager.save_step_async(framework, self, step, state, given)
+
+    @listing_options(TeamOptions)
+    def should_save(self, **options: Unpack[TeamOptions]) -> bool:
+        """Whether `save_minutes` have passed, or a signal has come to any rank.
+
+        Call it after each step. The nth call has the same answer on every rank, at the cost of one
+        request to the group's store. The options of the first call hold for the later ones.
+        """
+        if unknown := options.keys() - TeamOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        return collective_manager.should_save(pytorch(), self, options)
 
     @_with_load_options
-    def resume(self, state: JobState, **options: Unpack[LoadOptions]) -> int | None:
-        """Load the latest step into `state` and return it. If there is none, change nothing."""
+    def resume(
+        self,
+        state: JobState,
+        *,
+        step: int | None = None,
+        fallback: bool = False,
+        **options: Unpack[LoadOptions],
+    ) -> int | None:
+        """Load the latest step into `state` and return it. If there is none, change nothing.
+
+        Args:
+            step: load this one instead. The next save abandons the steps after it.
+            fallback: verify the step first, and if it is damaged take the one before it.
+        """
         with torch.no_grad():
-            return collective_manager.resume(pytorch(), self, state, options)
+            return collective_manager.resume(pytorch(), self, state, options, step, fallback)

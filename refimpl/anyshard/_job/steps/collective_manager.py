@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,7 +11,8 @@ from anyshard._devices.intake import check_devices
 from anyshard._job.background import AsyncSaver, PendingSave
 from anyshard._job.collective_load import check_options, load_from, open_checkpoint
 from anyshard._job.collective_save import CollectiveSave, saver
-from anyshard._job.framework import Framework, Options
+from anyshard._job.framework import Described, Framework, Options
+from anyshard._job.steps.retention import metric_values
 from anyshard._job.steps.step_folders import StepFolders
 from anyshard._job.team import Team
 
@@ -24,43 +27,86 @@ class JobFolders(StepFolders):
 def save_step(
     framework: Framework[Any], folders: JobFolders, step: int, state: Any, options: Options
 ) -> str:
-    team = framework.team(f"save of step {step}", options)
-    with team.reporting():
-        return _new_save(framework, team, folders, step, state, options).run()
+    with _saving(framework, folders, step, state, options) as save:
+        return save.run()
 
 
 def save_step_async(
     framework: Framework[Any], folders: JobFolders, step: int, state: Any, options: Options
 ) -> PendingSave[str]:
-    team = framework.team(f"save of step {step}", options)
-    with team.reporting():
-        return _new_save(framework, team, folders, step, state, options).start()
+    with _saving(framework, folders, step, state, options) as save:
+        return save.start()
+
+
+def should_save(framework: Framework[Any], folders: JobFolders, options: Options) -> bool:
+    return folders._schedule.should_save(partial(framework.team, "choice of a step", options))
 
 
 def resume(
-    framework: Framework[Any], folders: JobFolders, state: Any, options: Options
+    framework: Framework[Any],
+    folders: JobFolders,
+    state: Any,
+    options: Options,
+    step: int | None = None,
+    fallback: bool = False,
 ) -> int | None:
     team = framework.team("resume", options)
     with team.reporting():
         check_options(framework, options)  # At the first launch too, when there is nothing to load.
-        folders.wait()
-        step: int | None = team.ask_first("find the latest step", folders._step_to_resume)
-        if step is not None:
-            load_from(framework, team, open_checkpoint(folders.path(step), options), state, options)
-        else:  # A new run would otherwise learn what it lacks at its first save.
-            check_devices(framework.arrays_in(state))
+        with folders._resuming(team, step, fallback, options) as chosen:
+            if chosen is not None:
+                loader = open_checkpoint(chosen.path, {**options, "base": chosen.base})
+                load_from(framework, team, loader, state, options)
+            else:  # A new run would otherwise learn what it lacks at its first save.
+                check_devices(framework.arrays_in(state))
     team.leave()
-    return step
+    return None if chosen is None else chosen.step
 
 
-def _new_save(
-    framework: Framework[Any],
-    team: Team,
-    folders: JobFolders,
-    step: int,
-    state: Any,
-    options: Options,
-) -> CollectiveSave:
-    around = partial(folders._saving, step, options.get("overwrite", False))
-    after = partial(folders._prune_after, step)
-    return CollectiveSave(framework, team, folders.path(step), state, options, around, after)
+@contextmanager
+def _saving(
+    framework: Framework[Any], folders: JobFolders, step: int, state: Any, options: Options
+) -> Iterator[CollectiveSave]:
+    team = framework.team(f"save of step {step}", options)
+    with team.reporting():
+        yield _StepSave(framework, team, folders, step, state, options)
+    folders._schedule.restart_clock()
+
+
+class _StepSave(CollectiveSave):
+    """The first rank also looks after the run's folder, and its metric is the one that counts."""
+
+    def __init__(
+        self,
+        framework: Framework[Any],
+        team: Team,
+        folders: JobFolders,
+        step: int,
+        state: Any,
+        options: Options,
+    ) -> None:
+        others = dict(options)
+        self._metric = metric_values(others.pop("metric", None))
+        self._folders, self._step = folders, step
+        super().__init__(framework, team, folders.path(step), state, others)
+
+    def run(self) -> str:
+        team, folders = self._team, self._folders
+        if self._base is not None and folders._mirror is not None:
+            with team.reporting():
+                team.barrier("begin the save")  # Only a meeting finds ranks that gave no base.
+                team.ask_first("find the base", partial(folders._fetch_base, self._base))
+        save_id = super().run()
+        if team.rank == 0:
+            folders._after_commit(self._step, self._overwrite)
+        return save_id
+
+    def _begin(self, clearing_up: ExitStack) -> str:
+        saving = self._folders._saving(self._step, self._overwrite)
+        self._overwrite = clearing_up.enter_context(saving)
+        return super()._begin(clearing_up)
+
+    def _write(self, save_id: str, described: Described) -> list[str]:
+        if self._team.rank == 0:
+            described = described._replace(values=described.values | self._metric)
+        return super()._write(save_id, described)

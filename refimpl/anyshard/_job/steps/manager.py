@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, Unpack
 
 from anyshard._devices.intake import check_devices
 from anyshard._formats import opening
 from anyshard._job.background import PartOptions, PendingSave, SaveOptions
+from anyshard._job.steps.retention import metric_values
 from anyshard._job.steps.step_folders import StepFolders
+from anyshard._job.team import Team
 from anyshard._options import WriteOptions, listing_options
 from anyshard._read.checkpoint import Checkpoint
 from anyshard._state.resolve import arrays_of
@@ -22,27 +24,46 @@ from anyshard._write.save import save
 
 
 class Manager(StepFolders):
-    """Saves each step in its own folder, finds the latest, and prunes after each commit.
-
-    Args:
-        directory: holds a folder `step-N` for each checkpoint. One run writes to it at a time.
-        keep_last: how many of the newest steps to keep. None keeps all.
-        keep_every: also keep each step that is a multiple of this.
-    """
+    """Saves each step in its own folder, finds the latest, and prunes after each commit."""
 
     @listing_options(SaveOptions, PartOptions, WriteOptions)
-    def save(self, step: int, state: State, **options: Unpack[SaveOptions]) -> str:
-        """Save from one process as `anyshard.save` does, and then prune."""
-        self.wait()
-        return self._save(step, state, **options)
+    def save(
+        self,
+        step: int,
+        state: State,
+        *,
+        metric: float | None = None,
+        **options: Unpack[SaveOptions],
+    ) -> str:
+        """Save from one process as `anyshard.save` does, and then prune.
+
+        Args:
+            metric: how good the step is, for `keep_best` and `best`.
+        """
+        self._saver.wait()
+        save_id = self._save(step, state, **_with_metric(options, metric))
+        self._schedule.restart_clock()
+        return save_id
 
     @listing_options(SaveOptions, PartOptions, WriteOptions)
     def save_async(
-        self, step: int, state: State, **options: Unpack[SaveOptions]
+        self,
+        step: int,
+        state: State,
+        *,
+        metric: float | None = None,
+        **options: Unpack[SaveOptions],
     ) -> PendingSave[str]:
         """As `save`, but return after a snapshot, as `AsyncSaver.save` does."""
         self.path(step)  # Refuses a faulty step now.
-        return self._saver._save_with(partial(self._save, step), state, options)
+        options = _with_metric(options, metric)
+        pending = self._saver._save_with(partial(self._save, step), state, options)
+        self._schedule.restart_clock()
+        return pending
+
+    def should_save(self) -> bool:
+        """Whether `save_minutes` have passed, or a signal has come. Call it after each step."""
+        return self._schedule.should_save(partial(Team, "choice of a step", None))
 
     def commit(
         self,
@@ -56,8 +77,10 @@ class Manager(StepFolders):
         fsync: bool = True,
     ) -> None:
         """Commit the parts that the ranks saved to `path(step)`, and then prune."""
-        self.wait()
-        with self._replacing(step, overwrite):
+        self.path(step)
+        self._saver.wait()
+        self._fetch_base(base)
+        with self._replacing(step, overwrite) as overwrite:
             commit(
                 self.path(step),
                 save_id=save_id,
@@ -67,27 +90,49 @@ class Manager(StepFolders):
                 overwrite=overwrite,
                 fsync=fsync,
             )
-        self._prune_after(step)
+        self._after_commit(step, overwrite)
+        self._schedule.restart_clock()
 
-    def resume(self, state: State, **options: Any) -> int | None:
+    def resume(
+        self,
+        state: State,
+        *,
+        step: int | None = None,
+        fallback: bool = False,
+        base: Location | None = None,
+        **options: Any,
+    ) -> int | None:
         """Load the latest step into `state` and return it. If there is none, change nothing.
 
         The options are those of `Checkpoint.load_into`: rank, strict, partial, rename, cast,
         reduce, atomic and progress. A device that cannot be used is an error either way, so that
         a new run learns of it before its first save.
+
+        Args:
+            step: load this one instead. The next save abandons the steps after it.
+            fallback: verify the step first, and if it is damaged take the one before it.
+            base: where a delta's base is, if it has moved.
         """
         # A misspelt option must fail at the first launch, and not at the first restart.
         inspect.signature(Checkpoint.load_into).bind(None, state, **options)
-        self.wait()
-        step = self._step_to_resume()
-        if step is not None:
-            opening.open(self.path(step)).load_into(state, **options)
-        else:
-            check_devices(arrays_of(state))
-        return step
+        with self._resuming(Team("resume", None), step, fallback, {"base": base}) as chosen:
+            if chosen is not None:
+                opening.open(chosen.path, base=chosen.base).load_into(state, **options)
+            else:
+                check_devices(arrays_of(state))
+        return None if chosen is None else chosen.step
 
     def _save(self, step: int, state: State, **options: Unpack[SaveOptions]) -> str:
-        with self._saving(step, options.get("overwrite", False)):
-            save_id = save(self.path(step), state, **options)
-        self._prune_after(step)
+        path = self.path(step)
+        self._fetch_base(options.get("base"))
+        with self._saving(step, options.get("overwrite", False)) as options["overwrite"]:
+            save_id = save(path, state, **options)
+        self._after_commit(step, options["overwrite"])
         return save_id
+
+
+def _with_metric(options: SaveOptions, metric: float | None) -> SaveOptions:
+    values = options.get("values") or {}
+    if metric is None or not isinstance(values, Mapping):  # The save refuses such values.
+        return options
+    return {**options, "values": {**values, **metric_values(metric)}}

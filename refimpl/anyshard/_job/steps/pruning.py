@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import suppress
+from itertools import islice
 
 from anyshard._documents import keys
 from anyshard._documents.manifest import Root
 from anyshard._errors import Error, log
-from anyshard._job.steps.survey import STEP_FOLDER, Commit, StepsFound, Survey
+from anyshard._job.steps.retention import Retention
+from anyshard._job.steps.survey import Commit, StepsFound, Survey, step_of
 from anyshard._read.documents import current_root, is_save, read_if_present
 from anyshard._storage.store import Store
 from anyshard._write.dependents import deltas_on, may_be_delta_on
@@ -18,10 +20,9 @@ _MOST_CHECKED = 8  # Once so many of the newest steps are whole, older ones coun
 
 
 class Pruner:
-    def __init__(self, survey: Survey, keep_last: int | None, keep_every: int | None) -> None:
+    def __init__(self, survey: Survey, keep: Retention) -> None:
         self._survey = survey
-        self._keep_last = keep_last
-        self._keep_every = keep_every
+        self._keep = keep
         self._last_saved: int | None = None
         self._unfinished: set[int] = set()
         self._needed_by: dict[str, str] = {}  # from a base's digest to a delta in another folder
@@ -39,19 +40,19 @@ class Pruner:
                 if survey.owns(number):
                     gc(survey.step(number).location, min_age=DEFAULT_MIN_AGE)
 
-    def after_commit(self, step: int, numbers: list[int]) -> None:
+    def after_commit(self, step: int, numbers: list[int], in_use: Container[int] = ()) -> None:
         """In a bucket, it looks only at the steps that this commit can have changed things for."""
         survey, self._last_saved = self._survey, step
         survey.forget(step)
         earlier = [number for number in numbers if number <= step]
-        recent = set(numbers)
+        recent, last = set(numbers), self._keep.last
         if survey.remembers:
             before = next(survey.with_roots(earlier[1:]), 0)
             recent = {n for n in numbers if before <= n <= step or n in self._unfinished}
             recent |= set(survey.look_at(n for n in numbers if n > step).rootless)
-        may_expire = self._keep_last and not all(map(self._is_periodic, earlier[self._keep_last :]))
+        may_expire = last and not all(map(self._keep.is_periodic, earlier[last:]))
         found = survey.look_at(n for n in numbers if may_expire or n in recent)
-        self._prune(step, found, recent, is_fresh=True)
+        self._prune(step, found, recent, in_use, is_fresh=True)
 
     def on_request(self) -> list[int]:
         """Counts back from the step committed last, which after a rollback is not the highest."""
@@ -59,7 +60,8 @@ class Pruner:
         for number in numbers:
             survey.forget(number)
         found = survey.look_at(numbers)
-        times = {n: survey.commit_order(n, commit.root) for n, commit in found.committed.items()}
+        counted = found.committed.keys() - found.abandoned
+        times = {n: survey.commit_order(n, found.committed[n].root) for n in counted}
         if not all(began for began, _ in times.values()):
             times = {number: ("", written) for number, (_, written) in times.items()}
         current = max(times, key=lambda n: (times[n], n == self._last_saved, n), default=-1)
@@ -67,17 +69,23 @@ class Pruner:
             survey.step(current).flush([keys.ROOT])
         if current < max(times, default=-1):
             log.warning("step %d was saved last, so the steps above it are all kept", current)
-        return self._prune(current, found, set(numbers), is_fresh=False)
+        return self._prune(current, found, set(numbers), (), is_fresh=False)
 
     def _prune(
-        self, current: int, found: StepsFound, to_sweep: set[int], *, is_fresh: bool
+        self,
+        current: int,
+        found: StepsFound,
+        to_sweep: set[int],
+        in_use: Container[int],
+        *,
+        is_fresh: bool,
     ) -> list[int]:
         """Steps past `current` are another timeline's, or still being written: none is removed."""
-        survey, linked = self._survey, self._survey.linked()
-        oldest_kept = self._oldest_kept(current, found, is_fresh)
+        survey, oldest_kept = self._survey, self._oldest_kept(current, found, is_fresh)
+        spared = survey.linked() | (self._best(current, found) if oldest_kept else set())
 
         def has_expired(number: int) -> bool:
-            is_spared = self._is_periodic(number) or number in linked
+            is_spared = self._keep.is_periodic(number) or number in spared or number in in_use
             return number < oldest_kept and not is_spared and survey.owns(number)
 
         # One that lacks files may be on its way in.
@@ -88,9 +96,7 @@ class Pruner:
         }
         removed = list(self._remove_unneeded(expired, found))
         self._unfinished = set(found.rootless)
-        kept = [commit.base for n, commit in found.committed.items() if n not in removed]
-        names = [(base.locator or "").removeprefix("../") for base in kept if base]
-        bases = {int(match[1]) for match in map(STEP_FOLDER.fullmatch, names) if match}
+        bases = {step_of(each.base) for n, each in found.committed.items() if n not in removed}
         for number in found.rootless:
             store = survey.step(number)
             if not survey.owns(number) or read_if_present(store, keys.ROOT) is not None:
@@ -111,19 +117,28 @@ class Pruner:
 
     def _oldest_kept(self, current: int, found: StepsFound, is_fresh: bool) -> int:
         """The last of the `keep_last` steps, or 0 if no step can have expired."""
-        earlier = [number for number in found.committed if number <= current]
-        if not self._keep_last or len(earlier) < self._keep_last:
+        earlier, last = found.counted(current), self._keep.last
+        if not last or len(earlier) < last:
             return 0
-        older = [*earlier[self._keep_last :], *(n for n in found.rootless if n < current)]
-        if all(map(self._is_periodic, older)):
+        uncounted = [number for number in (*found.rootless, *found.abandoned) if number < current]
+        if all(map(self._keep.is_periodic, [*earlier[last:], *uncounted])):
             return 0
         kept = 0
         for number in earlier:
             is_trusted = kept >= _MOST_CHECKED or (is_fresh and number == current)
             kept += is_trusted or self._survey.is_whole(number, found.committed[number].root)
-            if kept == self._keep_last:
+            if kept == last:
                 return number
         return 0
+
+    def _best(self, current: int, found: StepsFound) -> set[int]:
+        if not self._keep.best:
+            return set()
+        roots = {number: found.committed[number].root for number in found.counted(current)}
+        if not (metrics := self._survey.metrics(roots)):
+            log.warning("keep_best is set, but no step was saved with metric=")
+        whole = (n for n in self._keep.ranked(metrics) if self._survey.is_whole(n, roots[n]))
+        return set(islice(whole, self._keep.best))
 
     def _remove_unneeded(self, expired: dict[int, Commit], found: StepsFound) -> Iterator[int]:
         kept = [commit for number, commit in found.committed.items() if number not in expired]
@@ -147,9 +162,6 @@ class Pruner:
                 self._needed_by[digest] = place
                 return True
         return False
-
-    def _is_periodic(self, number: int) -> bool:
-        return bool(self._keep_every and number % self._keep_every == 0)
 
 
 def _saves_in(store: Store) -> list[str]:

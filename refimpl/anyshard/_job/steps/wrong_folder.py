@@ -36,11 +36,12 @@ def check_reachable(store: Store) -> None:
         path = os.path.dirname(path)
 
 
-def doubts(store: Store, latest: int | None) -> Iterator[str]:
+def doubts(store: Store, latest: int | None, abandoned: set[int]) -> Iterator[str]:
     """Each follows the folder's name in a sentence."""
     names = store.children() or [] if latest is None else store.names()
     numbers = {name: int(match[1]) for name in names if (match := _NUMBERED.fullmatch(name))}
     later = [name for name in numbers if latest is None or numbers[name] > latest]
+    later = [name for name in later if numbers[name] not in abandoned]
     later.sort(key=numbers.__getitem__, reverse=True)
     if steps := list(filter(STEP_FOLDER.fullmatch, later)):
         yield f"has no anyshard commit in {list_some(steps)}"
