@@ -1,4 +1,5 @@
 import os
+import shutil
 from functools import partial
 
 import numpy as np
@@ -6,7 +7,9 @@ import pytest
 
 import anyshard
 from anyshard._storage.locations import open_store
-from support.helpers import assert_same, save_ranks
+from support.helpers import assert_same, refused, save_ranks
+from support.proxy import Fault
+from support.steps import resumed, save_steps, steps_in
 
 
 def test_a_manager_saves_prunes_and_resumes(url):
@@ -73,3 +76,39 @@ def test_deltas_elsewhere_are_looked_for_once(url, proxy):
         anyshard.save(f"{url}/tuning/step-{step}", {}, base=manager.path(1))
         costs.append(requests_of(proxy, partial(manager.save, step, state)))
     assert (manager.steps(), costs[-1]) == ([1, 6], costs[-3])
+
+
+@pytest.mark.integration
+def test_a_bucket_as_the_mirror_of_a_disk_that_is_lost(url, proxy, path):
+    manager = anyshard.Manager(path, mirror=url, keep_best=1, keep_every=2)
+    save_steps(manager, 1, metric=0)
+    saves = [partial(save_steps, manager, step, metric=step) for step in range(2, 9)]
+    costs = [requests_of(proxy, save) for save in saves]
+    assert costs[-2:] == costs[-4:-2]
+    assert steps_in(url) == [1, 2, 4, 6, 8]
+    shutil.rmtree(path)
+
+    manager = anyshard.Manager(path, mirror=url, keep_last=2)
+    assert (resumed(manager, fallback=True), manager.best()) == ((8, 8), 1)
+    assert resumed(manager, step=4) == (4, 4)
+    manager.save(6, {}, base=manager.path(1))
+    manager.close()
+    assert (steps_in(url), resumed(anyshard.Manager(url))) == ([1, 4, 6], (6, 1))
+
+
+def test_a_bucket_that_refuses_writes_and_then_everything(url, proxy, path):
+    manager = save_steps(anyshard.Manager(path, mirror=url, keep_last=1), 1)
+    proxy.choose = lambda each: Fault(403) if each.method == "PUT" and "/c." in each.path else None
+    for step in (2, 3):
+        with refused("storage", f"step {step} is saved, but not mirrored"):
+            save_steps(manager, step)
+    assert (steps_in(path), steps_in(url)) == ([3], [1])
+
+    proxy.choose = lambda each: Fault(403)
+    with refused("storage"):
+        resumed(manager)
+    with refused("storage", "mirror"):
+        save_steps(manager, 4)
+    proxy.choose = lambda each: None
+    manager.close()
+    assert open_store(url).children() == ["step-4"]

@@ -127,7 +127,7 @@ class Mirror:
         theirs = self._places.saved(own.number, MIRROR)
         if theirs and theirs.root and theirs.mark not in abandoned:
             is_stale = own.began < theirs.began and own.number not in self._committed
-            if is_stale or theirs.mark == own.mark:
+            if is_stale or own.root is None or theirs.mark == own.mark:
                 self._settled.add(own.mark)
 
     def _try(self, own: SavedStep, abandoned: set[str], current: int) -> bool:

@@ -71,6 +71,10 @@ def _candidates(
             yield each.number, each.place, _way_to_base(places, each)
         ahead.append(each)
     if not has_spoken:
+        if ahead:
+            steps = list_some(dict.fromkeys(each.number for each in ahead))
+            cause = f"it has only abandoned steps ({steps}); name one with step="
+            raise Error(Code.NOT_FOUND, cause, file=places.stores[OWN].location)
         _voice_doubts(places, None, ahead)
 
 

@@ -15,11 +15,11 @@ from anyshard._errors import Code, Error
 
 
 def signals_in(given: Any, option: str) -> list[Signals]:
-    try:
-        found = [Signals(each) for each in (given if isinstance(given, Iterable) else [given])]
-    except ValueError:
+    numbers = list(given) if isinstance(given, Iterable) else [given]
+    if any(isinstance(each, bool) or each not in list(Signals) for each in numbers):
         cause = f"{option} takes signals, such as signal.SIGTERM, not {given!r}"
-        raise Error(Code.INVALID_ARGUMENT, cause) from None
+        raise Error(Code.INVALID_ARGUMENT, cause)
+    found = list(map(Signals, numbers))
     for each in {signal.SIGKILL, signal.SIGSTOP}.intersection(found):
         raise Error(Code.INVALID_ARGUMENT, f"no process can catch {each.name}")
     if found and threading.current_thread() is not threading.main_thread():
