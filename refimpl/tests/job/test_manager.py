@@ -8,14 +8,11 @@ import pytest
 import anyshard
 from anyshard._storage.local import LocalStore
 from support.helpers import assert_same, random_bits, refused, save_ranks
+from support.steps import state_at
 
 
 class Killed(BaseException):
     pass
-
-
-def state_at(step):
-    return {"w": np.full(4, step)}
 
 
 def folders(manager):

@@ -10,10 +10,7 @@ import pytest
 import anyshard
 from anyshard._storage import files
 from support.helpers import data_files, files_under, refused, save_ranks
-
-
-def state_at(step):
-    return {"w": np.full(4, step)}
+from support.steps import state_at
 
 
 def saved(path, steps, **keep):

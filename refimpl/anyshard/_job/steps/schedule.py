@@ -32,7 +32,8 @@ class SaveSchedule:
         self, minutes: float | None, save_on: int | Iterable[int], stop_on: int | Iterable[int]
     ) -> None:
         if minutes is not None and not (isinstance(minutes, Real) and float(minutes) > 0):
-            raise Error(Code.INVALID_ARGUMENT, f"save_minutes must be above 0, not {minutes!r}")
+            cause = f"save_minutes must be a number above 0, not {minutes!r}"
+            raise Error(Code.INVALID_ARGUMENT, cause)
         self._interval = math.inf if minutes is None else 60 * float(minutes)
         self._wishes = dict.fromkeys(signals_in(save_on, "save_on"), _Verdict.SAVE)
         self._wishes |= dict.fromkeys(signals_in(stop_on, "stop_on"), _Verdict.STOP)
