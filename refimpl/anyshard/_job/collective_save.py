@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 
@@ -42,7 +42,11 @@ def save_async(
 
 
 class CollectiveSave:
-    """One rank's side of a save."""
+    """One rank's side of a save.
+
+    Args:
+        around, after: the first rank's context for the writing, and what it does after the commit.
+    """
 
     def __init__(
         self,
@@ -51,9 +55,12 @@ class CollectiveSave:
         path: Location,
         state: Any,
         options: Options,
+        around: Callable[[], AbstractContextManager[None]] = nullcontext,
+        after: Callable[[], None] | None = None,
     ) -> None:
         saver.wait()
         self._team, self._advice = team, framework.advice
+        self._around, self._after = around, after
         self._overwrite = options.get("overwrite", False)
         base, inherit = options.get("base"), options.get("inherit")
         if base is None and inherit is not None:
@@ -99,9 +106,12 @@ class CollectiveSave:
             digests = self._write(save_id, described)
             team.ask_first("finish the commit", lambda: self._commit(save_id, digests))
         team.leave()
+        if team.rank == 0 and self._after:
+            self._after()
         return save_id
 
     def _begin(self, clearing_up: ExitStack) -> str:
+        clearing_up.enter_context(self._around())
         return clearing_up.enter_context(new_save(self._store, overwrite=self._overwrite))
 
     def _write(self, save_id: str, described: Described) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -88,7 +88,8 @@ class _StepSave(CollectiveSave):
         others = dict(options)
         self._metric = metric_values(others.pop("metric", None))
         self._folders, self._step = folders, step
-        super().__init__(framework, team, folders.path(step), state, others)
+        path = folders.path(step)
+        super().__init__(framework, team, path, state, others, self._making_way, self._tidy_up)
 
     def run(self) -> str:
         team, folders = self._team, self._folders
@@ -96,15 +97,15 @@ class _StepSave(CollectiveSave):
             with team.reporting():
                 team.barrier("begin the save")  # Only a meeting finds ranks that gave no base.
                 team.ask_first("find the base", partial(folders._fetch_base, self._base))
-        save_id = super().run()
-        if team.rank == 0:
-            folders._after_commit(self._step, self._overwrite)
-        return save_id
+        return super().run()
 
-    def _begin(self, clearing_up: ExitStack) -> str:
-        saving = self._folders._saving(self._step, self._overwrite)
-        self._overwrite = clearing_up.enter_context(saving)
-        return super()._begin(clearing_up)
+    @contextmanager
+    def _making_way(self) -> Iterator[None]:
+        with self._folders._saving(self._step, self._overwrite) as self._overwrite:
+            yield
+
+    def _tidy_up(self) -> None:
+        self._folders._after_commit(self._step, self._overwrite)
 
     def _write(self, save_id: str, described: Described) -> list[str]:
         if self._team.rank == 0:

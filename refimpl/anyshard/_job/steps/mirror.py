@@ -104,8 +104,9 @@ class Mirror:
                 self._outage = error
 
     def _round(self, current: int) -> bool:
-        """Whether another is worth making. It takes the newest step that is lacking, and also
-        the oldest, or a mirror that is always behind would get none of the best or periodic ones.
+        """Copy the newest step that is lacking, and say whether another round is worth making.
+
+        The oldest goes too, or a mirror that is always behind would get no best or periodic step.
         """
         listing = self._places.listing()
         self._places.settle(listing.abandoned)
@@ -119,8 +120,9 @@ class Mirror:
         lookups = self._survey.store.lookups
         map_threads(lambda each: self._compare(each, listing.abandoned), new, lookups)
         lacking = [each for each in new if each.mark not in self._settled]
-        turns = lacking[:1] + lacking[1:][-1:]
-        return any([self._try(each, listing.abandoned, current) for each in turns])  # noqa: C419
+        older = lacking[1:]
+        turns = [self._try(each, listing.abandoned, current) for each in lacking[:1] + older[-1:]]
+        return any(turns)
 
     def _compare(self, own: SavedStep, abandoned: set[str]) -> None:
         """A disk that has been away may hold an older save of a step than the mirror does."""
@@ -153,10 +155,8 @@ class Mirror:
 
     def _send(self, own: SavedStep, abandoned: set[str]) -> None:
         """The mirror's save of a step is replaced only where the run replaced its own."""
-        theirs, store = (
-            self._places.saved(own.number, MIRROR),
-            self._places.step(own.number, MIRROR),
-        )
+        theirs = self._places.saved(own.number, MIRROR)
+        store = self._places.step(own.number, MIRROR)
         if theirs is None or theirs.mark != own.mark:
             overwrite = theirs is not None and (
                 theirs.mark in abandoned
