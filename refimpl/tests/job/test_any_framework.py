@@ -12,6 +12,7 @@ import pytest
 
 import anyshard
 from anyshard._errors import Hint
+from anyshard._formats.huggingface.repacking import Repacking
 from anyshard._job import collective_load, collective_save
 from anyshard._job.framework import Described
 from anyshard._job.ownership import Layouts, RankShare, Spread, find_replica_sets
@@ -60,6 +61,9 @@ class Numpy:
 
     def describe(self, team, state, options):
         return SimpleNamespace(agree=lambda: Described(state, {}, {}, {}))
+
+    def repacking(self, state, names, *, is_transformed):
+        return Repacking()
 
     def plan_load(self, team, state, plan):
         plan.keys = ["model"]
