@@ -244,3 +244,12 @@ def test_a_store_of_the_callers_goes_wherever_a_path_does(own, tmp_path):
 def test_a_store_of_another_kind_is_refused():
     with refused("invalid_argument", "S3Store"):
         anyshard.save(MemoryStore(), {"w": W})
+
+
+def test_a_store_of_the_callers_can_be_a_mirror(own, path):
+    with anyshard.Manager(path, mirror=own("mirror")) as manager:
+        manager.save(1, {"w": W})
+    state = {"w": np.zeros_like(W)}
+    with anyshard.Manager(path.parent / "new disk", mirror=own("mirror")) as manager:
+        assert manager.resume(state, fallback=True) == 1
+    assert state["w"].tolist() == W.tolist()
