@@ -74,7 +74,7 @@ def with_optimizers(plan: LoadPlan, name: str, tree: Any, live: LiveTree, *, own
             if route_ending(whole[:depth], saved_name) == whole[:depth]:
                 plan.optimizers.add(label)
                 path = keys_in(whole[depth:])
-                beside, made = LiveTree(tree).at(path), _state_dict(plan, label, live.at(path))
+                beside, made = LiveTree(tree).at(path), state_dict_of(plan, label, live.at(path))
                 made = beside | made if isinstance(beside, dict) else made
                 tree = with_leaf(tree, whole[depth:], made)
     return tree
@@ -95,12 +95,14 @@ def saved_state(
         suffix = part_suffix(info) if info.attributes else ""
         whole = SavedTensor(info.name.removesuffix(suffix), {})
         slots.setdefault(slot.removesuffix(suffix), whole).parts[suffix] = info
-    mentioned = set(_slots_in(state)) if any("." in slot for slot in slots) else ()
+    nested = list(stored_in(state)) if any("." in slot for slot in slots) else []
+    mentioned = {str(tag.get("value")): tag for tag in nested}
     for slot, each in slots.items():
         route = route_ending(each.info.attributes.get(tags.ROUTE), slot) if "." in slot else None
         if tags.FROM_TORCH not in saved.attributes:
             route = route or _guessed_route(slot)
         elif slot in mentioned:
+            mentioned[slot]["value"] = slot if by_slot else each.name
             continue
         leaf = tagged(STORED_TENSOR, slot if by_slot else each.name)
         with_leaf(state, route or [("dict", slot)], leaf)
@@ -113,11 +115,12 @@ def origin_route(optimizer: Optimizer) -> Route:
     return route if route and is_route(route) else []
 
 
-def _slots_in(tree: Any) -> Iterator[str]:
+def stored_in(tree: Any) -> Iterator[dict[str, Any]]:
+    """The tags in a value that stand for tensors."""
     if tags.tag_of(tree) and tree[tags.TAG] == STORED_TENSOR:
-        yield str(tree.get("value"))
+        yield tree
     for each in (members_in(tree) or {}).values():
-        yield from _slots_in(each)
+        yield from stored_in(each)
 
 
 def _guessed_route(slot: str) -> Route | None:
@@ -144,8 +147,9 @@ def _members_beside(saved: SavedTensor, above: Route) -> Iterator[tuple[str, Rou
             yield name, route[len(above) :]
 
 
-def _state_dict(plan: LoadPlan, label: str, live: Any) -> dict[str, Any]:
-    optimizer = plan.saved.optimizers[label]
+def state_dict_of(plan: LoadPlan, label: str, live: Any) -> dict[str, Any]:
+    """Of a saved optimizer. `live` is the job's, if it has one."""
+    optimizer = plan.saved.optimizers.get(label, Optimizer())
     origin, attributes = origin_of(optimizer), optimizer.attributes
     keyed_by, prefix = origin.get("keys"), str(origin.get("prefix", ""))
 
