@@ -67,7 +67,8 @@ def as_folder(
 
 def _without_key(shapes: Shapes, key: str) -> Repacking:
     """A state's only model needs no prefix, under whichever key it was saved."""
-    if key == MODEL or not all(name.startswith(f"{key}.") for name in shapes):
+    is_plain, key = key == MODEL, key.removeprefix(f"{MODEL}.")  # It may lie inside a wrapper.
+    if is_plain or not all(name.startswith(f"{key}.") for name in shapes):
         return Repacking()
     return Repacking.giving({n.removeprefix(f"{key}."): stored(n, shapes[n]) for n in shapes})
 
