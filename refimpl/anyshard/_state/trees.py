@@ -23,7 +23,8 @@ _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType, 
 
 
 def is_stateful(item: Any) -> bool:
-    return all(callable(getattr(item, name, None)) for name in ("state_dict", "load_state_dict"))
+    has_both = all(callable(getattr(item, n, None)) for n in ("state_dict", "load_state_dict"))
+    return has_both and not isinstance(item, type)
 
 
 def code_name(item: Any) -> str | None:

@@ -113,13 +113,15 @@ def test_a_save_of_bare_arrays_loses_nothing(tmp_path):
 
 
 def test_the_jobs_own_classes_become_dicts_with_a_warning(tmp_path, caplog):
-    anyshard.torch.save(tmp_path, {"a": [Settings(3), Stage.WARM, {Stage.WARM: 2}, len]})
+    anyshard.torch.save(
+        tmp_path, {"a": [Settings(3), Stage.WARM, {Stage.WARM: 2}, torch.optim.SGD]}
+    )
     stage = {"__class__": "Stage", "args": (1,)}
     assert load_tree(tmp_path)["a"] == [
         {"__class__": "Settings", "state": {"width": 3}},
         stage,
         {"__class__": "pairs", "items": [[stage, 2]]},
-        {"__class__": "code", "args": ("len",)},
+        {"__class__": "code", "args": ("SGD",)},
     ]
     assert "a.0, a.1, a.2" in caplog.text
 
