@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -74,9 +74,17 @@ def load_tree(
 
 
 def load_with_tree(
-    loader: Loader, state: JobState, choose: KeyChoice, options: Options, rank: int = 0
+    loader: Loader,
+    state: JobState,
+    choose: KeyChoice,
+    options: Options,
+    rank: int = 0,
+    quiet: Container[str] = (),
 ) -> dict[str, Any]:
-    """Fill `state`, and return the chosen entries. What was sharded as its modules are, is so."""
+    """Fill `state`, and return the chosen entries. What was sharded as its modules are, is so.
+
+    `quiet` has the keys under which an object that becomes a dict gets no warning.
+    """
     with torch.no_grad(), blame(file=loader.path):
         ranks = loader.source.catalog.value_ranks
         own = loader.rank_values(rank, ranks, None) if ranks else None
@@ -86,6 +94,9 @@ def load_with_tree(
             report = load_from(framework, team, loader, state, options)
     if report.missing and not team.rank:
         log.warning("%s lacks %s", loader.path, list_some(map(repr, report.missing), 5))
+    places = [".".join(map(str, path)) for path in framework.classless if path[0] not in quiet]
+    if places and not team.rank:
+        log.warning("a checkpoint holds no class, so these are dicts: %s", list_some(places, 5))
     return framework.tree
 
 
@@ -93,6 +104,7 @@ class _WithTree(PyTorch):
     def __init__(self, choose: KeyChoice, rank_values: Mapping[str, Any]) -> None:
         super().__init__()
         self.tree: dict[str, Any] = {}
+        self.classless: list[TreePath] = []
         self._choose, self._rank_values = choose, rank_values
 
     def plan_load(self, team: TorchTeam, state: JobState, plan: LoadPlan) -> State:
@@ -109,17 +121,13 @@ class _WithTree(PyTorch):
             saved = saved or SavedTensor(name, {"": require_tensor(plan.saved, name)})
             return targets.new(name, saved, None)
 
-        classless: list[TreePath] = []
         for key in self._choose(outline):
             if key not in outline.tree:
                 there = list_some(map(repr, outline.tree), 12)
                 raise Error(Code.NOT_FOUND, f"nothing was saved under {key!r}; it has {there}")
             value = retagger.retagged(outline.tree[key], None) if is_imported else outline.tree[key]
-            value = without_classes(value, (key,), classless)
+            value = without_classes(value, (key,), self.classless)
             self.tree[key] = from_value(value, fetch=lambda _, name: tensor(name))
-        if classless and not team.rank:
-            names = list_some((".".join(map(str, path)) for path in classless), 5)
-            log.warning("a load takes no class from a checkpoint, so these are dicts: %s", names)
         return super().plan_load(team, state, plan)
 
 

@@ -233,6 +233,7 @@ def on_two_ranks(rank, top):
         "fsdp": (jobs.Net, lambda: sharded(2)),
         "tp": (jobs.Net, lambda: sharded(1, 2)),
         "pair": (jobs.Pair, lambda: sharded(2)),
+        "frozen": (lambda seed=0: jobs.PartlyFrozen(), lambda: sharded(2)),
         "ddp": (
             jobs.Net,
             lambda: {"strategy": "ddp", "devices": 2, "plugins": ours.CheckpointIO()},
@@ -263,6 +264,9 @@ def on_two_ranks(rank, top):
         assert_equal(
             fabric_run(fabric_sharded(2), 5, 1, top / name), fabric_run(fabric_sharded(2), 5)
         )
+    (fabric := lightning.Fabric(accelerator="cpu", **fabric_sharded(2))).launch()
+    biases = {"model": lambda name, _: name.endswith("bias")}
+    fabric.save(top / "filtered", {"model": fabric.setup(jobs.network())}, biases)
     found["language"] = weights(
         jobs.fit(jobs.Language(), top / "language", 1, **sharded(2)).model.model
     )
@@ -282,6 +286,9 @@ def test_ranks_resume_exactly_and_keep_the_best(two_ranks):
     for name in "fsdp", "tp", "pair", "ddp", "stock":
         assert names_in(top / name) == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
         anyshard.verify(top / name / "last.ckpt")
+    frozen = anyshard.open(top / "frozen/last.ckpt").tensors
+    assert ("model.0.weight" in frozen, frozen["model.0.bias"].trainable) == (False, False)
+    assert list(anyshard.open(top / "filtered").tensors) == ["0.bias", "2.bias"]
     assert len(names_in(top / "stock/last.ckpt")) == 2  # The root and its save.
     saved = anyshard.open(top / "pair/last.ckpt")
     assert [each.algorithm for each in saved.optimizers.values()] == ["SGD", "Adam"]
@@ -306,8 +313,9 @@ def test_it_resumes_on_another_number_of_ranks(two_ranks, tmp_path):
     found = on_ranks(3, on_three_ranks, top, tmp_path)[0]
     assert_equal(found.pop("file"), stock)
     assert_equal(found, {name: expected[name] for name in found})
-    for name, kind in ("fsdp", jobs.Net), ("pair", jobs.Pair):
-        alone = fit(kind(seed=1), tmp_path / name, 4, resume=top / name / "last.ckpt")
+    for name, kind in ("fsdp", jobs.Net), ("pair", jobs.Pair), ("ddp", jobs.Net):
+        anyshard.reshard(top / name / "last.ckpt", path := tmp_path / f"{name}-5", world_size=5)
+        alone = fit(kind(seed=1), tmp_path / name, 4, resume=path)
         assert_equal(jobs.outcome(alone) | {"buffers": None}, expected[name])
 
 

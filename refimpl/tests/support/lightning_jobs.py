@@ -91,6 +91,19 @@ class Pair(Net):
         return [slow, torch.optim.Adam(self.model.parameters())]
 
 
+class PartlyFrozen(Net):
+    """Its hook leaves the frozen layer out."""
+
+    def __init__(self):
+        super().__init__(extra=[torch.optim.Adam, nn.Linear(1, 1)])
+        self.strict_loading = False
+        self.model[0].requires_grad_(False)
+
+    def on_save_checkpoint(self, checkpoint):
+        super().on_save_checkpoint(checkpoint)
+        del checkpoint["state_dict"]["model.0.weight"]
+
+
 class Language(lightning.LightningModule):
     def __init__(self):
         super().__init__()

@@ -8,7 +8,8 @@ from typing import Any
 from anyshard._documents.tags import CLASS_KEY, TreePath
 from anyshard._documents.values import encode
 from anyshard._errors import Code, Error, blame, list_some
-from anyshard._state.trees import code_name, is_stateful
+from anyshard._job.saved_trees import stored_in
+from anyshard._state.trees import code_name, fields_of, is_stateful
 from anyshard.torch._live.values import to_value
 from anyshard.torch._trees import without_classes
 
@@ -53,10 +54,10 @@ def _hyperparameter(item: Any) -> Any:
     if isinstance(item, Sequence) and not isinstance(item, str | bytes | bytearray):
         members = list(map(_hyperparameter, item))
         return tuple(members) if isinstance(item, tuple) else members
-    if is_stateful(item) and code_name(item) is None:
+    if is_stateful(item):
         return kind
     try:
-        encode(_as_value(item))
+        encode(value := _as_value(item))
     except Error:
         return kind
-    return item
+    return kind if fields_of(item) and any(stored_in(value)) else item

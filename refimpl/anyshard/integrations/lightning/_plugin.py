@@ -13,7 +13,7 @@ from lightning.fabric import plugins
 from lightning.pytorch import LightningDataModule, LightningModule
 from lightning.pytorch.core import saving
 from lightning.pytorch.utilities import move_data_to_device
-from lightning.pytorch.utilities.migration import migrate_checkpoint
+from lightning.pytorch.utilities.migration.utils import migrate_checkpoint
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
 from anyshard._documents.tags import CLASS_KEY, MODEL
@@ -25,6 +25,7 @@ from anyshard._options import WriteOptions, WriteSettings
 from anyshard._storage.locations import Location
 from anyshard.integrations.lightning import _places
 from anyshard.integrations.lightning._contents import (
+    HYPERPARAMETERS,
     OPTIMIZERS,
     VERSION,
     WEIGHTS,
@@ -84,15 +85,19 @@ def load_from_checkpoint(
         map_location: the device that the module is moved to.
         hyperparameters: in place of the saved ones. One that was an object must be given.
     """
+    if not isinstance(cls, type):
+        raise Error(Code.INVALID_ARGUMENT, "the module's class comes first, and then the path")
     checkpoint = _read(path, with_optimizers=False)
     if VERSION not in checkpoint:
         cause = "no Trainer saved it; make the module, and fill it with anyshard.torch.load"
         raise Error(Code.MISMATCH, cause, file=str(path))
     checkpoint, _ = migrate_checkpoint(checkpoint)
     saved = _with_configs(checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {}))
-    accepted = inspect.getfullargspec(cls.__init__)
+    spec = inspect.getfullargspec(cls.__init__)
+    accepted = spec.args + spec.kwonlyargs
+    takes_all = spec.varkw or checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME) in accepted
     lost = [name for name in saved if name not in hyperparameters and classless_in("", saved[name])]
-    if lost := [n for n in lost if accepted.varkw or n in accepted.args + accepted.kwonlyargs]:
+    if lost := [name for name in lost if takes_all or name in accepted]:
         cause = f"{cls.__name__} was given objects, and a checkpoint holds no class; pass "
         raise Error(Code.MISMATCH, cause + list_some(f"{n}=" for n in lost), file=str(path))
     checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = saved | hyperparameters
@@ -106,11 +111,11 @@ def _read(path: Location, *, with_optimizers: bool) -> dict[str, Any]:
     """The dict that Lightning would have pickled, whoever saved the checkpoint."""
 
     def wanted(outline: TreeOutline) -> list[Any]:
-        is_optimizer = lambda key: key.startswith(DEFAULT_OPTIMIZER) and key in outline.bulky  # noqa: E731
-        return [key for key in outline.tree if with_optimizers or not is_optimizer(key)]
+        optimizers = {key for key in outline.bulky if key.startswith(DEFAULT_OPTIMIZER)}
+        return [key for key in outline.tree if with_optimizers or key not in optimizers]
 
     loader = open_loader(path, AUTO)
-    tree = load_with_tree(loader, {}, wanted, {"distributed": False})
+    tree = load_with_tree(loader, {}, wanted, {"distributed": False}, quiet=HYPERPARAMETERS)
     if values := _places.values_file(loader.path):
         tree |= load_tree(values, format=AUTO)
     if VERSION in tree:

@@ -9,7 +9,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning import fabric, pytorch
+from lightning.fabric.strategies import model_parallel as for_fabric
+from lightning.pytorch.strategies import model_parallel as for_trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -27,7 +28,13 @@ from anyshard._state.shards import Shard
 from anyshard._state.trees import is_stateful, members_in
 from anyshard._storage.locations import Location
 from anyshard.integrations.lightning import _places
-from anyshard.integrations.lightning._contents import OPTIMIZERS, VERSION, WEIGHTS, storable
+from anyshard.integrations.lightning._contents import (
+    HYPERPARAMETERS,
+    OPTIMIZERS,
+    VERSION,
+    WEIGHTS,
+    storable,
+)
 from anyshard.integrations.lightning._plugin import CheckpointIO, optimizer_keys
 from anyshard.torch import PerRank, load, load_tree, save
 from anyshard.torch._framework import PyTorch
@@ -79,7 +86,7 @@ class _EveryRankWrites:
 
         options = {"strict": strict, **self._load_options}
         if (file := _places.values_file(loader.path)) is None:
-            return load_with_tree(loader, state, others, options)
+            return load_with_tree(loader, state, others, options, quiet=HYPERPARAMETERS)
         live = {key: each for key, each in state.items() if isinstance(each, nn.Module | Optimizer)}
         load_with_tree(loader, live, lambda _: (), options)
         if rest := {key: each for key, each in state.items() if key not in live}:
@@ -88,7 +95,7 @@ class _EveryRankWrites:
         return {key: each for key, each in load_tree(file, format=AUTO).items() if key not in state}
 
 
-class ModelParallelStrategy(_EveryRankWrites, pytorch.strategies.ModelParallelStrategy):
+class ModelParallelStrategy(_EveryRankWrites, for_trainer.ModelParallelStrategy):
     """For a Trainer. It takes the arguments of Lightning's, and reads its checkpoints too.
 
     Args:
@@ -140,7 +147,7 @@ class ModelParallelStrategy(_EveryRankWrites, pytorch.strategies.ModelParallelSt
             _places.remove(filepath)
 
 
-class FabricModelParallelStrategy(_EveryRankWrites, fabric.strategies.ModelParallelStrategy):
+class FabricModelParallelStrategy(_EveryRankWrites, for_fabric.ModelParallelStrategy):
     """As `ModelParallelStrategy`, for Fabric. A state may hold all that anyshard.torch takes."""
 
     def save_checkpoint(
