@@ -283,6 +283,8 @@ def two_ranks(tmp_path_factory):
 
 def test_ranks_resume_exactly_and_keep_the_best(two_ranks):
     top, _ = two_ranks
+    callbacks = anyshard.torch.load_tree(top / "fsdp/last.ckpt")["callbacks"].values()
+    assert [each["best_model_score"] for each in callbacks if "monitor" in each] == [1.0]
     for name in "fsdp", "tp", "pair", "ddp", "stock":
         assert names_in(top / name) == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
         anyshard.verify(top / name / "last.ckpt")

@@ -8,12 +8,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from lightning.fabric.strategies import model_parallel as for_fabric
 from lightning.pytorch.strategies import model_parallel as for_trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
@@ -24,8 +22,6 @@ from anyshard._formats.registry import AUTO
 from anyshard._job.collective_load import check_options, open_checkpoint
 from anyshard._options import WriteSettings
 from anyshard._read.loader import Loader
-from anyshard._state.shards import Shard
-from anyshard._state.trees import is_stateful, members_in
 from anyshard._storage.locations import Location
 from anyshard.integrations.lightning import _places
 from anyshard.integrations.lightning._contents import (
@@ -35,8 +31,9 @@ from anyshard.integrations.lightning._contents import (
     WEIGHTS,
     storable,
 )
+from anyshard.integrations.lightning._first_rank import as_on_first_rank
 from anyshard.integrations.lightning._plugin import CheckpointIO, optimizer_keys
-from anyshard.torch import PerRank, load, load_tree, save
+from anyshard.torch import load, load_tree, save
 from anyshard.torch._framework import PyTorch
 from anyshard.torch._live.entries import Entries
 from anyshard.torch._live.modules import Models
@@ -70,7 +67,7 @@ class _EveryRankWrites:
     def _write(self, path: Location, state: dict[str, Any], more: Any) -> None:
         options, is_first = {**self._save_options, **(more or {})}, self.is_global_zero
         with _places.saving_at(path, options, is_first, self.broadcast) as (place, options):
-            save(place, state if is_first else _joint_part(state), **options)
+            save(place, as_on_first_rank(state, is_first, self.broadcast), **options)
 
     def _open(self, path: Location) -> Loader:
         return open_checkpoint(self.broadcast(path), self._load_options)
@@ -107,7 +104,7 @@ class ModelParallelStrategy(_EveryRankWrites, for_trainer.ModelParallelStrategy)
         return self.model.state_dict(keep_vars=True)
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
-        return _OptimizerState(optimizer)
+        return _StateOfOptimizer(optimizer)
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Location, storage_options: Any = None
@@ -117,7 +114,7 @@ class ModelParallelStrategy(_EveryRankWrites, for_trainer.ModelParallelStrategy)
         weights, optimizers = rest.pop(WEIGHTS, {}), rest.pop(OPTIMIZERS, [])
         state = {MODEL: self.model, **_record_of_child(self.model)}
         for key, each in zip(_keys_for(len(optimizers)), optimizers, strict=True):
-            state[key] = each.optimizer if isinstance(each, _OptimizerState) else each
+            state[key] = each.optimizer if isinstance(each, _StateOfOptimizer) else each
         if taken := state.keys() & rest:
             cause = f"a hook has put {min(taken)!r} in the checkpoint, and that key is taken"
             raise Error(Code.INVALID_ARGUMENT, cause)
@@ -182,7 +179,7 @@ class FabricModelParallelStrategy(_EveryRankWrites, for_fabric.ModelParallelStra
         return self._read(self._open(path), state, strict)
 
 
-class _OptimizerState(dict[str, Any]):
+class _StateOfOptimizer(dict[str, Any]):
     """What Lightning's hooks see. The optimizer itself is saved, by the names of its parameters."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -193,18 +190,6 @@ class _OptimizerState(dict[str, Any]):
 def _keys_for(count: int) -> list[str]:
     """As an import of a stock checkpoint names them."""
     return [DEFAULT_OPTIMIZER] if count == 1 else [f"{OPTIMIZERS}.{n}" for n in range(count)]
-
-
-def _joint_part(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Plain values are the first rank's, as in Lightning: a loss or a timer differs on others."""
-    joint = {key: each for key, each in tree.items() if _is_joint(each)}
-    return {key: _joint_part(each) if type(each) is dict else each for key, each in joint.items()}
-
-
-def _is_joint(item: Any) -> bool:
-    if isinstance(item, DTensor | Shard | PerRank | torch.Generator) or is_stateful(item):
-        return True
-    return any(map(_is_joint, (members_in(item) or {}).values()))
 
 
 @contextmanager
