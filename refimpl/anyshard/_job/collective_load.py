@@ -57,8 +57,9 @@ def load_from(
 ) -> LoadReport:
     loader, stranded = _as_the_job_needs_it(framework, loader, state, options)
     names = JobNames(loader.source.catalog, options.get("rename"))
+    is_transformed = bool(options.get("transform"))
     with blame(file=loader.path):
-        own = framework.repacking(state, names, is_transformed=bool(options.get("transform")))
+        own = framework.repacking(state, names, is_transformed=is_transformed)
         if repacking := _open_together(team, loader, own):
             change = partial(transformed, loader.source, repacking)
             loader, also_stranded = _changed(loader, change)
@@ -79,7 +80,7 @@ def load_from(
         raise stranded
     loader.check_twins(matching)
     plan.keys = [*plan.keys, MODEL] if repacking.is_moved else plan.keys
-    unused, unwanted = _unused(team, plan)
+    unused, unwanted = _unused(team, plan, by_prefix=is_transformed)
     unwanted = tuple([name for name in unwanted if name not in repacking.spare])
     loaded = matching.report(()).loaded
     require(LoadReport(loaded, (*plan.missing,), unwanted), [*plan.problems, *matching.problems])
@@ -175,8 +176,13 @@ def _match(team: Team, plan: LoadPlan, shards: State) -> Matching:
     return matching
 
 
-def _unused(team: Team, plan: LoadPlan) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """What no rank has a place for; and of that, what belongs to the entries that were given."""
+def _unused(
+    team: Team, plan: LoadPlan, *, by_prefix: bool
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """What no rank has a place for; and of that, what belongs to the entries that were given.
+
+    `by_prefix`: a transform may have moved any tensor below one of their keys.
+    """
     tensors, values, keys = _by_whole_name(plan), list(plan.saved.values), set(plan.keys)
     asked = {
         name
@@ -184,6 +190,8 @@ def _unused(team: Team, plan: LoadPlan) -> tuple[tuple[str, ...], tuple[str, ...
         if (info.optimizer in plan.optimizers if info.optimizer else keys_of(info) & keys)
     }
     prefixes = tuple(f"{key}." for key in keys)
+    if by_prefix:
+        asked |= {n for n, info in tensors.items() if not info.optimizer and n.startswith(prefixes)}
     members = {name for name in values if name.startswith(prefixes)}
     members.update(model_extra_state(plan.saved) if MODEL in keys else ())
     subsets = [(tensors, plan.used()), (tensors, asked), (values, plan.values_read)]

@@ -90,6 +90,9 @@ class _Follower:
                 for info, own in self._with_state(expression, names, origins[names[0]]):
                     if made.setdefault(info.name, (info, own))[0] is not info:
                         raise refused("two tensors get this name", info.name)
+        moved = {o for each, names in tied.items() if each.operands for o in origins[names[0]]}
+        self._check_unowned_state(moved)
+        self._check_flat_state(moved)
         tensors = {name: info for name, (info, _) in made.items()}
         optimizers = {
             name: self._regrouped(name, optimizer, origins)
@@ -98,6 +101,37 @@ class _Follower:
         check_catalog(catalog := replace(self._catalog, tensors=tensors, optimizers=optimizers))
         quantized_weights(tensors.values())  # None may have lost a component.
         return over(self._source, catalog, {name: own for name, (_, own) in made.items()})
+
+    def _check_unowned_state(self, moved: set[str]) -> None:
+        """State that is only numbered, or has another prefix, may be any stateless weight's.
+
+        So of each shape, as many of the one must move as of the other.
+        """
+        tensors = self._catalog.tensors
+        if not moved or not (unowned := [name for name in self._owners if name not in tensors]):
+            return
+        bare = [n for n, i in tensors.items() if i.role == "parameter" and not self._state.get(n)]
+        by_shape = {self._owners[n].shape for n in unowned} <= {tensors[n].shape for n in bare}
+        found: defaultdict[tuple[Any, bool, bool], list[str]] = defaultdict(list)
+        for name in (*unowned, *bare):
+            found[by_shape and self._owners[name].shape, name in tensors, name in moved] += [name]
+        for shape in dict.fromkeys(key[0] for key in found):
+            for is_weight in (True, False):
+                gone, left = found[shape, is_weight, True], found[shape, not is_weight, False]
+                if left and len(gone) > len(found[shape, not is_weight, True]):
+                    weight, owner = (gone[0], left[0]) if is_weight else (left[0], gone[0])
+                    cause = f"the checkpoint does not say whether {owner!r} is that weight"
+                    raise _stranded(next(iter(self._state[owner].values())), weight, cause)
+
+    def _check_flat_state(self, moved: set[str]) -> None:
+        """L-BFGS keeps vectors over all of its parameters, as the state of the first."""
+        for label, optimizer in self._catalog.optimizers.items():
+            names = [self._first_name(p) for g in optimizer.groups.values() for p in g.parameters]
+            if name := next(filter(moved.__contains__, names[1:]), None):
+                size = sum(self._owners[each].size for each in names if each in self._owners)
+                for info in self._state[names[0]].values():
+                    if (info.optimizer, info.shape) == (label, (size,)):
+                        raise _stranded(info, name, "it is one vector for all parameters")
 
     def _first_name(self, parameter: str) -> str:
         return self._catalog.names_of(parameter)[0]
@@ -109,9 +143,13 @@ class _Follower:
         if any(origin in self._catalog.tensors for origin in origins):
             owners = [self._owners[origin] for origin in origins]
             info, own = self._made_of(owners, expression, name)
+            key = info.attributes.get(tags.KEY_ATTRIBUTE)
+            if key is not None and name != origins[0] and not name.startswith(f"{key}."):
+                rest = {k: v for k, v in info.attributes.items() if k != tags.KEY_ATTRIBUTE}
+                info = replace(info, attributes=rest)  # It is now for another entry of a state.
             yield replace(info, aliases=tuple(aliases)) if aliases or info.aliases else info, own
-        for key in dict.fromkeys(key for origin in origins for key in self._state[origin]):
-            yield self._state_of(expression, name, origins, key)
+        for slot in dict.fromkeys(slot for origin in origins for slot in self._state[origin]):
+            yield self._state_of(expression, name, origins, slot)
 
     def _state_of(self, owner: Expression, name: str, origins: list[str], key: _StateKey) -> _Made:
         found = {each: self._state[each][key] for each in origins if key in self._state[each]}
@@ -208,7 +246,11 @@ class _Follower:
             for label, group in optimizer.groups.items()
         }
         state = {heir: held for name, held in optimizer.state.items() for heir in heirs(name)}
-        return replace(optimizer, groups=groups, state=state)
+        origin, attributes = tags.origin_of(optimizer), optimizer.attributes
+        if origin.get("keys") == "numbers" and groups != optimizer.groups:
+            # Another model may have another order, so a load must go by the names.
+            attributes = {**attributes, tags.ORIGIN: {**origin, "keys": "listed"}}
+        return replace(optimizer, groups=groups, state=state, attributes=attributes)
 
 
 _ADVICE = "; to go on without the optimizer, drop 'optimizer/*'"

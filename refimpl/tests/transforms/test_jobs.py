@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import anyshard
@@ -71,6 +72,89 @@ def test_another_tools_file_loads_with_its_optimizer(tmp_path):
     with pytest.warns(UserWarning):
         anyshard.torch.load(file, fresh, format="auto")
     assert_equal(state_by_name(*fresh.values()), state_by_name(*saved.values()))
+
+
+def squares(*names):
+    return nn.ModuleDict({name: nn.Linear(4, 4, bias=False) for name in names})
+
+
+def trained(model, parameters=None):
+    optimizer = torch.optim.Adam(parameters or model.parameters())
+    for parameter in model.parameters():
+        parameter.grad = torch.rand(4, 4)
+    optimizer.step()
+    return {"model": model, "optimizer": optimizer}
+
+
+def moment(state, layer):
+    return state["optimizer"].state[state["model"][layer].weight]["exp_avg"]
+
+
+def turned(pattern):
+    return {"permute": pattern, "dims": [1, 0]}
+
+
+@pytest.mark.filterwarnings("ignore:optimizer")
+def test_numbered_state_goes_with_its_weight_into_a_model_of_another_order(tmp_path):
+    saved, fresh = trained(squares("a", "b")), trained(squares("y", "x"))
+    torch.save({name: each.state_dict() for name, each in saved.items()}, file := tmp_path / "a.pt")
+    steps = [{"rename": "a.*", "to": "x.*"}, {"rename": "b.*", "to": "y.*"}]
+    anyshard.torch.load(file, fresh, format="auto", transform=steps)
+    assert_equal(moment(fresh, "x"), moment(saved, "a"))
+
+
+@pytest.mark.filterwarnings("ignore:optimizer")
+def test_state_whose_weight_is_not_known_is_not_left_behind(tmp_path):
+    saved = trained(model := squares("a", "b"), [model.a.weight])
+    model.wide = nn.Linear(4, 2, bias=False)
+    torch.save({name: each.state_dict() for name, each in saved.items()}, file := tmp_path / "a.pt")
+    with refused("invalid_argument", "optimizer/0/exp_avg", "'a.weight'", "does not say"):
+        anyshard.torch.load(file, saved, format="auto", transform=turned("a.weight"))
+    anyshard.open(file, format="auto", transform=turned("wide.weight"))
+    before = whole(model.a.weight)
+    anyshard.torch.load(file, model, format="auto", transform=turned("a.weight"))
+    assert_equal(model.a.weight, before.T)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer")
+def test_state_without_its_weights_wrapper_moves_with_it_or_is_refused(tmp_path):
+    saved, fresh = trained(squares("a", "b")), trained(squares("a", "b"))
+    weights = {f"_orig_mod.{n}": each for n, each in saved["model"].state_dict().items()}
+    by_name = get_optimizer_state_dict(*saved.values())
+    torch.save({"model": weights, "optimizer": by_name}, file := tmp_path / "a.pt")
+    for pattern, words in ("a.weight", "matches none"), ("_orig_mod.a.weight", "does not say"):
+        with refused("invalid_argument", words, "'_orig_mod.a.weight'"):
+            anyshard.torch.load(file, fresh, format="auto", transform=turned(pattern))
+    anyshard.torch.load(file, fresh, format="auto", transform=turned("*a.weight"))
+    assert_equal(moment(fresh, "a"), moment(saved, "a").T)
+
+
+def test_one_vector_for_all_parameters_cannot_follow(path):
+    def loss():
+        (value := model.b(model.a(torch.ones(4))).square().sum()).backward()
+        return value
+
+    (optimizer := torch.optim.LBFGS((model := squares("a", "b")).parameters(), max_iter=1)).step(
+        loss
+    )
+    anyshard.torch.save(path, state := {"model": model, "optimizer": optimizer})
+    with refused("invalid_argument", "'b.weight'", "one vector"):
+        anyshard.torch.load(path, state, transform=turned("b.weight"))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "step"),
+    [
+        ("ema", "model", {"rename": "ema.*", "to": "*"}),
+        ("model", "policy", {"rename": "*", "to": "policy.*"}),
+        ("ema", "policy", {"rename": "ema.*", "to": "policy.*"}),
+    ],
+)
+def test_a_load_is_strict_about_tensors_that_were_moved_to_its_key(path, old, new, step):
+    anyshard.torch.save(path, {old: squares("a", "b")})
+    anyshard.torch.load(path, {new: squares("a", "b")}, transform=step)
+    with refused("mismatch", "b.weight", "not asked for"):
+        anyshard.torch.load(path, {new: squares("a")}, transform=step)
 
 
 class OwnLoading(nn.Linear):
