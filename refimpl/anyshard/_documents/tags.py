@@ -30,6 +30,7 @@ CLASS_KEY = "__class__"  # in the dict that an import makes of a pickled object
 HUGGINGFACE_FILES = "huggingface_files"  # the value that keeps a model's config, by file name
 HUGGINGFACE_NOTES = "notes"  # in that value: what else an export needs
 RECORDED = "save"  # as the "origin" in those notes: a save has taken it all from a live model
+FOLDER = "folder"  # likewise: it came with the tensors, from a folder
 
 # Attributes of a tensor.
 KEY_ATTRIBUTE = f"{TAG}.key"  # the key of the state that it came from
@@ -76,7 +77,7 @@ def without_notes(values: Mapping[str, Any]) -> dict[str, Any]:
     if isinstance(files := kept.get(HUGGINGFACE_FILES), dict) and HUGGINGFACE_NOTES in files:
         kept[HUGGINGFACE_FILES] = files = dict(files)
         notes = files.pop(HUGGINGFACE_NOTES)
-        if isinstance(notes, dict) and notes.get("origin") == RECORDED:
+        if isinstance(notes, dict) and notes.get("origin") != FOLDER:
             del kept[HUGGINGFACE_FILES]
     return kept
 

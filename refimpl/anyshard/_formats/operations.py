@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
-from anyshard._formats.huggingface.carried import carrying
+from anyshard._formats.huggingface.carried import carrying, for_other_formats
 from anyshard._formats.huggingface.exporting import FolderRequest, as_folder
 from anyshard._formats.importing.request import Request, Stages
 from anyshard._formats.registry import EXPORTERS, files_of, open_any, open_foreign
@@ -216,7 +216,7 @@ def export(
         return [info.name for info in tensors]
     left_out = exporter.load()(
         ExportJob(
-            opened,
+            for_other_formats(opened, is_transformed=bool(change.steps)),
             files_of(unselected, versions),
             versions.check_all,
             tensors,

@@ -9,6 +9,7 @@ from typing import Any, Self
 from anyshard._devices import intake
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, Optimizer, TensorInfo
 from anyshard._documents.conventions import Quantized, quantized_weights
+from anyshard._documents.tags import without_notes
 from anyshard._errors import Error, blame
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._options import Progress
@@ -67,7 +68,7 @@ class Checkpoint:
         self.world_size: int = catalog.world_size
         self.tensors: Mapping[str, TensorInfo] = _Tensors(catalog, loader.path)
         self.optimizers: Mapping[str, Optimizer] = catalog.optimizers
-        self.values: Mapping[str, Any] = catalog.values
+        self.values: Mapping[str, Any] = without_notes(catalog.values)
         self.value_ranks: int = catalog.value_ranks
 
     def read(

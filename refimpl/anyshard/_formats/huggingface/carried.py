@@ -10,7 +10,13 @@ from typing import Any
 
 from anyshard._documents.catalog import Catalog
 from anyshard._documents.envelope import sha256
-from anyshard._documents.tags import HUGGINGFACE_FILES, HUGGINGFACE_NOTES, MODEL
+from anyshard._documents.tags import (
+    FOLDER,
+    HUGGINGFACE_FILES,
+    HUGGINGFACE_NOTES,
+    MODEL,
+    without_notes,
+)
 from anyshard._errors import Code, Error, blame
 from anyshard._formats.huggingface import folder
 from anyshard._formats.importing.markers import read_text
@@ -24,7 +30,7 @@ from anyshard._transforms.sizes import CONFIG, config_path, parse_config
 
 Shapes = Mapping[str, Shape]
 
-FOLDER, OTHER = "folder", "other"
+OTHER = "other"
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,10 @@ class Carried:
             name: value[name] for name in _of_type(value, str) if name in folder.CONFIG_FILES
         }
         if not isinstance(notes := value.get(HUGGINGFACE_NOTES), dict):
-            return cls(configs, FOLDER, outline_of(shapes_of(catalog)))
+            is_packed = is_from_folder(catalog)
+            return (
+                cls(configs, FOLDER, outline_of(shapes_of(catalog))) if is_packed else cls(configs)
+            )
         texts, adapters = _of_type(notes, str), _of_type(notes.get("adapters"), list)
         return cls(
             configs,
@@ -106,15 +115,24 @@ def carrying(source: Source, original: Source, config: Location | None, read: li
         return source
     files = carried.companions(config, read)
     carried = replace(carried, packed={name: zlib.compress(files[name], 1) for name in files})
-    values = {**source.catalog.values, HUGGINGFACE_FILES: carried.value()}
-    return AdaptedSource(source, replace(source.catalog, values=values), source.catalog.tensors)
+    return _with_values(source, {**source.catalog.values, HUGGINGFACE_FILES: carried.value()})
+
+
+def for_other_formats(source: Source, *, is_transformed: bool) -> Source:
+    """A config stays only beside the tensors of the folder that it came from."""
+    values = without_notes(source.catalog.values)
+    if is_transformed:
+        values.pop(HUGGINGFACE_FILES, None)
+    return _with_values(source, values) if HUGGINGFACE_FILES in source.catalog.values else source
 
 
 def is_from_folder(catalog: Catalog) -> bool:
-    """Cheaper than `Carried.of`, for a load."""
+    """A job may save a folder's value beside its live model, but no folder says what is trained."""
     if not isinstance(value := catalog.values.get(HUGGINGFACE_FILES), dict):
         return False
-    return bool(_of_type(value.get(HUGGINGFACE_NOTES), str).get("origin", FOLDER) == FOLDER)
+    if isinstance(notes := value.get(HUGGINGFACE_NOTES), dict):
+        return notes.get("origin") == FOLDER
+    return all(info.trainable is None for info in catalog.tensors.values())
 
 
 def shapes_of(catalog: Catalog) -> dict[str, Shape]:
@@ -125,6 +143,10 @@ def shapes_of(catalog: Catalog) -> dict[str, Shape]:
 
 def outline_of(shapes: Shapes) -> str:
     return sha256(ascii(sorted(shapes.items())).encode())
+
+
+def _with_values(source: Source, values: Mapping[str, Any]) -> Source:
+    return AdaptedSource(source, replace(source.catalog, values=values), source.catalog.tensors)
 
 
 def _of_type(members: Any, kind: type) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from anyshard._documents.catalog import Catalog
-from anyshard._documents.tags import MODEL, RECORDED
+from anyshard._documents.tags import FOLDER, MODEL, RECORDED
 from anyshard._dtypes import DType
 from anyshard._errors import Error, list_some, option
 from anyshard._formats.huggingface.adapters import adapter_in
-from anyshard._formats.huggingface.carried import FOLDER, Carried, Shapes, outline_of, shapes_of
+from anyshard._formats.huggingface.carried import Carried, Shapes, outline_of, shapes_of
 from anyshard._formats.huggingface.folder import ADAPTER_CONFIG
 from anyshard._formats.huggingface.inquiry import Question, ask
 from anyshard._formats.huggingface.repacking import Repacking

@@ -78,6 +78,15 @@ def test_a_transform_back_to_the_tensors_beside_the_config_needs_no_asking(hub, 
     assert anyshard.diff(hub, out) == asked == []
 
 
+def test_another_format_gets_the_configs_only_and_only_with_the_folders_tensors(hub, path, out):
+    anyshard.import_checkpoint(hub, path)
+    anyshard.export(path, out, to="dcp")
+    assert b"notes" not in (out / ".metadata").read_bytes()
+    assert b"config.json" in (out / ".metadata").read_bytes()
+    anyshard.export(path, out, to="dcp", transform={"rename": "w", "to": "v"}, overwrite=True)
+    assert b"config.json" not in (out / ".metadata").read_bytes()
+
+
 def test_a_direct_load_does_not_open_them(hub, monkeypatch):
     monkeypatch.setattr(folder, "read_small", pytest.fail)
     kept = anyshard.open(hub, format="auto").values["huggingface_files"]

@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemReader
 
 import anyshard
 from anyshard.torch import load, save
@@ -130,6 +131,16 @@ def test_a_config_that_cannot_be_recorded_does_not_fail_the_save(path):
     assert_same_weights(loaded, model)
     save(path, {"model": loaded, "huggingface_files": "mine"}, overwrite=True)
     assert anyshard.open(path).values == {"huggingface_files": "mine"}
+
+
+@pytest.mark.filterwarnings("error:.*huggingface_files")
+def test_what_a_save_records_is_not_among_the_jobs_values(path, hub, out):
+    save(path, {"model": (model := tiny(LLAMA)), "step": 3})
+    assert anyshard.open(path).values == {"step": 3}
+    anyshard.export(path, out, to="dcp", model_key="")
+    keys = FileSystemReader(out).read_metadata().state_dict_metadata.keys()
+    assert keys == {*model.state_dict(), "step"}
+    anyshard.export(path, hub, to="boostr")
 
 
 def adapted(kind, name="default", **settings):

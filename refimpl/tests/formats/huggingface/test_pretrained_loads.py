@@ -152,7 +152,9 @@ def test_a_conversion_that_keeps_names_and_shapes_is_made_exactly_once(register,
     assert not torch.equal(load_file(hub / "model.safetensors")[name], model.state_dict()[name])
     save(path, model)
     anyshard.import_checkpoint(hub, imported := path.with_name("imported"))
-    for source in (hub, imported, path):
+    # A job may keep its first folder's config as a value of its own.
+    save(keeping := path.with_name("keeping"), {"model": model, **anyshard.open(imported).values})
+    for source in (hub, imported, path, keeping):
         load(source, loaded := tiny("LlamaForCausalLM", 1), format="auto")
         assert_same_weights(loaded, model)
         load(source, base := tiny("LlamaModel", 1), format="auto")
