@@ -202,6 +202,8 @@ class _Follower:
             if QUANTIZED in info.attributes and not packed.is_fp4(info):
                 cause = f"{info.name!r} is part of the quantized {quantized_weight_of(info)!r}"
                 raise refused(f"{cause}, whose packed words and scales can only be renamed")
+            if info.attributes.get(tags.PER_RANK_ATTRIBUTE):
+                raise refused(f"each rank saved its own {info.name!r}, which can only be renamed")
             if _kind_of(info) != _kind_of(first):
                 cause = f"{first.name!r} is {_kind_of(first)}, and {info.name!r} {_kind_of(info)}"
                 raise refused(f"{cause}, so they cannot be joined")

@@ -11,6 +11,7 @@ import numpy as np
 from anyshard._devices.host import Scratch, run_copy
 from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._documents.envelope import sha256
+from anyshard._documents.tags import PER_RANK_ATTRIBUTE
 from anyshard._dtypes import Array
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.region import Region
@@ -62,7 +63,16 @@ class TransformedSource:
         return self.inner.explicit_pieces(self.inner.catalog.tensors[name])
 
     def rank_values(self, rank: int) -> Mapping[str, Any]:
-        return self.inner.rank_values(rank)
+        """A buffer that each rank has saved is among them, under the tensor's name."""
+        values = self.inner.rank_values(rank)
+        old = {
+            name: self.expressions[name].stored_names()[0]
+            for name, info in self.catalog.tensors.items()
+            if info.attributes.get(PER_RANK_ATTRIBUTE)
+        }
+        gone = set(old.values())
+        kept = {name: values[name] for name in values if name not in gone}
+        return kept | {name: values[old[name]] for name in old if old[name] in values}
 
 
 def over(inner: Source, catalog: Catalog, expressions: Expressions) -> TransformedSource:

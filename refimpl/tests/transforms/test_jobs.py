@@ -175,6 +175,21 @@ def test_new_rows_stay_as_the_job_made_them_and_start_with_no_moments(path, kind
     assert_equal(state["optimizer"].state[large.weight]["exp_avg"], moment)
 
 
+def _rename_own_buffers(rank, path):
+    saved, fresh = nn.Module(), nn.Module()
+    saved.register_buffer("old", torch.arange(4.0).view(2, 2) + rank)
+    fresh.register_buffer("new", torch.zeros(2, 2))
+    anyshard.torch.save(path, saved, buffers="per_rank")
+    anyshard.torch.load(path, fresh, transform={"rename": "old", "to": "new"})
+    assert_equal(fresh.new, saved.old)
+
+
+def test_each_ranks_own_buffer_follows_a_rename_and_nothing_else(path):
+    on_ranks(2, _rename_own_buffers, path)
+    with refused("invalid_argument", "'old'", "only be renamed"):
+        anyshard.open(path, transform=turned("old"))
+
+
 def _fuse_into_shards(rank, file, path):
     model = fully_shard(Gated(True))
     with refused("disagreement", "transform the checkpoint in different ways"):
