@@ -96,7 +96,7 @@ def _judged(model: Any, question: Question) -> tuple[int, Answer]:
     results, faults = reading.results, list[str]()
     omitted = _omitted(model, results, question.ties)
     change = Repacking()
-    if not reading.is_converted:
+    if not reading.is_converted and _sources(results) == results.keys():  # with no prefix changed
         kept = {name: each for name, each in results.items() if name not in omitted}
         try:
             if (written := table.written(kept)) != kept:
