@@ -200,7 +200,7 @@ def export(
     files: dict[str, bytes] = {}
     if to == "huggingface":
         asked = FolderRequest(
-            config, selection.cast, bool(change.steps), request.needs_state, versions.paths, target
+            config, selection.cast, bool(change.steps), request.needs_state, versions.paths
         )
         opened, files = as_folder(opened, unselected, asked)
     tensors = [

@@ -35,7 +35,6 @@ _PRESETS = {".linear_qkv.": "megatron-to-hf", ".attention.qkv_linear.": "torchti
 class FolderRequest:
     """Attributes:
     read: the files of the source.
-    destination: the folder that is written.
     """
 
     config: Location | None
@@ -43,7 +42,6 @@ class FolderRequest:
     is_transformed: bool
     with_optimizers: bool
     read: list[str]
-    destination: str
 
 
 def as_folder(
@@ -55,11 +53,7 @@ def as_folder(
         with_optimizers = request.with_optimizers
         return transformed(source, change, with_optimizers=with_optimizers) if change else source
 
-    carried = Carried.of(original.catalog)
-    is_there = os.path.isfile(os.path.join(request.destination, CONFIG))
-    if is_there and request.config is None and carried.origin == RECORDED:
-        carried = carried.given(request.destination)  # The user may have put it there.
-    carried = carried.given(request.config)
+    carried = Carried.of(original.catalog).given(request.config)
     configs = dict(carried.configs)
     source = changed(_without_key(shapes_of(source.catalog), carried.key))
     if adapter := adapter_in(source.catalog, carried):

@@ -213,14 +213,6 @@ def test_an_adapter_that_peft_has_to_compute_warns(path, out):
     assert not (out / "adapter_config.json").exists()
 
 
-def test_a_config_in_the_destination_comes_before_the_recorded_one(path, tmp_path):
-    save(path, model := tiny(LLAMA))
-    model.config.max_position_embeddings = 77
-    model.config.save_pretrained(tmp_path / "out")
-    assert said(path, tmp_path / "out") == ""
-    assert json.loads((tmp_path / "out/config.json").read_text())["max_position_embeddings"] == 77
-
-
 def test_names_that_the_user_has_chosen_are_kept(path, tmp_path):
     save(path, model := tiny(MIXTRAL))
     said(path, tmp_path / "out", rename={"model.*": "*"})
