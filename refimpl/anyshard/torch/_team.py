@@ -34,6 +34,19 @@ class TorchTeam(Team):
         super().__init__(operation, membership, options.get("timeout", DEFAULT_TIMEOUT))
 
 
+class AgreedTeam(TorchTeam):
+    """Ranks of any group that have agreed by other means on who they are, and on a unique name."""
+
+    def __init__(
+        self, operation: str, name: str, rank: int, global_ranks: list[int], options: Options
+    ) -> None:
+        self.group, self.global_ranks, membership = None, global_ranks, None
+        if len(global_ranks) > 1 and (world := group_or_world(None)):
+            store = _GroupStore(_internals.store_of(world))
+            membership = Membership(store, rank, len(global_ranks), name)
+        Team.__init__(self, operation, membership, options.get("timeout", DEFAULT_TIMEOUT))
+
+
 class _GroupStore:
     def __init__(self, store: Any) -> None:
         self._store = store
