@@ -74,7 +74,8 @@ def with_optimizers(plan: LoadPlan, name: str, tree: Any, live: LiveTree, *, own
             if route_ending(whole[:depth], saved_name) == whole[:depth]:
                 plan.optimizers.add(label)
                 path = keys_in(whole[depth:])
-                beside, made = LiveTree(tree).at(path), _state_dict(plan, label, live.at(path))
+                beside = LiveTree(tree).at(path)
+                made = optimizer_state_dict(plan, label, live.at(path))
                 made = beside | made if isinstance(beside, dict) else made
                 tree = with_leaf(tree, whole[depth:], made)
     return tree
@@ -144,7 +145,7 @@ def _members_beside(saved: SavedTensor, above: Route) -> Iterator[tuple[str, Rou
             yield name, route[len(above) :]
 
 
-def _state_dict(plan: LoadPlan, label: str, live: Any) -> dict[str, Any]:
+def optimizer_state_dict(plan: LoadPlan, label: str, live: Any) -> dict[str, Any]:
     optimizer = plan.saved.optimizers[label]
     origin, attributes = origin_of(optimizer), optimizer.attributes
     keyed_by, prefix = origin.get("keys"), str(origin.get("prefix", ""))

@@ -34,7 +34,7 @@ _ADVICE = {
 }
 
 
-class _PyTorch:
+class PyTorch:
     advice: Advice = _ADVICE
     own_save_options = frozenset([*TeamOptions.__annotations__, "buffers", "gradients"])
     load_options = frozenset(LoadOptions.__annotations__)
@@ -87,4 +87,4 @@ class _PyTorch:
 
 
 def pytorch(*, overlap: bool = False) -> Framework[TorchTeam]:
-    return _PyTorch(overlap=overlap)
+    return PyTorch(overlap=overlap)

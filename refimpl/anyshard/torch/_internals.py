@@ -117,6 +117,11 @@ def store_of(group: dist.ProcessGroup) -> Any:
     return _private(dist.distributed_c10d, "_get_process_group_store")(group)
 
 
+def caches_plans(planner: object) -> bool:
+    """For a SavePlanner of DCP's. Those of torch 2.6 never do."""
+    return bool(getattr(planner, "_enable_plan_caching", False))
+
+
 def is_sharded_tensor(item: object) -> bool:
     """FSDP1's. Its module takes long to import, and no instance exists before it is."""
     module = sys.modules.get("torch.distributed._shard.sharded_tensor")

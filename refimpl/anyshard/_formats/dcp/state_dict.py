@@ -11,7 +11,7 @@ import numpy as np
 
 from anyshard import _dtypes
 from anyshard._documents import tags
-from anyshard._documents.catalog import Optimizer
+from anyshard._documents.catalog import Optimizer, TensorInfo
 from anyshard._documents.tags import (
     EXTRA_STATE,
     KEY_ATTRIBUTE,
@@ -59,7 +59,7 @@ def flat_state(job: ExportJob) -> dict[str, tuple[TreePath, Any]]:
     """By key, the path and the item: a TensorInfo, a SmallTensor, or a value."""
     catalog = job.source.catalog
     names = {*catalog.optimizers, *(info.optimizer for info in job.tensors if info.optimizer)}
-    roots = {name: _path_of(name if len(names) > 1 else job.optimizer_key) for name in names}
+    roots = {name: path_of(name if len(names) > 1 else job.optimizer_key) for name in names}
     flat: dict[str, tuple[TreePath, Any]] = {}
 
     def add(items: _FlatItems) -> None:
@@ -79,7 +79,7 @@ def flat_state(job: ExportJob) -> dict[str, tuple[TreePath, Any]]:
         add(_leaves(roots[name], _optimizer_state(job, optimizer), holders))
     of_model = set(model_extra_state(catalog))
     for name, value in _untagged(catalog.values).items():
-        add(_leaves((*_path_of(job.model_key if name in of_model else ""), name), value, holders))
+        add(_leaves((*path_of(job.model_key if name in of_model else ""), name), value, holders))
     if catalog.value_ranks:
         report(f"DCP has no per-rank values, so those of {catalog.value_ranks} ranks are left out")
     return flat
@@ -91,12 +91,15 @@ def _tensors(job: ExportJob, roots: Mapping[str, TreePath]) -> _FlatItems:
             parameter = _in_its_module(job, info.parameter)
             yield (*roots[info.optimizer], "state", parameter, info.slot), info
             continue
-        is_model = info.role in WEIGHT_ROLES and KEY_ATTRIBUTE not in info.attributes
-        is_model = is_model or (
-            info.attributes.get(KEY_ATTRIBUTE) == MODEL and f"{EXTRA_STATE}." in info.name
-        )
-        root = _path_of(job.model_key) if is_model else ()
+        root = path_of(job.model_key) if is_models(info) else ()
         yield from (((*root, name), info) for name in (info.name, *info.aliases))
+
+
+def is_models(info: TensorInfo) -> bool:
+    """Whether it is in the state dict of the model, whose key its name leaves out."""
+    if KEY_ATTRIBUTE not in info.attributes:
+        return info.role in WEIGHT_ROLES
+    return info.attributes[KEY_ATTRIBUTE] == MODEL and f"{EXTRA_STATE}." in info.name
 
 
 def _in_its_module(job: ExportJob, parameter: str) -> str:
@@ -106,7 +109,7 @@ def _in_its_module(job: ExportJob, parameter: str) -> str:
     return parameter.removeprefix(f"{key}.") if key else parameter
 
 
-def _path_of(key: str) -> TreePath:
+def path_of(key: str) -> TreePath:
     return tuple(key.split(".")) if key else ()
 
 
