@@ -27,7 +27,7 @@ def signature(function):
     parameters = []
     for each in inspect.signature(function).parameters.values():
         if typed := re.fullmatch(r"Unpack\[(\w+)\]", str(each.annotation)):
-            options = typing.get_type_hints(inspect.unwrap(function).__globals__[typed[1]])
+            options = typing.get_type_hints(getattr(inspect.getmodule(function), typed[1]))
             parameters += [inspect.Parameter(n, each.KEYWORD_ONLY, default=...) for n in options]
         elif each.name != "self":
             parameters.append(each)
@@ -104,6 +104,6 @@ def test_help_shows_every_option():
     for line in lines:
         text = pydoc.render_doc(pydoc.locate(line.partition("(")[0]))
         for keyword in re.findall(r"(\w+)=\.\.\.", line):
-            assert re.search(rf"^ +{keyword}: \S", text, re.MULTILINE), (line, keyword)
+            assert re.search(rf"^[ |]+{keyword}: \S", text, re.MULTILINE), (line, keyword)
     loading = inspect.signature(anyshard.Checkpoint.load_into).parameters.keys() - {"self"}
     assert loading <= set(re.findall(r"\w+", anyshard.Manager.resume.__doc__))
