@@ -8,6 +8,7 @@ from support.helpers import assert_same
 torch = pytest.importorskip("torch")
 
 from support import twins  # noqa: E402
+from support.titan import start_torchtitan  # noqa: E402
 from support.torch_ranks import on_ranks  # noqa: E402
 
 pytestmark = [pytest.mark.integration, pytest.mark.filterwarnings("ignore:reading .* step")]
@@ -19,16 +20,6 @@ FAMILIES = {
     "qwen3, tied": ("qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
     "qwen3_moe": ("qwen3_moe", {"head_dim": 16}),
 }
-
-
-def start_torchtitan():
-    """Uncompiled, and in float32. It imports two names for pipelines from a later torch."""
-    from torch.distributed import pipelining
-
-    torch.compiler.set_stance("force_eager")
-    torch.Tensor.bfloat16 = lambda tensor: tensor  # Experts would round their input to that.
-    for name in ("analyze_pipeline_activation_liveness", "PipelineStageInfo"):
-        vars(pipelining).setdefault(name, None)
 
 
 def build(family):
