@@ -121,6 +121,9 @@ def test_it_writes_what_an_import_would(tmp_path, style):
         fresh = job(1, steps=1, lr=0.5)
         load(STATES[style](*fresh), tmp_path / folder, **options)
         assert_equal(state_by_name(*fresh), state_by_name(*trained))
+    if style in ("AppState", "flat"):
+        anyshard.torch.load(tmp_path / "ours", STATES[style](*(fresh := job(1, lr=0.5))))
+        assert_equal(state_by_name(*fresh), state_by_name(*trained))
     model, optimizer = job(1, lr=0.5)
     anyshard.torch.load(tmp_path / "ours", {"model": model, "optimizer": optimizer})
     assert_equal(state_by_name(model, optimizer), state_by_name(*trained))
@@ -197,6 +200,10 @@ def test_objects_become_values(tmp_path):
     assert loaded.pop("file").getvalue() == b"abc"
     assert_equal(loaded, objects(1) | own)
 
+    state = {"progress": Progress(0, Phase.WARM), "mixed": []}
+    anyshard.torch.load(tmp_path / "ours", state)
+    assert_equal(state, {"progress": own["progress"], "mixed": objects(1)["mixed"]})
+
     dcp.save(objects(1) | own, checkpoint_id=tmp_path / "stock")
     assert_equal(load(objects(0), tmp_path / "stock", format="auto"), objects(1))
     assert failure(load, own, tmp_path / "stock", format="auto").tensor == "progress"
@@ -234,6 +241,8 @@ def test_refusals(path):
     writer, planner = StorageWriter(path), dcp.DefaultSavePlanner(enable_plan_caching=True)
     assert "caching" in str(failure(dcp.save, state, storage_writer=writer, planner=planner))
     assert str(path) in str(failure(load, state, path))
+    with pytest.raises(anyshard.Error, match="use_collectives"):
+        dcp.save(state, storage_writer=writer, use_collectives=False)
     with pytest.raises(TypeError, match="thread_count"):
         StorageWriter(path, thread_count=2)
 
@@ -283,7 +292,8 @@ def test_a_job_resumes_on_any_number_of_ranks(tmp_path):
 
 
 def in_a_process(rank, path):
-    os.environ["MASTER_ADDR"] = "127.0.0.1"
+    port = dist.distributed_c10d._get_default_store().underlying_store.port  # on loopback only
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), DCP_USE_PREFIX_STORE="1")
     sys.modules["multiprocessing"].current_process()._config["daemon"] = False  # It has a child.
     from torch.distributed.checkpoint import _async_process_executor as executor
     from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
@@ -301,7 +311,7 @@ def in_a_process(rank, path):
 
 
 def test_a_save_from_dcps_own_process(path):
-    on_ranks(2, in_a_process, path)
+    on_ranks(2, in_a_process, path, tcp=True)
 
 
 def stage(rank, seed, steps):
