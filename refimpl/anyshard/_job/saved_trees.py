@@ -74,7 +74,8 @@ def with_optimizers(plan: LoadPlan, name: str, tree: Any, live: LiveTree, *, own
             if route_ending(whole[:depth], saved_name) == whole[:depth]:
                 plan.optimizers.add(label)
                 path = keys_in(whole[depth:])
-                beside, made = LiveTree(tree).at(path), state_dict_of(plan, label, live.at(path))
+                beside = LiveTree(tree).at(path)
+                made = optimizer_state_dict(plan, label, live.at(path))
                 made = beside | made if isinstance(beside, dict) else made
                 tree = with_leaf(tree, whole[depth:], made)
     return tree
@@ -147,7 +148,7 @@ def _members_beside(saved: SavedTensor, above: Route) -> Iterator[tuple[str, Rou
             yield name, route[len(above) :]
 
 
-def state_dict_of(plan: LoadPlan, label: str, live: Any) -> dict[str, Any]:
+def optimizer_state_dict(plan: LoadPlan, label: str, live: Any) -> dict[str, Any]:
     """Of a saved optimizer. `live` is the job's, if it has one."""
     optimizer = plan.saved.optimizers.get(label, Optimizer())
     origin, attributes = origin_of(optimizer), optimizer.attributes
