@@ -32,7 +32,7 @@ class Lane(Protocol):
     def wait(self) -> None: ...
 
 
-class Accelerator(ABC):
+class AcceleratorDevice(ABC):
     """A Device whose memory the host cannot reach. One lane transfers while the other is used."""
 
     name: str

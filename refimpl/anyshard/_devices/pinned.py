@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from anyshard._devices.accelerator import LONG_RUN, Accelerator
+from anyshard._devices.accelerator import LONG_RUN, AcceleratorDevice
 from anyshard._devices.device import CopyOut, Memory, copies_out_of
 from anyshard._devices.host import HOST
 from anyshard._dtypes import Array
@@ -33,7 +33,7 @@ class PinnedSlabs:
     def clear(self) -> None:
         self._free = self._slabs[:]
 
-    def copy(self, device: Accelerator, memories: Sequence[Memory]) -> list[Array]:
+    def copy(self, device: AcceleratorDevice, memories: Sequence[Memory]) -> list[Array]:
         copies: dict[int, Array] = {}
         batches: list[Iterator[tuple[list[CopyOut], Array]]] = []
         sizes = [math.prod(memory.shape) * memory.dtype.itemsize for memory in memories]
@@ -47,7 +47,9 @@ class PinnedSlabs:
         device.download(batch for own in batches for batch in own)
         return [copies[number] for number in range(len(memories))]
 
-    def _share_out(self, device: Accelerator, sizes: list[int]) -> list[tuple[Array, list[int]]]:
+    def _share_out(
+        self, device: AcceleratorDevice, sizes: list[int]
+    ) -> list[tuple[Array, list[int]]]:
         """Stretches of the slabs, and the numbers of the arrays that go in each."""
         waiting, shares = sorted(range(len(sizes)), key=lambda number: -sizes[number]), []
         while waiting:
@@ -68,7 +70,7 @@ class PinnedSlabs:
         return shares
 
 
-def _new_slab(device: Accelerator, largest: int, total: int) -> Array:
+def _new_slab(device: AcceleratorDevice, largest: int, total: int) -> Array:
     least, most = _SLAB_BYTES
     filled = min(1 << total.bit_length() >> 1, most)
     nbytes = max(1 << (largest - 1).bit_length(), filled, least)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshard._devices.accelerator import Accelerator, is_direct, lay_end_to_end
+from anyshard._devices.accelerator import AcceleratorDevice, is_direct, lay_end_to_end
 from anyshard._devices.device import CopyIn, CopyOut, Memory
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
@@ -41,7 +41,7 @@ def _device(place: torch.device, stream: Any) -> TorchDevice:
     return TorchDevice(place, stream)
 
 
-class TorchDevice(Accelerator):
+class TorchDevice(AcceleratorDevice):
     """`Memory.span` is a tensor of bytes. Without streams, every copy blocks.
 
     It keeps no memory: PyTorch's allocators do. Each thread works on its current stream, because a

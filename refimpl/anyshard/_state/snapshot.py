@@ -16,7 +16,7 @@ import numpy as np
 
 from anyshard import _limits
 from anyshard._devices import intake
-from anyshard._devices.accelerator import Accelerator
+from anyshard._devices.accelerator import AcceleratorDevice
 from anyshard._devices.device import CopyOut, Memory, copies_out_of
 from anyshard._devices.host import HOST, run_copy
 from anyshard._devices.pinned import PinnedSlabs
@@ -63,13 +63,13 @@ class SnapshotBuffer:
     def add(self, arrays: Sequence[tuple[str, Any]], threads: int) -> list[Array]:
         """As `copy`, but for arrays on accelerators that join the last snapshot."""
         on_host: dict[int, Array | Memory] = {}
-        elsewhere: defaultdict[Accelerator, dict[int, Memory]] = defaultdict(dict)
+        elsewhere: defaultdict[AcceleratorDevice, dict[int, Memory]] = defaultdict(dict)
         with blame() as culprit:
             for number, (name, array) in enumerate(arrays):
                 culprit.tensor = name
                 if type(array) is np.ndarray and array.dtype in _PLAIN_DTYPES:
                     on_host[number] = array
-                elif isinstance((memory := intake.readable(array)).device, Accelerator):
+                elif isinstance((memory := intake.readable(array)).device, AcceleratorDevice):
                     elsewhere[memory.device][number] = memory
                 else:
                     on_host[number] = memory

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
-from anyshard._devices.accelerator import Accelerator
+from anyshard._devices.accelerator import AcceleratorDevice
 from anyshard._devices.cuda.copy_table import WIDEST, Addressed, CopyTable, encode
 from anyshard._devices.cuda.cupy_calls import Cuda, Resource
 from anyshard._devices.cuda.lanes import CudaLane, LanePool
@@ -26,7 +26,7 @@ class Span(NamedTuple):
     wait: Callable[[], None]  # blocks until the work queued by the array's library is done
 
 
-class Gpu(Accelerator):
+class Gpu(AcceleratorDevice):
     """Work runs on private streams, and is complete when a method or its context returns."""
 
     def __init__(self, cuda: Cuda, staging_bytes: int = STAGING_BYTES) -> None:
