@@ -1,0 +1,169 @@
+"""The checkpoint folders of Trainer and Accelerate: ours, the host's own, and unfinished ones."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from anyshard._documents import keys
+from anyshard._errors import Code, Error, log
+from anyshard._job.collective_save import CollectiveSave
+from anyshard._read.documents import current_root, is_save
+from anyshard._storage.locations import open_store
+from anyshard._write.dependents import deltas_on
+from anyshard._write.garbage import gc, written_in
+from anyshard.torch._framework import pytorch
+
+_STOCK_RNG = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
+_STOCK_FILE = re.compile(
+    rf"{_STOCK_RNG.pattern}|(adapter_|pytorch_)?model(_fsdp)?([-_][-\dof]+)?"
+    r"(\.(safetensors|bin)(\.index\.json)?)?|custom_checkpoint_\d+\.pkl"
+    r"|(optimizer|scheduler|scaler|sampler|dl_state_dict)(_\d+)?(\.pt|\.bin)?"
+)
+_REPLACED = "replaced-stock-files"
+
+
+class Series(NamedTuple):
+    """How a host names a run's checkpoints.
+
+    Attributes:
+        last_file: the one without which the host's own checkpoint is unfinished.
+    """
+
+    prefix: str
+    last_file: str
+
+    def number_of(self, folder: Path) -> int | None:
+        match = re.fullmatch(f"{self.prefix}([0-9]+)", folder.name)
+        return int(match[1]) if match else None
+
+    def is_finished(self, folder: Path) -> bool:
+        return is_committed(folder) or (folder / self.last_file).exists()
+
+    def latest(self, run: Path) -> Path:
+        for folder in reversed(self._folders(run)):
+            if self.is_finished(folder):
+                return folder
+            log.warning("%s was never finished, and is passed over", folder)
+        raise ValueError(f"No valid checkpoint found in output directory ({run})")  # As Trainer's.
+
+    def rotate(self, newest: Path, limit: int | None, best: Path | None = None) -> None:
+        """Keep the `limit` that were saved last. The host's own neither count nor go."""
+        if not limit or limit < 0:
+            return
+        folders = [each for each in self._folders(newest.parent) if not each.is_symlink()]
+        began = {each: time for each in folders if (time := _time_of(each)) is not None}
+        spared = {each for each in began if each.name in (newest.name, best and best.name)}
+        others = sorted((each for each in began if each not in spared), key=began.__getitem__)
+        expired = others[: max(len(began) - limit, 0)]
+        for folder in folders:
+            is_passed = (self.number_of(folder) or 0) < (self.number_of(newest) or 0)
+            is_dead = is_passed and not self.is_finished(folder) and _saves_in(folder)
+            if (folder in expired or is_dead) and not _has_deltas(folder):
+                for name in (self.last_file, keys.ROOT):  # So that half of it never looks whole.
+                    (folder / name).unlink(missing_ok=True)
+                shutil.rmtree(folder)
+
+    def _folders(self, run: Path) -> list[Path]:
+        found = (each for each in run.glob("*/") if self.number_of(each) is not None)
+        return sorted(found, key=lambda each: self.number_of(each) or 0)
+
+
+def is_committed(folder: Path) -> bool:
+    return (folder / keys.ROOT).exists()
+
+
+def is_ours(folder: Path) -> bool:
+    """For a load. If not, the host reads it."""
+    if not folder.is_dir():
+        raise ValueError(f"Can't find a valid checkpoint at {folder}: there is no such folder")
+    is_stock = any(map(_STOCK_RNG.fullmatch, os.listdir(folder)))
+    if is_stock and is_committed(folder):
+        cause = "it holds both an anyshard checkpoint and a stock one; move the older one out"
+        raise Error(Code.CONFLICT, cause, file=str(folder))
+    if not is_stock and not is_committed(folder) and _saves_in(folder):
+        cause = "its save was never finished; resume from an earlier checkpoint"
+        raise Error(Code.NOT_A_CHECKPOINT, cause, file=str(folder))
+    return is_committed(folder)
+
+
+def on_first_rank(stage: str, work: Callable[[], Any]) -> Any:
+    """All ranks get its result, which is JSON, or its error."""
+    team = pytorch().team(stage, {})
+    with team.reporting():
+        result = team.ask_first(stage, work)
+    team.leave()
+    return result
+
+
+def stock_files(folder: Path) -> dict[Path, int]:
+    """Those of the host's own checkpoint, if it has one here, and when each was written."""
+    if is_committed(folder):
+        return {}
+    found = (each for each in folder.glob("*") if _STOCK_FILE.fullmatch(each.name))
+    files = {each: each.lstat().st_mtime_ns for each in found}
+    is_stock = any(each.suffix in (".safetensors", ".bin", ".pth", ".pkl") for each in files)
+    return files if is_stock else {}
+
+
+def save(
+    folder: Path,
+    state: Mapping[str, Any],
+    stale: Mapping[Path, int],
+    after: Callable[[], None],
+    *,
+    in_background: bool,
+) -> None:
+    """Once it is committed, the first rank moves the `stale` files aside and calls `after`."""
+
+    @contextmanager
+    def around() -> Iterator[None]:
+        if not is_committed(folder) and _saves_in(folder):
+            gc(folder, min_age=0)  # A save that was cut off may have filled the disk.
+        yield
+
+    def tidy() -> None:
+        try:
+            _move_aside(stale)
+            after()
+        except (Error, OSError) as error:
+            log.warning("%s is saved, but tidying up after it failed: %s", folder, error)
+
+    framework = pytorch()
+    team = framework.team(f"save of {folder.name}", {})
+    # As the hosts do: beside the files of hooks and callbacks, and with the first rank's buffers.
+    options = {"overwrite": True, "buffers": "first"}
+    with team.reporting():
+        saving = CollectiveSave(framework, team, folder, state, options, around, tidy)
+        (saving.start if in_background else saving.run)()
+
+
+def _move_aside(stale: Mapping[Path, int]) -> None:
+    """Or from_pretrained would take the old weights for this step's."""
+    for file, written in stale.items():
+        if file.exists() and file.lstat().st_mtime_ns == written:  # Else a hook has rewritten it.
+            file.with_name(_REPLACED).mkdir(exist_ok=True)
+            file.replace(file.with_name(_REPLACED) / file.name)
+
+
+def _time_of(folder: Path) -> str | None:
+    with suppress(Error):  # One with a damaged root neither counts nor goes.
+        if current := current_root(open_store(folder)):
+            return keys.time_of(current[0].save_id)
+    return None
+
+
+def _saves_in(folder: Path) -> list[str]:
+    store = open_store(folder)
+    names = store.children() or []
+    return [name for name in names if keys.NEW_SAVE_ID.fullmatch(name) or is_save(store, name)]
+
+
+def _has_deltas(folder: Path) -> bool:
+    store = open_store(folder)
+    return any(deltas_on(store, save, written_in(store, save)) for save in _saves_in(folder))
