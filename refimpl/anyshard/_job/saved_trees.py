@@ -16,7 +16,7 @@ from anyshard._documents import tags
 from anyshard._documents.catalog import Optimizer
 from anyshard._documents.routes import Route, is_route, keys_in, route_ending, with_leaf
 from anyshard._documents.tags import STORED_TENSOR, TreePath, origin_of, tagged
-from anyshard._job.job_names import SavedTensor, part_suffix
+from anyshard._job.job_names import SavedTensor, keys_of, part_suffix
 from anyshard._job.load_plan import ABSENT, LoadPlan
 from anyshard._job.rebuilding import LiveTree
 from anyshard._sources.selection import WEIGHT_ROLES
@@ -46,7 +46,11 @@ def saved_tree(
                 return has_arrays(path[:depth])
         return False
 
+    # The model keeps its own names, so a submodule may be called as this entry is.
+    is_beside_model = value is not ABSENT and name != tags.MODEL and tags.MODEL in plan.keys
     for tail, saved in plan.names.under(name):
+        if is_beside_model and keys_of(saved.info) == {tags.MODEL}:
+            continue
         whole = saved.info.attributes.get(tags.ROUTE)
         known = route_ending(whole, tail)
         route = known or _route_of_weight(saved, tail, live.root)

@@ -176,3 +176,14 @@ def test_a_buffer_takes_the_saved_dtype_only_through_the_modules_own_code(path):
     assert model.table.dtype == torch.float64
     with refused("mismatch", "'table'", "cast=True"):
         load(path, make(torch.half, lambda *_: None))
+
+
+def test_a_submodule_may_have_the_name_of_a_stateful_object(path):
+    def job(seed):
+        torch.manual_seed(seed)
+        model = nn.ModuleDict({"scaler": nn.Linear(2, 2)})
+        return {"model": model, "scaler": torch.amp.GradScaler("cpu", 2.0 + seed)}
+
+    anyshard.torch.save(path, saved := job(0))
+    anyshard.torch.load(path, loaded := job(1))
+    assert_equal(*([each.state_dict() for each in state.values()] for state in (loaded, saved)))
