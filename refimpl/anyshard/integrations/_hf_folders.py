@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,9 +21,9 @@ from anyshard.torch._framework import pytorch
 
 _STOCK_RNG = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
 _STOCK_FILE = re.compile(
-    rf"{_STOCK_RNG.pattern}|(adapter_|pytorch_)?model(_fsdp)?([-_][-\dof]+)?"
-    r"(\.(safetensors|bin)(\.index\.json)?)?|custom_checkpoint_\d+\.pkl"
-    r"|(optimizer|scheduler|scaler|sampler|dl_state_dict)(_\d+)?(\.pt|\.bin)?"
+    rf"{_STOCK_RNG.pattern}|custom_checkpoint_\d+\.pkl|(pytorch_model_fsdp|optimizer)_\d+"
+    r"|(adapter_|pytorch_)?model(_fsdp)?([-_][-\dof]+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|(optimizer|scheduler|scaler|sampler|dl_state_dict)(_\d+)?\.(pt|bin)"
 )
 _REPLACED = "replaced-stock-files"
 
@@ -106,9 +106,7 @@ def stock_files(folder: Path) -> dict[Path, int]:
     if is_committed(folder):
         return {}
     found = (each for each in folder.glob("*") if _STOCK_FILE.fullmatch(each.name))
-    files = {each: each.lstat().st_mtime_ns for each in found}
-    is_stock = any(each.suffix in (".safetensors", ".bin", ".pth", ".pkl") for each in files)
-    return files if is_stock else {}
+    return {each: each.lstat().st_mtime_ns for each in found}
 
 
 def save(
@@ -121,25 +119,26 @@ def save(
 ) -> None:
     """Once it is committed, the first rank moves the `stale` files aside and calls `after`."""
 
-    @contextmanager
-    def around() -> Iterator[None]:
-        if not is_committed(folder) and _saves_in(folder):
-            gc(folder, min_age=0)  # A save that was cut off may have filled the disk.
-        yield
-
-    def tidy() -> None:
-        try:
-            _move_aside(stale)
-            after()
-        except (Error, OSError) as error:
-            log.warning("%s is saved, but tidying up after it failed: %s", folder, error)
+    class TidySave(CollectiveSave):
+        def run(self) -> str:
+            with suppress(Error):  # A save that was cut off may have filled the disk.
+                if team.rank == 0 and not is_committed(folder) and _saves_in(folder):
+                    gc(folder, min_age=0)
+            save_id = super().run()
+            try:
+                if team.rank == 0:
+                    _move_aside(stale)
+                    after()
+            except (Error, OSError) as error:
+                log.warning("%s is saved, but tidying up after it failed: %s", folder, error)
+            return save_id
 
     framework = pytorch()
     team = framework.team(f"save of {folder.name}", {})
     # As the hosts do: beside the files of hooks and callbacks, and with the first rank's buffers.
     options = {"overwrite": True, "buffers": "first"}
     with team.reporting():
-        saving = CollectiveSave(framework, team, folder, state, options, around, tidy)
+        saving = TidySave(framework, team, folder, state, options)
         (saving.start if in_background else saving.run)()
 
 

@@ -25,13 +25,13 @@ def refusal(what: str, remedy: str = "use the stock class") -> Error:
     return Error(Code.INVALID_ARGUMENT, f"anyshard cannot checkpoint a job with {what}; {remedy}")
 
 
-def check_accelerator(accelerator: Any) -> None:
+def check_accelerator(accelerator: Any, *, on_each_node: bool) -> None:
     kind = accelerator.distributed_type.value
     if kind in _ENGINES:
         raise refusal(f"{_ENGINES[kind]}, which keeps the state to itself")
     if kind == "FSDP" and not accelerator.is_fsdp2:
         raise refusal("FSDP1, which hides its parameters", "choose version 2")
-    if accelerator.project_configuration.save_on_each_node:
+    if on_each_node:
         raise refusal("save_on_each_node", "all ranks must save to storage that they share")
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from pickle import UnpicklingError
 from typing import Any
 
-import accelerate
+import accelerate  # type: ignore[import-untyped]
 from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
@@ -46,7 +46,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     def __init__(self, *arguments: Any, async_save: bool = False, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.async_save = async_save
-        check_accelerator(self)
+        check_accelerator(self, on_each_node=self.project_configuration.save_on_each_node)
         if gone := [name for name in _PRIVATE if not hasattr(self, name)]:
             what = f"accelerate {accelerate.__version__}, whose Accelerator has no {gone[0]}"
             raise refusal(what, "1.16.0 is known to work")
@@ -56,7 +56,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     ) -> Path:
         """As the stock one, but old checkpoints go only once the new one is whole.
 
-        Every rank calls this.
+        Every rank must call this, and not the main process alone.
         """
         saver.wait()
         project, limit = self.project_configuration, None
@@ -64,8 +64,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             folder = _run_of(self) / f"{_SERIES.prefix}{self.save_iteration}"
             limit = project.total_limit
             on_first_rank("name the checkpoint", partial(_check_is_free, folder))
+        elif output_dir is None:
+            raise ValueError("save_state needs a folder, or automatic_checkpoint_naming")
         else:
-            folder = Path(local_path(output_dir))  # type: ignore[arg-type]
+            folder = Path(local_path(output_dir))
         stale = _hf_folders.stock_files(folder) if self.is_main_process else {}
         folder.mkdir(parents=True, exist_ok=True)
         hidden = _run_save_hooks(self, folder)
@@ -210,8 +212,9 @@ def _load(accelerator: Any, folder: Path, *, strict: bool) -> None:
     with ExitStack() as stack:
         for model in taken:
             stack.enter_context(leaving_out(model, model.state_dict()))
-        options: Mapping[str, Any] = {"strict": strict, "partial": bool(taken)}
-        anyshard.torch.load(folder, state, cast=True, policy="fresh", **options)
+        anyshard.torch.load(
+            folder, state, cast=True, policy="fresh", strict=strict, partial=bool(taken)
+        )
     accelerator.step = state.get(_STEP, 0)
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import transformers
 from transformers.trainer_callback import ExportableState, TrainerState
-from transformers.utils import is_sagemaker_mp_enabled
+from transformers.utils.import_utils import is_sagemaker_mp_enabled
 
 import anyshard.torch
 from anyshard._errors import Code, Error, log
@@ -63,13 +63,11 @@ class TrainerMixin(_base):  # type: ignore[misc]
         if args.deepspeed or is_sagemaker_mp_enabled():
             engine = "DeepSpeed" if args.deepspeed else "SageMaker's model parallelism"
             raise refusal(f"{engine}, which keeps the state to itself")
-        if args.save_on_each_node:
-            raise refusal("save_on_each_node", "all ranks must save to storage that they share")
         if args.push_to_hub and args.hub_strategy != "end" and args.save_strategy != "no":
             raise refusal("pushes of each checkpoint to the Hub", 'pass hub_strategy="end"')
         local_path(args.output_dir)
         super().create_accelerator_and_postprocess()
-        _hf_state.check_accelerator(self.accelerator)
+        _hf_state.check_accelerator(self.accelerator, on_each_node=args.save_on_each_node)
 
     def train(self, resume_from_checkpoint: Any = None, *arguments: Any, **options: Any) -> Any:
         """As the stock one. True stands for the latest checkpoint-N that was finished."""
@@ -184,7 +182,7 @@ def _load(model: Any, saved: Checkpoint, others: dict[str, Any]) -> None:
 def _state_of(trainer: Any) -> str:
     """Unindented and uncopied, since a long log would otherwise lengthen the pause."""
     callbacks = [*trainer.callback_handler.callbacks, trainer.control]
-    stateful = [each for each in callbacks if isinstance(each, ExportableState)]
+    stateful: Any = [each for each in callbacks if isinstance(each, ExportableState)]
     state = trainer.state
     state.stateful_callbacks |= TrainerState(stateful_callbacks=stateful).stateful_callbacks
     return json.dumps({each.name: getattr(state, each.name) for each in dataclasses.fields(state)})

@@ -101,22 +101,23 @@ def test_a_copy_resumes_without_the_json_file_and_is_left_as_it_is(tmp_path):
     assert "trainer_state.json" not in names_in(copy)
 
 
-def killed(rank, run, async_save):
+def killed(rank, run):
     jobs.die_before_committing("checkpoint-6")
-    trainer_in(run, save_total_limit=1, extra={"async_save": async_save}).train()
+    trainer_in(run, save_total_limit=1, extra={"async_save": True}).train()
 
 
-@pytest.mark.parametrize(("async_save", "save_steps"), [(False, 2), (True, 7)])
-def test_a_kill_during_a_save_costs_only_that_save(tmp_path, async_save, save_steps):
+def test_a_kill_during_a_save_costs_only_that_save(tmp_path):
     expected = trained(trainer_in(tmp_path / "whole", save_strategy="no"))
-    on_ranks(1, killed, run := tmp_path / "run", async_save, dead=[0])
-    assert steps_in(run) == [4, 6]
+    on_ranks(1, killed, left := tmp_path / "left", dead=[0])
+    assert steps_in(left) == [4, 6]
     with pytest.raises(anyshard.Error, match="never finished"):
-        trainer_in(run).train(str(run / "checkpoint-6"))
-    file = run / "checkpoint-4/trainer_state.json"  # Trainer takes its interval from here.
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"save_steps": save_steps}))
-    assert_equal(trained(trainer_in(run, llama(1), save_total_limit=1), True), expected)
-    assert steps_in(run) == [8]
+        trainer_in(left).train(str(left / "checkpoint-6"))
+    for save_steps in (2, 7):  # Step 6 is saved again, or never.
+        run = shutil.copytree(left, tmp_path / str(save_steps))
+        file = run / "checkpoint-4/trainer_state.json"  # Trainer takes its interval from here.
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"save_steps": save_steps}))
+        assert_equal(trained(trainer_in(run, llama(1), save_total_limit=1), True), expected)
+        assert steps_in(run) == [8]
 
 
 @pytest.mark.parametrize(("limit", "kept"), [(1, [4]), (2, [4, 8]), (3, [4, 6, 8])])

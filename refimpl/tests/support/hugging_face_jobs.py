@@ -1,7 +1,9 @@
 """What the tests of Trainer and Accelerate share. It imports neither until it is used."""
 
+import gc
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ def alone_and_offline(monkeypatch):
     """Accelerate keeps its state in the process, and PEFT looks things up on the Hub."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(gc, "collect", partial(gc.collect, 0))  # Trainer's would double the time.
     yield
     collective_save.saver.close()
     restart()
@@ -30,6 +33,7 @@ def restart():
 
 
 def as_launched(rank):
+    gc.collect = partial(gc.collect, 0)
     size = str(dist.get_world_size())
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
