@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from anyshard._documents.catalog import Catalog
-from anyshard._documents.tags import MODEL, RECORDED
+from anyshard._documents.tags import FOLDER, MODEL, RECORDED
 from anyshard._dtypes import DType
 from anyshard._errors import Error, list_some, option
 from anyshard._formats.huggingface.adapters import adapter_in
-from anyshard._formats.huggingface.carried import FOLDER, Carried, Shapes, outline_of, shapes_of
+from anyshard._formats.huggingface.carried import Carried, Shapes, outline_of, shapes_of
 from anyshard._formats.huggingface.folder import ADAPTER_CONFIG
 from anyshard._formats.huggingface.inquiry import Question, ask
 from anyshard._formats.huggingface.repacking import Repacking
@@ -28,13 +28,14 @@ from anyshard._transforms.sizes import CONFIG, Config, parse_config
 
 _DTYPE = re.compile(r'("(?:torch_)?dtype"\s*:\s*")b?float\w+')
 _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
-_PRESETS = {".linear_qkv.": "megatron-to-hf", ".attention.wq.": "torchtitan-to-hf"}
+_PRESETS = {".linear_qkv.": "megatron-to-hf", ".attention.qkv_linear.": "torchtitan-to-hf"}
 
 
 @dataclass(frozen=True)
 class FolderRequest:
     """Attributes:
     read: the files of the source.
+    destination: the folder that is written.
     """
 
     config: Location | None
@@ -42,6 +43,7 @@ class FolderRequest:
     is_transformed: bool
     with_optimizers: bool
     read: list[str]
+    destination: str
 
 
 def as_folder(
@@ -53,7 +55,11 @@ def as_folder(
         with_optimizers = request.with_optimizers
         return transformed(source, change, with_optimizers=with_optimizers) if change else source
 
-    carried = Carried.of(original.catalog).given(request.config)
+    carried = Carried.of(original.catalog)
+    is_there = os.path.isfile(os.path.join(request.destination, CONFIG))
+    if is_there and request.config is None and carried.origin == RECORDED:
+        carried = carried.given(request.destination)  # The user may have put it there.
+    carried = carried.given(request.config)
     configs = dict(carried.configs)
     source = changed(_without_key(shapes_of(source.catalog), carried.key))
     if adapter := adapter_in(source.catalog, carried):
