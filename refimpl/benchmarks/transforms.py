@@ -8,11 +8,12 @@ import os
 import tempfile
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from convert import BUDGET, IMPORT, contender, remove
-from harness import argument_parser, describe_run, interleaved
+from harness import argument_parser, describe_run, interleaved, warm_free_memory
 from ranks import on_ranks, say, slowest
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -147,13 +148,18 @@ def exports(work, scale, arguments):
     """Yields (what, plain, transformed). Each checkpoint is cut into rows over 4 ranks."""
     original, source, result = (f"{work}/{name}" for name in (f"hf-{scale}", "in", "out"))
     write_model(original, scale)
+    size = os.path.getsize(f"{original}/model.safetensors")
     with open(f"{original}/config.json") as given, open(f"{work}/config.json", "w") as apart:
         json.dump(json.load(given), apart, indent=2)  # So that it is not known to fit the weights.
+
+    def warmed():
+        remove(result)
+        warm_free_memory([np.broadcast_to(np.uint8(0), size)])
 
     def exporting(to="safetensors", **options):
         options |= {"to": to, "max_memory": BUDGET, "threads": arguments.threads}
         call = f"anyshard.export(source, destination, **{options!r})"
-        return contender(IMPORT, call, source, result)
+        return lambda: warmed() or contender(IMPORT, call, source, result)()
 
     folder = partial(exporting, "huggingface", transform="megatron-to-hf")
     for transform, others in (
@@ -186,6 +192,7 @@ def main():
     parser = argument_parser(__doc__)
     parser.add_argument("--only", choices=["load", "export"])
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
+    parser.set_defaults(rounds=3)
     arguments = parser.parse_args()
     print(f"{describe_run(arguments)}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
@@ -193,7 +200,7 @@ def main():
             print("\n| Into 3 ranks, from | Seconds | The first row's time over this |")
             print("|---|--:|--:|")
             on_ranks(1, arguments.threads, write_inputs, work)
-            on_ranks(3, arguments.threads, loads, work, 3 * arguments.rounds)
+            on_ranks(3, arguments.threads, loads, work, 7 * arguments.rounds)
         if arguments.only != "load":
             print("\n| Transform | Size | Plain | Transformed | Ratio | Plain, MiB | Transformed |")
             print("|---" + "|--:" * 6 + "|")

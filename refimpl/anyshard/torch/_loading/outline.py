@@ -12,7 +12,7 @@ from anyshard._documents.tags import KEY_ATTRIBUTE, MODEL, STORED_TENSOR, origin
 from anyshard._job.job_names import part_suffix, whole_name
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.rebuilding import LiveTree
-from anyshard._job.saved_trees import origin_route, saved_state, optimizer_state_dict, stored_in
+from anyshard._job.saved_trees import optimizer_state_dict, origin_route, saved_state, stored_in
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._state.snapshot import copy_of
 
@@ -117,7 +117,10 @@ class TreeOutline:
 
     def _add_optimizer(self, label: str) -> None:
         saved = self._saved.optimizers.get(label, Optimizer())
-        route, made = origin_route(saved) or _steps(label), optimizer_state_dict(self._plan, label, None)
+        route, made = (
+            origin_route(saved) or _steps(label),
+            optimizer_state_dict(self._plan, label, None),
+        )
         grouped = {name for group in saved.groups.values() for name in group.parameters}
         for name in (*saved.state, *(name for own, name in self._saved.slots if own == label)):
             if name and name not in grouped:
