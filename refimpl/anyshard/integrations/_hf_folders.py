@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 from anyshard._documents import keys
 from anyshard._errors import Code, Error, log
 from anyshard._job.collective_save import CollectiveSave
-from anyshard._read.documents import current_root, is_save
+from anyshard._read.documents import current_root
 from anyshard._storage.locations import open_store
-from anyshard._write.dependents import deltas_on
-from anyshard._write.garbage import gc, written_in
+from anyshard._write.garbage import gc
+from anyshard._write.removal import a_delta_on, saves_in
 from anyshard.torch._framework import pytorch
 
 _STOCK_RNG = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
@@ -63,8 +63,8 @@ class Series(NamedTuple):
         expired = others[: max(len(began) - limit, 0)]
         for folder in folders:
             is_passed = (self.number_of(folder) or 0) < (self.number_of(newest) or 0)
-            is_dead = is_passed and not self.is_finished(folder) and _saves_in(folder)
-            if (folder in expired or is_dead) and not _has_deltas(folder):
+            is_dead = is_passed and not self.is_finished(folder) and saves_in(open_store(folder))
+            if (folder in expired or is_dead) and not a_delta_on(open_store(folder)):
                 for name in (self.last_file, keys.ROOT):  # So that half of it never looks whole.
                     (folder / name).unlink(missing_ok=True)
                 shutil.rmtree(folder)
@@ -86,7 +86,7 @@ def is_ours(folder: Path) -> bool:
     if is_stock and is_committed(folder):
         cause = "it holds both an anyshard checkpoint and a stock one; move the older one out"
         raise Error(Code.CONFLICT, cause, file=str(folder))
-    if not is_stock and not is_committed(folder) and _saves_in(folder):
+    if not is_stock and not is_committed(folder) and saves_in(open_store(folder)):
         cause = "its save was never finished; resume from an earlier checkpoint"
         raise Error(Code.NOT_A_CHECKPOINT, cause, file=str(folder))
     return is_committed(folder)
@@ -122,7 +122,7 @@ def save(
     class TidySave(CollectiveSave):
         def run(self) -> str:
             with suppress(Error):  # A save that was cut off may have filled the disk.
-                if team.rank == 0 and not is_committed(folder) and _saves_in(folder):
+                if team.rank == 0 and not is_committed(folder) and saves_in(open_store(folder)):
                     gc(folder, min_age=0)
             save_id = super().run()
             try:
@@ -155,14 +155,3 @@ def _time_of(folder: Path) -> str | None:
         if current := current_root(open_store(folder)):
             return keys.time_of(current[0].save_id)
     return None
-
-
-def _saves_in(folder: Path) -> list[str]:
-    store = open_store(folder)
-    names = store.children() or []
-    return [name for name in names if keys.NEW_SAVE_ID.fullmatch(name) or is_save(store, name)]
-
-
-def _has_deltas(folder: Path) -> bool:
-    store = open_store(folder)
-    return any(deltas_on(store, save, written_in(store, save)) for save in _saves_in(folder))

@@ -143,6 +143,18 @@ def test_a_base_of_a_delta_is_not_removed(tmp_path):
     assert_equal(anyshard.torch.load_tree(tmp_path / "delta")["model"], {"v": ones, "w": ones})
 
 
+def test_a_replaced_base_and_a_damaged_checkpoint_are_left(tmp_path, caplog):
+    plugin, ones, base = ours.CheckpointIO(), torch.ones(2), tmp_path / "base"
+    plugin.save_checkpoint({"model": {"w": ones}}, base)
+    anyshard.save(tmp_path / "delta", {"v": ones}, base=base)
+    plugin.save_checkpoint({"epoch": 2}, base)
+    plugin.remove_checkpoint(base)
+    assert "may be the base of" in caplog.text and "zarr.json" in names_in(base)
+    (base / "zarr.json").write_text("{")
+    plugin.remove_checkpoint(base)
+    assert "is not removed" in caplog.text
+
+
 def test_a_module_is_made_of_its_hyperparameters(tmp_path):
     extra = {"sizes": (1, 2), "dtype": torch.float16, "flags": argparse.Namespace(a=Path("b"))}
     trainer = fit(jobs.Net(width=3, extra=extra), tmp_path, 1, keep={"save_weights_only": True})

@@ -11,10 +11,11 @@ from anyshard._documents.manifest import Root
 from anyshard._errors import Error, log
 from anyshard._job.steps.retention import Retention
 from anyshard._job.steps.survey import Commit, StepsFound, Survey, step_of
-from anyshard._read.documents import current_root, is_save, read_if_present
+from anyshard._read.documents import current_root, read_if_present
 from anyshard._storage.store import Store
-from anyshard._write.dependents import deltas_on, may_be_delta_on
-from anyshard._write.garbage import DEFAULT_MIN_AGE, gc, remove_save, written_in
+from anyshard._write.dependents import may_be_delta_on
+from anyshard._write.garbage import DEFAULT_MIN_AGE, gc
+from anyshard._write.removal import a_delta_on, remove_checkpoint
 
 _MOST_CHECKED = 8  # Once so many of the newest steps are whole, older ones count on trust.
 
@@ -102,7 +103,7 @@ class Pruner:
             if not survey.owns(number) or read_if_present(store, keys.ROOT) is not None:
                 continue
             if has_expired(number) and number not in bases and not self._has_deltas(store):
-                _remove(store)
+                remove_checkpoint(store)
                 survey.forget(number, is_gone=True)
             elif store.children():  # It may be on its way in, so it goes only once it is idle.
                 gc(store.location, min_age=DEFAULT_MIN_AGE)
@@ -147,7 +148,7 @@ class Pruner:
             root, store = expired[number].root, self._survey.step(number)
             if any(each.is_delta_on(root) for each in kept) or self._has_deltas(store, root):
                 continue
-            _remove(store)
+            remove_checkpoint(store)
             self._survey.forget(number, is_gone=True)
             yield number
 
@@ -157,24 +158,6 @@ class Pruner:
         if (known := self._needed_by.pop(digest, None)) and may_be_delta_on(digest, known):
             self._needed_by[digest] = known
             return True
-        for save in _saves_in(store):
-            for place in deltas_on(store, save, written_in(store, save))[-1:]:
-                self._needed_by[digest] = place
-                return True
-        return False
-
-
-def _saves_in(store: Store) -> list[str]:
-    names = store.children() or []
-    return [name for name in names if keys.NEW_SAVE_ID.fullmatch(name) or is_save(store, name)]
-
-
-def _remove(store: Store) -> None:
-    """The root goes first, so a step is never seen as committed with its data half gone."""
-    store.delete([keys.ROOT, keys.ROOT_LOCK])
-    store.flush()
-    if saves := _saves_in(store):
-        gc(store.location, min_age=0)  # Its tombstones stop a writer that is only slow.
-    for save_id in saves:
-        remove_save(store, save_id)
-    store.remove_if_empty()
+        if place := a_delta_on(store):
+            self._needed_by[digest] = place
+        return bool(place)

@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 from anyshard._documents import keys
-from anyshard._errors import Code, Error, list_some, log
+from anyshard._errors import Code, Error, log
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA
 from anyshard._read.documents import current_root, read_if_present
 from anyshard._storage.files import storage_errors
 from anyshard._storage.locations import Location, is_url, local_path, open_store
-from anyshard._write.dependents import deltas_on
-from anyshard._write.garbage import gc, remove_save, written_in
+from anyshard._storage.store import Store
+from anyshard._write.garbage import gc
+from anyshard._write.removal import a_delta_on, remove_checkpoint
 
 _STOCK_VALUES = "meta.pt"
 
@@ -61,16 +62,11 @@ def remove(path: Location) -> None:
     with storage_errors(path := store.location, "remove"):
         if os.path.islink(path) or os.path.isfile(path):
             os.remove(path)
-        elif (current := current_root(store)) is not None:
-            save_id = current[0].save_id
-            if deltas := deltas_on(store, save_id, written_in(store, save_id)):
-                log.warning("%s is kept, as it may be the base of %s", path, list_some(deltas, 3))
-                return
-            store.delete([keys.ROOT, keys.ROOT_LOCK])  # First, so it is never seen half gone.
-            store.flush()
-            gc(path, min_age=0)
-            remove_save(store, save_id)
-            store.remove_if_empty()
+        elif _has_sound_root(store):
+            if delta := a_delta_on(store):
+                log.warning("%s is kept, as it may be the base of %s", path, delta)
+            else:
+                remove_checkpoint(store)
         elif values_file(path):
             _remove_stock_files(path)
             store.remove_if_empty()
@@ -86,6 +82,15 @@ def _prepared(path: str) -> tuple[str, bool]:
     if is_taken and open_store(path).children():
         gc(path, min_age=0)  # A save that was cut off may have filled the disk.
     return path, is_taken
+
+
+def _has_sound_root(store: Store) -> bool:
+    """A damaged old checkpoint is no reason to end the training."""
+    try:
+        return current_root(store) is not None
+    except Error as error:
+        log.warning("%s is not removed: %s", store.location, error)
+        return False
 
 
 def _is_ours(path: str) -> bool:
