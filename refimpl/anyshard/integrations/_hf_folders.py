@@ -12,17 +12,21 @@ from typing import Any, NamedTuple
 
 from anyshard._documents import keys
 from anyshard._errors import Code, Error, log
+from anyshard._formats import opening
 from anyshard._job.collective_save import CollectiveSave
 from anyshard._read.documents import current_root
 from anyshard._storage.locations import open_store
 from anyshard._write.garbage import gc
-from anyshard._write.removal import a_delta_on, saves_in
+from anyshard._write.removal import a_delta_on, remove_checkpoint, saves_in
 from anyshard.torch._framework import pytorch
 
 _STOCK_RNG = re.compile(r"rng_state(_\d+)?\.pth|random_states_\d+\.pkl")
+_STOCK_WEIGHTS = re.compile(
+    r"(adapter_|pytorch_)?model(_fsdp)?([-_][-\dof]+)?\.(safetensors|bin)(\.index\.json)?"
+)
 _STOCK_FILE = re.compile(
-    rf"{_STOCK_RNG.pattern}|custom_checkpoint_\d+\.pkl|(pytorch_model_fsdp|optimizer)_\d+"
-    r"|(adapter_|pytorch_)?model(_fsdp)?([-_][-\dof]+)?\.(safetensors|bin)(\.index\.json)?"
+    rf"{_STOCK_RNG.pattern}|{_STOCK_WEIGHTS.pattern}"
+    r"|custom_checkpoint_\d+\.pkl|(pytorch_model_fsdp|optimizer)_\d+"
     r"|(optimizer|scheduler|scaler|sampler|dl_state_dict)(_\d+)?\.(pt|bin)"
 )
 _REPLACED = "replaced-stock-files"
@@ -33,10 +37,12 @@ class Series(NamedTuple):
 
     Attributes:
         last_file: the one without which the host's own checkpoint is unfinished.
+        own_value: one that only the plug-in saves.
     """
 
     prefix: str
     last_file: str
+    own_value: str
 
     def number_of(self, folder: Path) -> int | None:
         match = re.fullmatch(f"{self.prefix}([0-9]+)", folder.name)
@@ -53,21 +59,40 @@ class Series(NamedTuple):
         raise ValueError(f"No valid checkpoint found in output directory ({run})")  # As Trainer's.
 
     def rotate(self, newest: Path, limit: int | None, best: Path | None = None) -> None:
-        """Keep the `limit` that were saved last. The host's own neither count nor go."""
+        """Keep the `limit` that were saved last. Only the plug-in's own count, or go."""
         if not limit or limit < 0:
             return
         folders = [each for each in self._folders(newest.parent) if not each.is_symlink()]
-        began = {each: time for each in folders if (time := _time_of(each)) is not None}
+        began = {each: time for each in folders if (time := self._time_of(each))}
         spared = {each for each in began if each.name in (newest.name, best and best.name)}
         others = sorted((each for each in began if each not in spared), key=began.__getitem__)
         expired = others[: max(len(began) - limit, 0)]
         for folder in folders:
             is_passed = (self.number_of(folder) or 0) < (self.number_of(newest) or 0)
-            is_dead = is_passed and not self.is_finished(folder) and saves_in(open_store(folder))
-            if (folder in expired or is_dead) and not a_delta_on(open_store(folder)):
-                for name in (self.last_file, keys.ROOT):  # So that half of it never looks whole.
-                    (folder / name).unlink(missing_ok=True)
-                shutil.rmtree(folder)
+            store = open_store(folder)
+            is_dead = is_passed and not self.is_finished(folder) and saves_in(store)
+            if (folder in expired or is_dead) and not a_delta_on(store):
+                (folder / self.last_file).unlink(missing_ok=True)  # Half of it must not look whole.
+                remove_checkpoint(store)
+                # The rest is taken for callbacks' files, unless something else was here first.
+                if not is_dead and folder.exists() and not (folder / _REPLACED).exists():
+                    shutil.rmtree(folder)
+
+    def stock_files(self, folder: Path) -> dict[Path, int]:
+        """Those of the host's own checkpoint, if it has one here, and when each was written."""
+        if is_committed(folder):
+            return {}
+        found = [each for each in folder.glob("*") if _STOCK_FILE.fullmatch(each.name)]
+        if all(_STOCK_WEIGHTS.fullmatch(each.name) for each in found):
+            found = found if self.is_finished(folder) else []  # Else save_pretrained wrote them.
+        return {each: each.lstat().st_mtime_ns for each in found}
+
+    def _time_of(self, folder: Path) -> str | None:
+        with suppress(Error):  # One that is damaged neither counts nor goes.
+            current = current_root(open_store(folder))
+            if current and is_ours(folder) and self.own_value in opening.open(folder).values:
+                return keys.time_of(current[0].save_id)
+        return None
 
     def _folders(self, run: Path) -> list[Path]:
         found = (each for each in run.glob("*/") if self.number_of(each) is not None)
@@ -99,14 +124,6 @@ def on_first_rank(stage: str, work: Callable[[], Any]) -> Any:
         result = team.ask_first(stage, work)
     team.leave()
     return result
-
-
-def stock_files(folder: Path) -> dict[Path, int]:
-    """Those of the host's own checkpoint, if it has one here, and when each was written."""
-    if is_committed(folder):
-        return {}
-    found = (each for each in folder.glob("*") if _STOCK_FILE.fullmatch(each.name))
-    return {each: each.lstat().st_mtime_ns for each in found}
 
 
 def save(
@@ -148,10 +165,3 @@ def _move_aside(stale: Mapping[Path, int]) -> None:
         if file.exists() and file.lstat().st_mtime_ns == written:  # Else a hook has rewritten it.
             file.with_name(_REPLACED).mkdir(exist_ok=True)
             file.replace(file.with_name(_REPLACED) / file.name)
-
-
-def _time_of(folder: Path) -> str | None:
-    with suppress(Error):  # One with a damaged root neither counts nor goes.
-        if current := current_root(open_store(folder)):
-            return keys.time_of(current[0].save_id)
-    return None

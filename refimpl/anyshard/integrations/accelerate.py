@@ -27,8 +27,8 @@ from anyshard.torch._live.custom_classes import with_wrapped
 
 __all__ = ["Accelerator"]
 
-_SERIES = _hf_folders.Series("checkpoint_", "random_states_0.pkl")
 _STEP, _REGISTERED = "accumulation_step", "registered_objects"
+_SERIES = _hf_folders.Series("checkpoint_", "random_states_0.pkl", _STEP)
 _PRIVATE = (
     *("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects"),
     *("_save_model_state_pre_hook", "_load_model_state_pre_hook"),
@@ -68,7 +68,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             raise ValueError("save_state needs a folder, or automatic_checkpoint_naming")
         else:
             folder = Path(local_path(output_dir))
-        stale = _hf_folders.stock_files(folder) if self.is_main_process else {}
+        stale = _SERIES.stock_files(folder) if self.is_main_process else {}
         folder.mkdir(parents=True, exist_ok=True)
         hidden = _run_save_hooks(self, folder)
         state = _own_state(self) | {"rng": anyshard.torch.RNG()}

@@ -28,7 +28,7 @@ from anyshard.integrations._overrides import check_overrides
 __all__ = ["Trainer", "TrainerMixin"]
 
 _STATE, _STATE_FILE = "trainer_state", "trainer_state.json"
-_SERIES = _hf_folders.Series("checkpoint-", _STATE_FILE)
+_SERIES = _hf_folders.Series("checkpoint-", _STATE_FILE, _STATE)
 
 if TYPE_CHECKING:
     _base: Any
@@ -106,7 +106,7 @@ class TrainerMixin(_base):  # type: ignore[misc]
         folder, stale = folder.absolute(), {}
         if self.is_world_process_zero():  # The ranks' logs differ, and Trainer keeps the first's.
             state |= {_STATE: _state_of(self)} | _hf_state.record_with(model, self.__packed)
-            stale = _hf_folders.stock_files(folder)
+            stale = _SERIES.stock_files(folder)
             folder.mkdir(parents=True, exist_ok=True)
             if _hf_folders.is_committed(folder):  # It would outlive the save that it belongs to.
                 (folder / _STATE_FILE).unlink(missing_ok=True)

@@ -96,6 +96,13 @@ def test_it_takes_over_from_a_stock_folder_and_may_save_onto_it(tmp_path):
     assert_equal(Job(tmp_path, 2).resume(folder).train(), expected)
 
 
+def test_a_model_that_was_saved_beside_the_state_stays(tmp_path):
+    (job := Job(tmp_path)).accelerator.project_configuration.automatic_checkpoint_naming = False
+    job.model.save_pretrained(tmp_path)
+    job.accelerator.save_state(tmp_path)
+    assert_same_weights(type(job.model).from_pretrained(tmp_path), job.model)
+
+
 def test_a_stock_folders_pickles_are_not_run(tmp_path):
     (job := Job(tmp_path, stock=True)).tally.state["share"] = Fraction(1, 3)
     job.accelerator.save_state()

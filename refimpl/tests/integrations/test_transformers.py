@@ -145,6 +145,42 @@ def test_rotation_spares_a_deltas_base_and_what_is_not_ours(tmp_path):
     assert steps_in(run) == [1, 2, 8]
 
 
+def files_in(run):
+    return {each: each.read_bytes() for each in run.rglob("*") if each.is_file()}
+
+
+def test_rotation_takes_no_stock_file_and_no_checkpoint_of_another_kind(tmp_path):
+    trainer_in(tmp_path, max_steps=2).train()
+    trainer_in(tmp_path, max_steps=5, save_steps=1, stock=True).train()  # Step 2 now holds both.
+    (tmp_path / "checkpoint-3/trainer_state.json").unlink()
+    anyshard.torch.save(tmp_path / "checkpoint-0", llama())
+    kept = {k: v for k, v in files_in(tmp_path).items() if k.parent.name != "checkpoint-4"}
+    weights_at_4 = (tmp_path / "checkpoint-4/model.safetensors").read_bytes()
+    kept[tmp_path / "checkpoint-4/replaced-stock-files/model.safetensors"] = weights_at_4
+    anyshard.torch.save(tmp_path / "checkpoint-3", llama(), overwrite=True)
+    (tmp_path / "checkpoint-3/zarr.json").unlink()  # As if it had never been committed.
+    trainer_in(tmp_path, save_steps=4, save_total_limit=1).train()
+    assert kept.items() <= files_in(tmp_path).items()
+    assert not (tmp_path / "checkpoint-4/zarr.json").exists()
+    for step in (3, 4):
+        assert not list(tmp_path.glob(f"checkpoint-{step}/**/zarr.json"))
+
+
+def test_rotation_takes_a_callbacks_files_but_follows_no_link(tmp_path):
+    def add_files():
+        folder = run / f"checkpoint-{trainer.state.global_step}"
+        (folder / "samples.txt").write_text("a callback's")
+        (folder / "link").symlink_to(other)
+
+    run, other = tmp_path / "run", tmp_path / "other/checkpoint-2"
+    trainer_in(other.parent, max_steps=2).train()
+    before, extra = files_in(other), {"callbacks": [callback(on_save=add_files)]}
+    trainer = trainer_in(run, max_steps=4, save_total_limit=1, extra=extra)
+    (run / "checkpoint-1").symlink_to(other)
+    trainer.train()
+    assert steps_in(run) == [1, 4] and files_in(other) == before
+
+
 def test_only_the_model_is_saved_on_request(tmp_path, caplog):
     (trainer := trainer_in(tmp_path, max_steps=2, save_only_model=True)).train()
     saved = anyshard.open(tmp_path / "checkpoint-2")
