@@ -208,6 +208,9 @@ def _load(accelerator: Any, folder: Path, *, strict: bool) -> None:
             "%s was saved by %d ranks, so random numbers and stateful loaders start afresh",
             *(folder, saved.value_ranks),
         )
+    has_weights = any(info.role == "parameter" for info in saved.tensors.values())
+    if has_weights and not any(isinstance(each, nn.Module) for each in state.values()):
+        log.warning("no model is prepared, so the weights in %s are not loaded", folder)
     taken = [model for model in given if model not in left]
     with ExitStack() as stack:
         for model in taken:

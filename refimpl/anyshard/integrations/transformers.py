@@ -126,10 +126,12 @@ class TrainerMixin(_base):  # type: ignore[misc]
         return super()._finalize_training(trial, num_train_samples, start_time)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: Any, model: Any = None) -> None:
-        if self.__resumed:  # The weights are loaded with the optimizer, so that they are read once.
+        # The weights come with the optimizer, to be read once, unless a subclass may skip that.
+        later = getattr(self._load_optimizer_and_scheduler, "__func__", None)
+        if self.__resumed and later is TrainerMixin._load_optimizer_and_scheduler:
             return
         if is_ours(folder := Path(resume_from_checkpoint)):
-            _load(self.model if model is None else model, opening.open(folder), {})
+            _load(_model_of(self) if model is None else model, opening.open(folder), {})
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
@@ -185,7 +187,13 @@ def _state_of(trainer: Any) -> str:
     stateful: Any = [each for each in callbacks if isinstance(each, ExportableState)]
     state = trainer.state
     state.stateful_callbacks |= TrainerState(stateful_callbacks=stateful).stateful_callbacks
-    return json.dumps({each.name: getattr(state, each.name) for each in dataclasses.fields(state)})
+    fields = {each.name: getattr(state, each.name) for each in dataclasses.fields(state)}
+    return json.dumps(fields, default=_as_json)
+
+
+def _as_json(item: Any) -> Any:
+    is_dataclass = dataclasses.is_dataclass(item)
+    return dataclasses.asdict(item) if is_dataclass else json.JSONEncoder().default(item)
 
 
 def _state_in(saved: Checkpoint) -> str:

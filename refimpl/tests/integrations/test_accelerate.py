@@ -103,6 +103,15 @@ def test_a_model_that_was_saved_beside_the_state_stays(tmp_path):
     assert_same_weights(type(job.model).from_pretrained(tmp_path), job.model)
 
 
+def test_a_load_before_prepare_says_that_it_left_the_weights(tmp_path, caplog):
+    folder = (job := Job(tmp_path)).accelerator.save_state()
+    job.resume()
+    assert "no model is prepared" not in caplog.text
+    (early := type(job.accelerator)(cpu=True)).register_for_checkpointing(Tally(**job.tally.state))
+    early.load_state(folder)
+    assert "no model is prepared" in caplog.text
+
+
 def test_a_stock_folders_pickles_are_not_run(tmp_path):
     (job := Job(tmp_path, stock=True)).tally.state["share"] = Fraction(1, 3)
     job.accelerator.save_state()

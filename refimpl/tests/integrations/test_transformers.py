@@ -1,5 +1,6 @@
 """The Trainer, with the real transformers, accelerate and peft."""
 
+import dataclasses
 import json
 import shutil
 
@@ -190,6 +191,27 @@ def test_only_the_model_is_saved_on_request(tmp_path, caplog):
     assert trainer_in(tmp_path, model, extra=extra).train(True).global_step == 8
     assert_equal(seen[0], weights(trainer.model))
     assert "optimizer starts afresh" in caplog.text
+
+
+def test_a_subclass_that_skips_the_optimizer_still_gets_the_weights(tmp_path):
+    (first := trainer_in(tmp_path, max_steps=2)).train()
+
+    class Mine(type(first)):
+        def _load_optimizer_and_scheduler(self, checkpoint):
+            pass
+
+    seen, model = [], llama(1)
+    extra = {"callbacks": [callback(on_train_begin=lambda: seen.append(weights(model)))]}
+    trainer_in(tmp_path, model, kind=Mine, max_steps=3, extra=extra).train(True)
+    assert_equal(seen[0], weights(first.model))
+
+
+def test_a_dataclass_in_the_log_is_saved_as_by_the_stock_trainer(tmp_path):
+    note = dataclasses.make_dataclass("Note", ["size"])(3)
+    noting = callback(on_train_begin=lambda: trainer.state.log_history.append({"note": note}))
+    (trainer := trainer_in(tmp_path, max_steps=2, extra={"callbacks": [noting]})).train()
+    state = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())
+    assert state["log_history"][0] == {"note": {"size": 3}}
 
 
 def test_a_relative_resumes_its_scaler_and_callbacks(tmp_path):
