@@ -136,6 +136,13 @@ def test_keys_choose_what_is_read(tmp_path):
         load_tree(tmp_path, keys=["bets"])
 
 
+def test_what_a_save_adds_for_itself_does_not_show(tmp_path):
+    state = {"step": 1, "huggingface_files": {"config.json": "{}"}}
+    with anyshard.torch.Manager(tmp_path) as manager:
+        manager.save(1, state, metric=0.5)
+    assert load_tree(tmp_path / "step-1") == {"step": 1}
+
+
 def save_sharded(rank, path):
     from torch.distributed.fsdp import fully_shard
 

@@ -16,6 +16,8 @@ from anyshard._job.saved_trees import optimizer_state_dict, origin_route, saved_
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._state.snapshot import copy_of
 
+_INTERNAL = (tags.HUGGINGFACE_FILES, tags.METRIC)  # values that were not in the job's state
+
 
 class TreeOutline:
     """Attributes:
@@ -38,7 +40,7 @@ class TreeOutline:
         routes = self._routes_of_values(infos)
         own = {name: values.pop(name) for name in rank_values if self._saved.find(name)}
         for name, value in values.items():
-            if name != tags.HUGGINGFACE_FILES and tags.tag_of(value) != (tags.LAZY, None):
+            if name not in _INTERNAL and tags.tag_of(value) != (tags.LAZY, None):
                 self._put(routes.get(name) or self._route_by_key(name), copy_of(value))
         placed = {tag.get("value") for tag in stored_in(self.tree)}
         # The weights go last, since what is there by then helps to read their root.
