@@ -6,6 +6,7 @@ from typing import Unpack
 
 import torch
 
+from anyshard._errors import Code, Error
 from anyshard._job import collective_load, collective_save
 from anyshard._job.background import PendingSave
 from anyshard._job.steps import collective_manager
@@ -14,10 +15,9 @@ from anyshard._state.matching import LoadReport
 from anyshard._storage.locations import Location
 from anyshard.torch._framework import pytorch
 from anyshard.torch._live.entries import JobState
-from anyshard.torch._options import JobSaveOptions, LoadOptions, TeamOptions
+from anyshard.torch._options import JobSaveOptions, LoadOptions, ResumeOptions, TeamOptions
 
 _with_save_options = listing_options(JobSaveOptions, WriteOptions, TeamOptions)
-_with_load_options = listing_options(LoadOptions, TeamOptions)
 
 
 @_with_save_options
@@ -48,7 +48,7 @@ def save_async(
     return collective_save.save_async(pytorch(overlap=overlap), path, state, options)
 
 
-@_with_load_options
+@listing_options(ResumeOptions, LoadOptions, TeamOptions)
 def load(path: Location, state: JobState, **options: Unpack[LoadOptions]) -> LoadReport:
     """Restore `state` from a checkpoint of any number of ranks. Every rank calls this.
 
@@ -104,14 +104,14 @@ class Manager(collective_manager.JobFolders):
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         return collective_manager.should_save(pytorch(), self, options)
 
-    @_with_load_options
+    @listing_options(ResumeOptions, TeamOptions)
     def resume(
         self,
         state: JobState,
         *,
         step: int | None = None,
         fallback: bool = False,
-        **options: Unpack[LoadOptions],
+        **options: Unpack[ResumeOptions],
     ) -> int | None:
         """Load the latest step into `state` and return it. If there is none, change nothing.
 
@@ -119,5 +119,13 @@ class Manager(collective_manager.JobFolders):
             step: load this one instead. The next save abandons the steps after it.
             fallback: verify the step first, and if it is damaged take the one before it.
         """
+        for name in ("transform", "config"):
+            if name in options:
+                raise Error(
+                    Code.INVALID_ARGUMENT,
+                    f"resume takes no {name}=, as it would transform the run's own saves at every"
+                    " restart; when it returns None, load the first weights with"
+                    " anyshard.torch.load",
+                )
         with torch.no_grad():
             return collective_manager.resume(pytorch(), self, state, options, step, fallback)

@@ -45,7 +45,7 @@ class JobSaveOptions(WriteOptions, TeamOptions, total=False):
     inherit: Iterable[str] | None
 
 
-class LoadOptions(TeamOptions, total=False):
+class ResumeOptions(TeamOptions, total=False):
     """The options of the group, and these.
 
     strict: refuse what the state has and the checkpoint lacks, and the reverse.
@@ -59,8 +59,6 @@ class LoadOptions(TeamOptions, total=False):
     threads: by default the number of cores, up to 8, and 16 for an object store.
     progress: called with the bytes done and the total, from any thread.
     format: "auto", or a format's name, also loads whatever `import_checkpoint` reads, in place.
-    transform: how the saved tensors become the job's: a preset's name, a JSON file, or steps.
-    config: a config.json for the transform's sizes. By default, that of the state's model.
     """
 
     strict: bool
@@ -74,5 +72,14 @@ class LoadOptions(TeamOptions, total=False):
     threads: int | None
     progress: Progress | None
     format: str | None
+
+
+class LoadOptions(ResumeOptions, total=False):
+    """The options of a resume, and these.
+
+    transform: how the saved tensors become the job's: a preset's name, a JSON file, or steps.
+    config: a config.json for the transform's sizes. By default, that of the state's model.
+    """
+
     transform: TransformChoice | None
     config: Location | None

@@ -257,3 +257,12 @@ def test_smollm2_goes_into_three_ranks_fused_and_back_bit_for_bit(path, tmp_path
     head = exported.pop("lm_head.weight", original["model.embed_tokens.weight"])  # It is tied.
     assert_equal(head, original["model.embed_tokens.weight"])
     assert_equal(exported, original)
+
+
+@pytest.mark.parametrize("option", [{"transform": "hf-to-torchtitan"}, {"config": "config.json"}])
+def test_a_resume_takes_no_transform_even_at_the_first_launch(path, option):
+    manager, state = anyshard.torch.Manager(path), {"model": nn.Linear(2, 2)}
+    for step in (1, 2):
+        with refused("invalid_argument", f"no {min(option)}=", "anyshard.torch.load"):
+            manager.resume(state, **option)
+        manager.save(step, state)
