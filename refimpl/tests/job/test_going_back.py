@@ -152,3 +152,19 @@ def test_only_damage_is_a_reason_to_go_back(tmp_path, monkeypatch):
     with refused("storage", "step-4") as caught:
         resumed(manager, fallback=True)
     assert "no sound step" not in str(caught.value)
+
+
+@pytest.mark.parametrize("how", [{"step": 20}, {"fallback": True}])
+def test_pruning_after_going_back_keeps_the_step_that_was_loaded(tmp_path, how):
+    fast, slow = places = tmp_path / "fast", tmp_path / "slow"
+    save_steps(anyshard.Manager(fast, mirror=slow), 10, 20, 30)
+    for place in places:
+        flip_a_bit(place / "step-30")
+    manager = anyshard.Manager(fast, mirror=slow, keep_last=1)
+    assert resumed(manager, **how) == (20, 20)
+    assert manager.prune() == [10]
+    assert names_in(fast) == names_in(slow) == ["step-20", "step-30"]
+
+    save_steps(manager, 40)
+    save_steps(anyshard.Manager(fast), 50)
+    assert manager.prune() == [40]

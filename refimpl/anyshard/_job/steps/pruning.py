@@ -54,13 +54,16 @@ class Pruner:
         found = survey.look_at(n for n in numbers if may_expire or n in recent)
         self._prune(step, found, recent, in_use, is_fresh=True)
 
-    def on_request(self) -> list[int]:
-        """Counts back from the step committed last, which after a rollback is not the highest."""
+    def on_request(self, resumed: int | None) -> list[int]:
+        """Counts back from the step committed last, which after a rollback is not the highest.
+
+        `resumed` is a step that the run has gone back to. Those above it may be damaged.
+        """
         survey, numbers = self._survey, self._survey.numbers()
         for number in numbers:
             survey.forget(number)
         found = survey.look_at(numbers)
-        counted = found.committed.keys() - found.abandoned
+        counted = found.counted(max(numbers, default=-1) if resumed is None else resumed)
         times = {n: survey.commit_order(n, found.committed[n].root) for n in counted}
         if not all(began for began, _ in times.values()):
             times = {number: ("", written) for number, (_, written) in times.items()}

@@ -63,6 +63,7 @@ class StepFolders:
         self._pruner = Pruner(self._survey, self._retention)
         self._saver = self._new_saver()
         self._left_behind: list[str] = []
+        self._went_back_to: int | None = None  # until the next commit
         self._half_pruned: int | None = None  # a commit whose pruning spared a step for the mirror
         self._schedule = SaveSchedule(save_minutes, save_on, stop_on)  # Last: it sets handlers.
 
@@ -103,13 +104,14 @@ class StepFolders:
     def prune(self) -> list[int]:
         """Remove dead saves and the steps that are not kept, and return those steps.
 
-        Saves and commits through the manager do this themselves. Call it from one process.
+        Saves and commits through the manager do this themselves. Call it from the first rank.
         """
         self._saver.wait()
-        if self._mirror is None:
-            return self._pruner.on_request()
-        self._mirror.rest()
-        return sorted({*self._pruner.on_request(), *self._mirror.pruner.on_request()})
+        pruners = [self._pruner]
+        if self._mirror is not None:
+            self._mirror.rest()
+            pruners.append(self._mirror.pruner)
+        return sorted({step for each in pruners for step in each.on_request(self._went_back_to)})
 
     def wait(self) -> None:
         """Wait for the save in progress, and raise its error unless that has been raised before.
@@ -145,6 +147,9 @@ class StepFolders:
         self._schedule.restart_clock()
         if chosen is not None and team.rank == 0:
             self._left_behind = chosen.left_behind
+            self._went_back_to = chosen.step if step is not None or chosen.left_behind else None
+            if self._went_back_to is not None:
+                self._half_pruned = None
             if self._mirror is not None:
                 self._mirror.catch_up(chosen.step)
 
@@ -178,6 +183,7 @@ class StepFolders:
             yield overwrite
 
     def _after_commit(self, step: int, overwrite: bool) -> None:
+        self._went_back_to = None
         self._prune_after(step)
         if self._mirror is not None:
             self._mirror.after_commit(step, overwrite)
