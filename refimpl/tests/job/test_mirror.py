@@ -12,7 +12,7 @@ import pytest
 import anyshard
 from anyshard._job.steps import mirror
 from anyshard._storage.local import LocalStore
-from support.helpers import refused
+from support.helpers import data_files, refused
 from support.steps import flip_a_bit, names_in, resumed, save_steps, state_at, steps_in
 
 
@@ -263,3 +263,12 @@ def test_a_kill_at_any_change_to_the_mirror(tmp_path):
         if child.exitcode != -signal.SIGKILL:
             break
     assert (child.exitcode, seen) == (0, {1, 2}) and count > 10
+
+
+def test_a_mirror_gives_up_no_step_for_one_that_lacks_files(manager, fast, slow):
+    save_steps(anyshard.Manager(fast), 10, 20)
+    shutil.copytree(fast / "step-20", slow / "step-20")
+    data_files(slow / "step-20")[0].unlink()
+    assert resumed(manager(keep_last=1)) == (20, 20)
+    shutil.rmtree(fast)
+    assert resumed(manager(), fallback=True) == (10, 10)

@@ -150,7 +150,7 @@ class Mirror:
             return error.code != Code.STORAGE
         finally:
             self._copying = None
-        self._prune(current)
+        self._prune(current, own.number)
         return True
 
     def _send(self, own: SavedStep, abandoned: set[str]) -> None:
@@ -168,12 +168,17 @@ class Mirror:
                 copy(own.store.location, store.location, overwrite=overwrite)
         self._settled.add(own.mark)
 
-    def _prune(self, current: int) -> None:
+    def _prune(self, current: int, copied: int) -> None:
         """By what the mirror itself holds, so it never loses a step for one that it lacks."""
         try:
             numbers = self._survey.numbers()
             for newest in self._survey.with_roots(n for n in numbers if n <= current):
-                self.pruner.after_commit(newest, numbers)
-                break
+                if newest == copied or self._is_whole(newest):  # Pruning takes it on trust.
+                    self.pruner.after_commit(newest, numbers)
+                    break
         except Error as error:
             log.warning("pruning the mirror failed: %s", error)
+
+    def _is_whole(self, number: int) -> bool:
+        saved = self._places.saved(number, MIRROR)
+        return bool(saved and saved.root and self._survey.is_whole(number, saved.root))
