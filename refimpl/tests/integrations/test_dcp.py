@@ -412,3 +412,21 @@ def test_an_export_loads_with_from_pretrained(tmp_path):
     )
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf")
     assert_equal(loaded.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("saved", "wanted"), [("model", ""), ("", "model"), ("net", ""), ("model", "model"), ("", "")]
+)
+def test_a_submodule_called_model_is_not_taken_for_the_model(path, saved, wanted):
+    def under(key, outer, inner):
+        weights = {"w": torch.full([2], outer), "model.w": torch.full([2], inner)}
+        return {key: weights} if key else weights
+
+    dcp.save(under(saved, 1.0, 2.0), storage_writer=StorageWriter(path))
+    state, options = under(wanted, 0.0, 0.0), {}
+    if saved != wanted:
+        with pytest.raises(dcp.CheckpointException, match="pass model_key="):
+            dcp.load(state, storage_reader=StorageReader(path))
+        options = {"model_key": wanted}
+    dcp.load(state, storage_reader=StorageReader(path, **options))
+    assert_equal(state, under(wanted, 1.0, 2.0))

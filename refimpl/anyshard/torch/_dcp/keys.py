@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain, product
@@ -61,6 +61,20 @@ class SavedKeys:
             return FlatItem((key,), ABSENT)
         return item
 
+    def check_one_spelling(self, keys: Iterable[str]) -> None:
+        """A model with both `w` and `model.w` would otherwise get one tensor for the two."""
+        found = {key: item.content for key in keys if (item := self.find(key))}
+        tensors = {k: v for k, v in found.items() if isinstance(v, TensorInfo) and v.slot is None}
+        if tensors.keys() <= self.listed.keys():
+            return
+        for items in self._spellings:
+            if all(key in items and items[key].content is info for key, info in tensors.items()):
+                return
+        key = min(tensors.keys() - self.listed.keys())
+        raise mismatch(
+            "the keys do not tell where the state dict has the model; pass model_key=", key
+        )
+
     def value(self, key: str, live: Mapping[str, Any]) -> Any:
         """ABSENT where the job keeps its own.
 
@@ -95,12 +109,15 @@ class SavedKeys:
         raise mismatch("its groups are not the saved ones; name them with get_state_dict", root)
 
     @cached_property
+    def _spellings(self) -> list[dict[str, FlatItem]]:
+        roots = ("", MODEL) if self._model_key is None else (self._model_key,)
+        return [dict(self._items(root)) for root in roots]
+
+    @cached_property
     def _respelled(self) -> dict[str, FlatItem]:
         """With the usual keys, unless others were given, and parameters by name and by number."""
         optimizer_key = DEFAULT_OPTIMIZER if self._optimizer_key is None else self._optimizer_key
-        items: dict[str, FlatItem] = {}
-        for model_key in ("", MODEL) if self._model_key is None else (self._model_key,):
-            items.update(self._items(model_key))
+        items = {key: item for each in self._spellings for key, item in each.items()}
         for key, keyed_by in product({optimizer_key, self._optimizer_key}, ("numbers", "names")):
             items.update(self._of_optimizers(key, keyed_by))
         return items

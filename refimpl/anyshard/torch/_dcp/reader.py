@@ -99,6 +99,8 @@ class StorageReader(storage.StorageReader):
         """`read_metadata` has opened the checkpoint."""
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        with blame(file=self._loader.path):
+            self._keys.check_one_spelling(item.storage_index.fqn for item in plan.items)
         return replace(plan, storage_data=self._loader.id)
 
     def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
