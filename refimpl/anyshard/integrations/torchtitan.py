@@ -15,7 +15,8 @@ from torch.distributed.checkpoint.state_dict_saver import (
 )
 from torchtitan.components.checkpointer import dcp as titan  # type: ignore
 
-from anyshard._read.documents import current_root
+from anyshard._documents import keys
+from anyshard._read.documents import read_if_present
 from anyshard._storage.locations import open_store
 from anyshard.integrations._overrides import check_overrides
 from anyshard.torch import StorageReader, StorageWriter
@@ -85,5 +86,5 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
 
 
 def _is_ours(folder: str) -> bool:
-    """A damaged root is an error, since torchtitan deletes a step that it takes for unfinished."""
-    return current_root(open_store(folder)) is not None
+    """A damaged root counts, since torchtitan deletes a step that it takes for unfinished."""
+    return read_if_present(open_store(folder), keys.ROOT) is not None

@@ -161,6 +161,8 @@ def test_a_run_that_is_stopped_killed_resized_and_exported(folder):
     assert saved.tensors["optimizer/norm.weight/exp_avg"].parameter == "norm.weight"
     assert saved.values["dataloader"].keys() >= {"dp_rank_0", "dp_rank_1"}
 
+    (steps / "step-1").mkdir()  # A damaged old step stops neither the resume nor the next save.
+    (steps / "step-1/zarr.json").write_bytes(b"")
     assert_equal(on_ranks(2, finish, folder)[0], unbroken)
     assert sorted(os.listdir(steps)) == ["step-4", "step-6"]
     anyshard.verify(steps / "step-6")
