@@ -47,7 +47,9 @@ def saved_tree(
         return False
 
     # The model keeps its own names, so a submodule may be called as this entry is.
-    is_beside_model = value is not ABSENT and name != tags.MODEL and tags.MODEL in plan.keys
+    is_beside_model = (
+        value is not ABSENT and name != tags.MODEL and {name, tags.MODEL} <= {*plan.keys}
+    )
     for tail, saved in plan.names.under(name):
         if is_beside_model and keys_of(saved.info) == {tags.MODEL}:
             continue
