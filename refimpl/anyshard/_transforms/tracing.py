@@ -103,8 +103,12 @@ def _descend(tensor: Expression, walk: _Walk, itemsize: int) -> Iterator[Trace]:
                     for offset, line in _within(lines[dim], low, high):
                         yield from _descend(part, _along(walk, dim, offset, line), itemsize)
         case Reshaped(operands=[operand]):
-            for each in _unflattened(target, _flattened(lines, tensor.shape), operand.shape):
-                yield from _descend(operand, each, itemsize)
+            new, old = tensor.shape, operand.shape
+            while new and new[-1:] == old[-1:]:  # Most reshapes leave the last dimensions alone.
+                new, old = new[:-1], old[:-1]
+            flat, kept = _flattened(lines[: len(new)], new), lines[len(new) :]
+            for start, changed in _unflattened(target, flat, old):
+                yield from _descend(operand, _Walk(start, changed + kept), itemsize)
         case _:
             yield _traced(tensor.name if isinstance(tensor, Stored) else None, walk, itemsize)
 
