@@ -55,9 +55,7 @@ def compare(folder, rounds, threads):
 
 
 def main():
-    parser = argument_parser(__doc__)
-    parser.set_defaults(rounds=3)
-    arguments = parser.parse_args()
+    arguments = argument_parser(__doc__).parse_args()
     print(f"{describe_run(arguments)}, torch {torch.__version__}, GPT-2 + Adam (1.49 GB)")
     print("\n| Ranks | Call | The plug-in | DCP's own | Against DCP |\n" + "|---" * 5 + "|")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:

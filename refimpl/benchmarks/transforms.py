@@ -8,12 +8,11 @@ import os
 import tempfile
 from functools import partial
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from convert import BUDGET, IMPORT, contender, remove
-from harness import argument_parser, describe_run, interleaved, warm_free_memory
+from harness import argument_parser, describe_run, interleaved
 from ranks import on_ranks, say, slowest
 from safetensors.torch import load_file, save_file
 from torch import nn
@@ -42,6 +41,8 @@ LAYER = {
 }
 FUSE = {"concatenate": [f"*.{each}_proj.weight" for each in "qkv"], "to": "*.qkv_proj.weight"}
 TRANSPOSE = {"permute": "*_proj.weight", "dims": [1, 0]}
+# As `warm_free_memory`, at the last moment. The peak of memory then starts again.
+WARM = "b'1' * {}; print(5, file=open('/proc/self/clear_refs', 'w'), flush=True)"
 
 
 def write_model(folder, scale):
@@ -152,14 +153,10 @@ def exports(work, scale, arguments):
     with open(f"{original}/config.json") as given, open(f"{work}/config.json", "w") as apart:
         json.dump(json.load(given), apart, indent=2)  # So that it is not known to fit the weights.
 
-    def warmed():
-        remove(result)
-        warm_free_memory([np.broadcast_to(np.uint8(0), size)])
-
     def exporting(to="safetensors", **options):
         options |= {"to": to, "max_memory": BUDGET, "threads": arguments.threads}
         call = f"anyshard.export(source, destination, **{options!r})"
-        return lambda: warmed() or contender(IMPORT, call, source, result)()
+        return contender(f"{IMPORT}; {WARM.format(size)}", call, source, result)
 
     folder = partial(exporting, "huggingface", transform="megatron-to-hf")
     for transform, others in (
