@@ -5,6 +5,7 @@ A release may add a name, or an argument that has a default. Nothing may go, or 
 
 import dataclasses
 import functools
+import importlib
 import inspect
 import pydoc
 import re
@@ -12,6 +13,7 @@ import typing
 from pathlib import Path
 
 import click
+import pytest
 
 import anyshard
 import anyshard.torch
@@ -95,6 +97,24 @@ def surface():
 
 def test_the_public_surface_is_the_promised_one():
     assert surface() == Path(__file__).with_name("public_api.txt").read_text().splitlines()
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("host", "names"),
+    [
+        ("accelerate", "Accelerator"),
+        (
+            "lightning",
+            "CheckpointIO FabricModelParallelStrategy ModelParallelStrategy load_from_checkpoint",
+        ),
+        ("torchtitan", "CheckpointManager"),
+        ("transformers", "Trainer TrainerMixin"),
+    ],
+)
+def test_the_integrations_have_the_promised_names(host, names):
+    """Their signatures are their hosts'."""
+    assert importlib.import_module(f"anyshard.integrations.{host}").__all__ == names.split()
 
 
 def test_help_shows_every_option():
