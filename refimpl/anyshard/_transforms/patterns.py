@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 
 from anyshard._sources.problems import refused
 
@@ -23,13 +24,16 @@ class Pattern:
             for at in range(1, len(parts), 2)
         ]
         self.fields = frozenset(self._fields)
+
+    @cached_property  # Most of a preset's patterns are never matched against.
+    def _regex(self) -> re.Pattern[str]:
         regex = re.escape(self._literals[0])
         for at, field in enumerate(self._fields):
             first = self._fields.index(field)
             capture = "0|[1-9][0-9]*" if field[0] == "{" else ".*?"
             regex += f"(?P<f{at}>{capture})" if first == at else f"((?P=f{first}))"
             regex += re.escape(self._literals[at + 1])
-        self._regex = re.compile(regex, re.DOTALL)
+        return re.compile(regex, re.DOTALL)
 
     def match(self, name: str) -> Captures | None:
         found = self._regex.fullmatch(name)

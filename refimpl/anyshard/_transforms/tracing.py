@@ -2,12 +2,14 @@
 
 A region is a few walks: strided sets of indexes, each step of which also has a stride in the
 wanted buffer. A walk is pushed down through the expression, and cut where it must be.
+A model's layers are alike, so the results that depend only on shapes are cached.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import pairwise, product
 from operator import mul
 from typing import NamedTuple
@@ -74,17 +76,19 @@ def trace(tensor: Expression, wanted: Placement, itemsize: int) -> list[Trace]:
     return sorted(found, key=lambda each: each.copy.target)
 
 
-def _walks_of(wanted: Placement) -> Iterator[_Walk]:
+@lru_cache(maxsize=256)
+def _walks_of(wanted: Placement) -> list[_Walk]:
     def runs(dim: Intervals, span: tuple[int, int], stride: int) -> Iterator[tuple[int, _Line]]:
         position = span[0]
         for start, stop in slice_intervals(dim, *span):
             yield position * stride, _line(start, [_Leg(stop - start, 1, stride)])
             position += stop - start
 
-    for box in flat_boxes(wanted.region.shape, *wanted.region.flat):
-        for chosen in product(*map(runs, wanted.region.intervals, box, wanted.strides)):
-            offset = wanted.offset + sum([each[0] for each in chosen])
-            yield _Walk(offset, tuple([each[1] for each in chosen]))
+    return [
+        _Walk(wanted.offset + sum([run[0] for run in chosen]), tuple([run[1] for run in chosen]))
+        for box in flat_boxes(wanted.region.shape, *wanted.region.flat)
+        for chosen in product(*map(runs, wanted.region.intervals, box, wanted.strides))
+    ]
 
 
 def _descend(tensor: Expression, walk: _Walk, itemsize: int) -> Iterator[Trace]:
@@ -103,14 +107,11 @@ def _descend(tensor: Expression, walk: _Walk, itemsize: int) -> Iterator[Trace]:
                     for offset, line in _within(lines[dim], low, high):
                         yield from _descend(part, _along(walk, dim, offset, line), itemsize)
         case Reshaped(operands=[operand]):
-            new, old = tensor.shape, operand.shape
-            while new and new[-1:] == old[-1:]:  # Most reshapes leave the last dimensions alone.
-                new, old = new[:-1], old[:-1]
-            flat, kept = _flattened(lines[: len(new)], new), lines[len(new) :]
-            for start, changed in _unflattened(target, flat, old):
-                yield from _descend(operand, _Walk(start, changed + kept), itemsize)
+            for each in _before_reshape(walk, tensor.shape, operand.shape):
+                yield from _descend(operand, each, itemsize)
         case _:
-            yield _traced(tensor.name if isinstance(tensor, Stored) else None, walk, itemsize)
+            name = tensor.name if isinstance(tensor, Stored) else None
+            yield Trace(name, *_traced(walk, itemsize))
 
 
 def _along(walk: _Walk, dim: int, offset: int, line: _Line) -> _Walk:
@@ -149,6 +150,14 @@ def _within(line: _Line, low: int, high: int) -> list[tuple[int, _Line]]:
 
     boxes = flat_boxes(extents, count_below(low), count_below(high))
     return [_part_of(line, box, low) for box in boxes]
+
+
+@lru_cache(maxsize=256)
+def _before_reshape(walk: _Walk, new: Shape, old: Shape) -> list[_Walk]:
+    while new and new[-1:] == old[-1:]:  # Most reshapes leave the last dimensions alone.
+        new, old = new[:-1], old[:-1]
+    flat, kept = _flattened(walk.lines[: len(new)], new), walk.lines[len(new) :]
+    return [_Walk(start, lines + kept) for start, lines in _unflattened(walk.target, flat, old)]
 
 
 def _flattened(lines: Sequence[_Line], shape: Shape) -> _Line:
@@ -205,17 +214,18 @@ def _cut_at_rows(line: _Line, inner: _Line, row: int) -> list[tuple[int, _Line]]
     return [first] + [with_legs(count, _Leg(extent - count, step, stride))] * (count < extent)
 
 
-def _traced(name: str | None, walk: _Walk, itemsize: int) -> Trace:
+@lru_cache(maxsize=256)
+def _traced(walk: _Walk, itemsize: int) -> tuple[Region, Copy, Placement | None]:
     legs = [leg for line in walk.lines for leg in line.legs]
     extents, strides = [leg.extent for leg in legs], [leg.stride for leg in legs]
     copy = simplified(0, walk.target, itemsize, extents, c_strides(extents, itemsize), strides)
     region = Region._unchecked(tuple(map(_intervals, walk.lines)))
     pairs = (pair for line in walk.lines for pair in pairwise(line.legs))
     if any(outer.stride != inner.extent * inner.stride for outer, inner in pairs):
-        return Trace(name, region, copy, None)
+        return region, copy, None
     dense = c_strides(region.shape, itemsize)
     along = [line.legs[-1].stride if line.legs else dense[n] for n, line in enumerate(walk.lines)]
-    return Trace(name, region, copy, Placement(region, walk.target, tuple(along)))
+    return region, copy, Placement(region, walk.target, tuple(along))
 
 
 def _intervals(line: _Line) -> Intervals:
