@@ -156,7 +156,7 @@ def exports(work, scale, arguments):
     def exporting(to="safetensors", **options):
         options |= {"to": to, "max_memory": BUDGET, "threads": arguments.threads}
         call = f"anyshard.export(source, destination, **{options!r})"
-        return contender(f"{IMPORT}; {WARM.format(size)}", call, source, result)
+        return contender(f"{IMPORT}; import ml_dtypes; {WARM.format(size)}", call, source, result)
 
     folder = partial(exporting, "huggingface", transform="megatron-to-hf")
     for transform, others in (
@@ -189,7 +189,6 @@ def main():
     parser = argument_parser(__doc__)
     parser.add_argument("--only", choices=["load", "export"])
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
-    parser.set_defaults(rounds=3)
     arguments = parser.parse_args()
     print(f"{describe_run(arguments)}, torch {torch.__version__}")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
@@ -197,7 +196,7 @@ def main():
             print("\n| Into 3 ranks, from | Seconds | The first row's time over this |")
             print("|---|--:|--:|")
             on_ranks(1, arguments.threads, write_inputs, work)
-            on_ranks(3, arguments.threads, loads, work, 7 * arguments.rounds)
+            on_ranks(3, arguments.threads, loads, work, 5 * arguments.rounds)
         if arguments.only != "load":
             print("\n| Transform | Size | Plain | Transformed | Ratio | Plain, MiB | Transformed |")
             print("|---" + "|--:" * 6 + "|")
