@@ -17,6 +17,7 @@ from anyshard._layout.integers import Shape
 
 _WORDS = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
 _BYTE = _WORDS[1]
+_CACHE_LINE = 64
 
 
 class Scratch:
@@ -25,10 +26,17 @@ class Scratch:
     def __init__(self) -> None:
         self._bytes = np.empty(0, np.uint8)
 
-    def take(self, nbytes: int) -> Array:
-        if len(self._bytes) < nbytes:
-            self._bytes = np.empty(nbytes, np.uint8)
-        return self._bytes[:nbytes]
+    def take(self, nbytes: int, file_offset: int = 0) -> Array:
+        """It starts as far into a cache line as the offset that it is read from or written to.
+
+        On AMD's Zen 3, the kernel copies up to five times as slowly if the target is 1 to 31 bytes
+        further into its page than the source, and a large array starts 16 bytes into one.
+        """
+        skipped = file_offset % _CACHE_LINE
+        if len(self._bytes) < skipped + nbytes:
+            made = np.empty(nbytes + 2 * _CACHE_LINE, np.uint8)
+            self._bytes = made[-made.ctypes.data % _CACHE_LINE :]
+        return self._bytes[skipped : skipped + nbytes]
 
 
 class _HostReceiver:

@@ -87,7 +87,7 @@ def write_file(
         scratch = Scratch()
         with open(path, "r+b") as own:
             for offset, reads in taken:
-                buffer = scratch.take(nbytes_of(reads)).data
+                buffer = scratch.take(nbytes_of(reads), offset).data
                 job.source.read_regions(reads, buffer)
                 own.seek(offset)
                 own.write(buffer)
