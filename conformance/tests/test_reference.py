@@ -52,7 +52,13 @@ def test_it_shares_saves_with_itself():
     assert [(each.case.name, each.message) for each in results if each.outcome != "passed"] == []
 
 
-@pytest.mark.parametrize(("name", "examples"), EXAMPLES.items())
+@pytest.mark.parametrize(
+    ("name", "examples"),
+    [
+        *[(name, count // 5) for name, count in EXAMPLES.items()],  # So `make test` stays quick.
+        *[pytest.param(*each, marks=pytest.mark.integration) for each in EXAMPLES.items()],
+    ],
+)
 def test_property(name, examples, tmp_path):
     (result,) = Runner(Reference()).properties(examples, seed=0, only=[f"property/{name}"])
     assert result.outcome == "passed", f"{result.message}\nSee {result.case.write(tmp_path)}"
