@@ -17,7 +17,7 @@ from anyshard._layout.integers import Shape
 
 _WORDS = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
 _BYTE = _WORDS[1]
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Scratch:
@@ -32,10 +32,10 @@ class Scratch:
         On AMD's Zen 3, the kernel copies up to five times as slowly if the target is 1 to 31 bytes
         further into its page than the source, and a large array starts 16 bytes into one.
         """
-        skipped = file_offset % _CACHE_LINE
+        skipped = file_offset % CACHE_LINE
         if len(self._bytes) < skipped + nbytes:
-            made = np.empty(nbytes + 2 * _CACHE_LINE, np.uint8)
-            self._bytes = made[-made.ctypes.data % _CACHE_LINE :]
+            made = np.empty(nbytes + 2 * CACHE_LINE, np.uint8)
+            self._bytes = made[-made.ctypes.data % CACHE_LINE :]
         return self._bytes[skipped : skipped + nbytes]
 
 

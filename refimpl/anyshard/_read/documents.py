@@ -32,6 +32,11 @@ def read_declaration(store: Store, save_id: str, digest: str) -> Declaration:
         return Declaration.parse(read_pinned(store, key, digest))
 
 
+def has_root(store: Store) -> bool:
+    """Whether it is sound or not."""
+    return read_if_present(store, keys.ROOT) is not None
+
+
 def current_root(store: Store) -> tuple[Root, bytes] | None:
     """The committed root with its bytes, or None where nothing is committed."""
     data = read_if_present(store, keys.ROOT, _limits.SMALL_DOCUMENT_BYTES)

@@ -10,6 +10,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 from anyshard import _dtypes, _limits
+from anyshard._devices.host import CACHE_LINE
 from anyshard._documents import keys
 from anyshard._documents.arrays import ArrayMetadata
 from anyshard._documents.catalog import TensorInfo
@@ -20,7 +21,6 @@ from anyshard._options import MIB, WriteSettings
 LEAST_OBJECT_BYTES = 16 * MIB
 _OBJECT_BYTES = (LEAST_OBJECT_BYTES, 256 * MIB)
 _MOST_OBJECT_BYTES = 2**35  # S3 takes 10,000 parts, and ours may be of 5 MiB.
-_CACHE_LINE = 64
 
 
 class Feed(Protocol):
@@ -102,7 +102,7 @@ def _shaped(
 ) -> ArrayMetadata:
     """Chunks and objects as equal as can be, so the last chunk needs little padding."""
     longest = max(min(settings.chunk_bytes, object_bytes) // dtype.itemsize, 1)
-    aligned = round_up(_even_share(length, longest), _CACHE_LINE // dtype.itemsize)
+    aligned = round_up(_even_share(length, longest), CACHE_LINE // dtype.itemsize)
     chunk_length = min(aligned, longest, length)
     most = min(max(object_bytes // (chunk_length * dtype.itemsize), 1), _limits.CHUNKS_PER_OBJECT)
     chunks_per_object = _even_share(ceil_div(length, chunk_length), most)

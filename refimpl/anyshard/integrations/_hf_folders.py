@@ -108,13 +108,14 @@ def is_ours(folder: Path) -> bool:
     if not folder.is_dir():
         raise ValueError(f"Can't find a valid checkpoint at {folder}: there is no such folder")
     is_stock = any(map(_STOCK_RNG.fullmatch, os.listdir(folder)))
-    if is_stock and is_committed(folder):
+    committed = is_committed(folder)
+    if is_stock and committed:
         cause = "it holds both an anyshard checkpoint and a stock one; move the older one out"
         raise Error(Code.CONFLICT, cause, file=str(folder))
-    if not is_stock and not is_committed(folder) and saves_in(open_store(folder)):
+    if not is_stock and not committed and saves_in(open_store(folder)):
         cause = "its save was never finished; resume from an earlier checkpoint"
         raise Error(Code.NOT_A_CHECKPOINT, cause, file=str(folder))
-    return is_committed(folder)
+    return committed
 
 
 def on_first_rank(stage: str, work: Callable[[], Any]) -> Any:

@@ -15,8 +15,7 @@ from torch.distributed.checkpoint.state_dict_saver import (
 )
 from torchtitan.components.checkpointer import dcp as titan  # type: ignore
 
-from anyshard._documents import keys
-from anyshard._read.documents import read_if_present
+from anyshard._read.documents import has_root
 from anyshard._storage.locations import open_store
 from anyshard.integrations._overrides import check_overrides
 from anyshard.torch import StorageReader, StorageWriter
@@ -87,4 +86,4 @@ class CheckpointManager(titan.CheckpointManager):  # type: ignore[misc]
 
 def _is_ours(folder: str) -> bool:
     """A damaged root counts, since torchtitan deletes a step that it takes for unfinished."""
-    return read_if_present(open_store(folder), keys.ROOT) is not None
+    return has_root(open_store(folder))

@@ -11,7 +11,7 @@ from anyshard._documents.manifest import Root
 from anyshard._errors import Error, log
 from anyshard._job.steps.retention import Retention
 from anyshard._job.steps.survey import Commit, StepsFound, Survey, step_of
-from anyshard._read.documents import current_root, read_if_present
+from anyshard._read.documents import current_root, has_root
 from anyshard._storage.store import Store
 from anyshard._write.dependents import may_be_delta_on
 from anyshard._write.garbage import DEFAULT_MIN_AGE, gc
@@ -103,7 +103,7 @@ class Pruner:
         bases = {step_of(each.base) for n, each in found.committed.items() if n not in removed}
         for number in found.rootless:
             store = survey.step(number)
-            if not survey.owns(number) or read_if_present(store, keys.ROOT) is not None:
+            if not survey.owns(number) or has_root(store):
                 continue
             if has_expired(number) and number not in bases and not self._has_deltas(store):
                 remove_checkpoint(store)

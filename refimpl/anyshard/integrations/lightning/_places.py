@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from anyshard._documents import keys
 from anyshard._errors import Code, Error, log
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA
-from anyshard._read.documents import current_root, read_if_present
+from anyshard._read.documents import current_root, has_root
 from anyshard._storage.files import storage_errors
 from anyshard._storage.locations import Location, is_url, local_path, open_store
 from anyshard._storage.store import Store
@@ -95,7 +94,7 @@ def _has_sound_root(store: Store) -> bool:
 
 def _is_ours(path: str) -> bool:
     is_folder = is_url(path) or os.path.isdir(path)
-    return is_folder and read_if_present(open_store(path), keys.ROOT) is not None
+    return is_folder and has_root(open_store(path))
 
 
 def _remove_stock_files(folder: str) -> None:
