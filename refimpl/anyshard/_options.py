@@ -6,7 +6,7 @@ import inspect
 import re
 import textwrap
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar
 
@@ -61,6 +61,11 @@ def listing_options(*kinds: type) -> Callable[[Function], Function]:
     return decorate
 
 
+def check_keywords(given: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := set(given).difference(known):
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+
+
 @dataclass(frozen=True)
 class WriteSettings:
     compression: str | None
@@ -72,8 +77,7 @@ class WriteSettings:
 
     @classmethod
     def of(cls, options: WriteOptions) -> WriteSettings:
-        if unknown := options.keys() - WriteOptions.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        check_keywords(options, WriteOptions.__annotations__)
         check_compressor(options.get("compression"))
         chunk_bytes = parse_size(options.get("chunk_bytes", 256 * KIB), "chunk_bytes")
         _limits.check("chunk_bytes", chunk_bytes, _limits.CHUNK_BYTES)

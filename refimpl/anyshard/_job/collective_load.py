@@ -19,6 +19,7 @@ from anyshard._job.framework import AnyTeam, Framework, Options
 from anyshard._job.job_names import JobNames, keys_of, whole_name
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
+from anyshard._options import check_keywords
 from anyshard._read.fill import fill
 from anyshard._read.loader import Loader, check_policy
 from anyshard._read.new_elements import keeping_new_elements
@@ -42,8 +43,7 @@ def load(framework: Framework[Any], path: Location, state: Any, options: Options
 
 
 def check_options(framework: Framework[Any], options: Options) -> None:
-    if unknown := options.keys() - framework.load_options:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    check_keywords(options, framework.load_options)
     check_policy(options.get("policy"))
 
 
@@ -81,7 +81,7 @@ def load_from(
     loader.check_twins(matching)
     plan.keys = [*plan.keys, MODEL] if repacking.is_moved else plan.keys
     unused, unwanted = _unused(team, plan, by_prefix=is_transformed)
-    unwanted = tuple([name for name in unwanted if name not in repacking.spare])
+    unwanted = (*[name for name in unwanted if name not in repacking.spare], *plan.unwanted)
     loaded = matching.report(()).loaded
     require(LoadReport(loaded, (*plan.missing,), unwanted), [*plan.problems, *matching.problems])
 
@@ -95,6 +95,7 @@ def load_from(
     sharing.send()
     for step in plan.afterwards:
         step()
+    plan.afterwards.clear()  # They refer to the plan, and the cycle would keep its tensors alive.
     report = LoadReport(loaded, (*plan.missing,), (*plan.declined,))
     try:
         require(report, plan.problems)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from functools import partial
+from itertools import chain, product
 from typing import Any, cast
 
 from anyshard._documents.catalog import as_names
@@ -20,7 +22,8 @@ from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import inherit_from, replaced_meanwhile
 from anyshard._write.garbage import remove_save
 from anyshard._write.part_writer import Receipt
-from anyshard._write.save import save_part
+from anyshard._write.prepare import prepare_parts
+from anyshard._write.save import write_parts
 
 saver = AsyncSaver()  # One for the process, so that all its saves share a snapshot buffer.
 
@@ -97,11 +100,12 @@ class CollectiveSave:
         with ExitStack() as clearing_up, team.reporting():
             described = self._description.agree()
             if self._base is not None:
+                states = described.states(team.rank).values()
                 self._inherit, self._base_id = inherited_names(
-                    team, described.shards, self._base, self._inherit
+                    team, ChainMap(*states), self._base, self._inherit
                 )
-                for name in self._inherit:
-                    described.shards.pop(name, None)
+                for state, name in product(states, self._inherit):
+                    state.pop(name, None)
             save_id: str = team.ask_first("begin writing", lambda: self._begin(clearing_up))
             digests = self._write(save_id, described)
             team.ask_first("finish the commit", lambda: self._commit(save_id, digests))
@@ -115,19 +119,20 @@ class CollectiveSave:
         return clearing_up.enter_context(new_save(self._store, overwrite=self._overwrite))
 
     def _write(self, save_id: str, described: Described) -> list[str]:
-        receipt = save_part(
-            self._store.location,
-            described.shards,
-            rank=self._team.rank,
-            world_size=self._team.size,
-            save_id=save_id,
-            optimizers=described.optimizers,
-            values=described.values,
-            rank_values=described.rank_values,
-            **self._options,
+        contents = prepare_parts(
+            described.states(self._team.rank),
+            described.device_count or self._team.size,
+            self._settings,
+            described.optimizers,
+            described.values,
+            described.rank_values,
+        )
+        receipts = write_parts(
+            self._store, save_id, contents, self._settings, self._options.get("progress")
         )
         try:
-            return self._team.gather("write its part", receipt.sha256)
+            gathered = self._team.gather("write its part", [each[1:] for each in receipts])
+            return [digest for _, digest in sorted(chain.from_iterable(gathered))]
         except CalledOff:  # So it will never be committed.
             with suppress(Error):
                 remove_save(self._store, save_id)

@@ -23,12 +23,21 @@ Options = Mapping[str, Any]  # the keyword arguments of the adapter's public fun
 
 
 class Described(NamedTuple):
-    """The arguments of one rank's `save_part`."""
+    """What one member of a team writes, as the arguments of `save_part`.
+
+    A member is one rank of the checkpoint, unless `by_device` gives it several in place of
+    `shards`. Each of `device_count` ranks is then some member's.
+    """
 
     shards: dict[str, Shard | list[Shard]]
     optimizers: dict[str, Optimizer]
     values: dict[str, Any]
     rank_values: dict[str, Any]
+    by_device: Mapping[int, dict[str, Shard | list[Shard]]] | None = None
+    device_count: int = 0
+
+    def states(self, member: int) -> Mapping[int, dict[str, Shard | list[Shard]]]:
+        return self.by_device or {member: self.shards}
 
 
 class Description(Protocol):
@@ -55,6 +64,7 @@ class Sharing(Protocol):
 
 
 class Framework(Protocol[AnyTeam]):
+    package: str  # where users find its functions
     advice: Advice  # how to mend each kind of finding, in this framework's terms
     own_save_options: frozenset[str]  # the keywords that only `team` and `describe` read
     load_options: frozenset[str]  # all that its load takes

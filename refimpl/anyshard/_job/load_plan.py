@@ -32,6 +32,7 @@ class LoadPlan:
         sources: the saved tensor behind each of those.
         own: those that hold the job's present values, which a grown tensor's new elements keep.
         missing: what the job has and the checkpoint lacks.
+        unwanted: what the checkpoint has for the job, and the adapter has found no place for.
         passed_over: saved tensors that are knowingly left out.
         afterwards: what to do once the tensors are filled. Only the job's own code can tell some
             faults, so these steps may add to `missing`, `problems` and `declined`.
@@ -59,6 +60,7 @@ class LoadPlan:
         self.own: set[str] = set()
         self.has_optimizers = False
         self.missing: list[str] = []
+        self.unwanted: list[str] = []
         self.problems: list[Error] = []
         self.passed_over: set[str] = set()
         self.afterwards: list[Callable[[], object]] = []

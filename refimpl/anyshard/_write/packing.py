@@ -84,9 +84,7 @@ def pack(pieces: Iterable[Piece], settings: WriteSettings) -> list[PackedArray]:
         groups[piece.tensor.role, piece.tensor.dtype, piece.feed].append(piece)
     ends = [[0, *accumulate([piece.region.size for piece in group])] for group in groups.values()]
     total = sum(own[-1] * dtype.itemsize for (_, dtype, _), own in zip(groups, ends, strict=True))
-    # A file system lets one thread write to a file at a time, so each thread needs its own.
-    least, most = _OBJECT_BYTES
-    object_bytes = settings.object_bytes or min(max(total // (4 * settings.threads), least), most)
+    object_bytes = settings.object_bytes or usual_object_bytes(total, settings.threads)
     object_bytes = min(object_bytes, _MOST_OBJECT_BYTES)
     arrays = []
     for ((role, dtype, _), group), offsets in zip(groups.items(), ends, strict=True):
@@ -95,6 +93,12 @@ def pack(pieces: Iterable[Piece], settings: WriteSettings) -> list[PackedArray]:
             PackedArray(name, _shaped(dtype, offsets[-1], object_bytes, settings), group, offsets)
         )
     return arrays
+
+
+def usual_object_bytes(total: int, threads: int) -> int:
+    """A file system lets one thread write to a file at a time, so each thread needs its own."""
+    least, most = _OBJECT_BYTES
+    return min(max(total // (4 * threads), least), most)
 
 
 def _shaped(

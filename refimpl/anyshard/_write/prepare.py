@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -31,7 +31,7 @@ from anyshard._layout.copies import (
     plan_copies,
     view_placement,
 )
-from anyshard._layout.holders import replica_count, replica_number
+from anyshard._layout.holders import replica_count, replica_number, replica_sets
 from anyshard._layout.layout import Layout, as_layout
 from anyshard._layout.region import Region
 from anyshard._layout.view import View
@@ -49,6 +49,7 @@ from anyshard._write.part_writer import PartContent, declare
 from anyshard._write.replicas import spread_over_replicas
 
 Optimizers = Optimizer | Mapping[str, Optimizer]
+_PieceName = tuple[str, Region]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,9 +66,8 @@ class ArrayFeed:
         return self.device.gather([_copy_out(piece) for piece in batch] for batch in batches)
 
 
-def prepare_part(
-    state: State,
-    rank: int,
+def prepare_parts(
+    states: Mapping[int, State],
     world_size: int,
     settings: WriteSettings,
     optimizers: Optimizers | None,
@@ -75,10 +75,13 @@ def prepare_part(
     rank_values: Mapping[str, Any] | None,
     *,
     spread_replicas: bool = True,
-) -> PartContent:
-    held = resolve_state(state, rank, intake.readable, world_size)
-    tensors = _tensors(held, everywhere(world_size))
-    pinned = {local.name for local in held if local.shard.source_rank is not None}
+) -> list[PartContent]:
+    """For each rank of one process. Those that hold the same piece must give the same array."""
+    held = {r: resolve_state(state, r, intake.readable, world_size) for r, state in states.items()}
+    tensors: dict[str, TensorInfo] = {}
+    for own in held.values():
+        tensors |= _tensors([t for t in own if t.name not in tensors], everywhere(world_size))
+    pinned = {t.name for t in chain(*held.values()) if t.shard.source_rank is not None}
     if isinstance(optimizers, Optimizer):
         optimizers = {DEFAULT_OPTIMIZER: optimizers}
     catalog = Catalog(world_size, tensors, optimizers or {}, values or {}, world_size)
@@ -87,7 +90,35 @@ def prepare_part(
         spread = spread_over_replicas(info for name, info in tensors.items() if name not in pinned)
         catalog = replace(catalog, tensors=tensors | spread)
 
-    stored, compared = [], []
+    pieces = {rank: _pieces(own, rank, catalog) for rank, own in held.items()}
+    own_values = decode_named({"": encode_named(rank_values or {})}, "")  # A checked copy.
+    declaration = declare(catalog, settings)
+
+    @cache
+    def has_one_copy(layout: Any) -> bool:
+        return len(states) > 1 and bool(np.isin(replica_sets(layout), [*states]).all())
+
+    compared = {  # WRI-5
+        rank: [p for p in own if p.tensor.name not in pinned and not has_one_copy(p.tensor.layout)]
+        for rank, (_, own) in pieces.items()
+    }
+    distinct = {(p.tensor.name, p.region): p for p in chain(*compared.values())}
+    crcs = _replica_crcs([*distinct.values()], settings.threads)
+    return [
+        PartContent(
+            rank,
+            declaration,
+            stored,
+            {p.tensor.name: crcs[p.tensor.name, p.region] for p in compared[rank]},
+            {rank: own_values} if own_values else {},
+        )
+        for rank, (stored, _) in pieces.items()
+    ]
+
+
+def _pieces(held: list[Resolved], rank: int, catalog: Catalog) -> tuple[list[Piece], list[Piece]]:
+    """Those that the rank stores, and those of which other ranks have replicas."""
+    stored, replicated = [], []
     feeds = {device: ArrayFeed(device) for device in {local.memory.device for local in held}}
     for local in held:
         info, region = catalog.tensors[local.name], local.view.region
@@ -101,18 +132,8 @@ def prepare_part(
             continue
         if replica_number(info.layout, rank) == info.replica:
             stored.append(piece)
-        if info.name not in pinned:  # WRI-5
-            compared.append(piece)
-
-    own_values = decode_named({"": encode_named(rank_values or {})}, "")  # A checked copy.
-    declaration = declare(catalog, settings)
-    return PartContent(
-        rank,
-        declaration,
-        stored,
-        _replica_crcs(compared, settings.threads),
-        {rank: own_values} if own_values else {},
-    )
+        replicated.append(piece)
+    return stored, replicated
 
 
 def _tensors(held: list[Resolved], default: Layout) -> dict[str, TensorInfo]:
@@ -156,7 +177,7 @@ def _copies_out(
     )
 
 
-def _replica_crcs(pieces: list[Piece], threads: int) -> dict[str, int]:
+def _replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:
     """Small pieces go together, as a GPU would otherwise be waited for once for each."""
     jobs: list[list[Piece]] = []
     filling: dict[Feed, tuple[list[Piece], int]] = {}
@@ -167,11 +188,10 @@ def _replica_crcs(pieces: list[Piece], threads: int) -> dict[str, int]:
             jobs.append(job)
         job.append(piece)
         filling[piece.feed] = job, room - piece.nbytes
-    found = {name: crc for crcs in map_threads(_crcs_of, jobs, threads) for name, crc in crcs}
-    return {piece.tensor.name: found[piece.tensor.name] for piece in pieces}
+    return dict(chain.from_iterable(map_threads(_crcs_of, jobs, threads)))
 
 
-def _crcs_of(pieces: list[Piece]) -> list[tuple[str, int]]:
+def _crcs_of(pieces: list[Piece]) -> list[tuple[_PieceName, int]]:
     """For one piece of any size, or several that fit in a batch."""
     batches = [pieces]
     if pieces[0].nbytes > BATCH_BYTES:
@@ -187,7 +207,7 @@ def _crcs_of(pieces: list[Piece]) -> list[tuple[str, int]]:
             buffer = buffer or next(buffers)
             taken, buffer = buffer[:remaining], buffer[remaining:]
             crc, remaining = crc32c([taken], crc), remaining - len(taken)
-        crcs.append((piece.tensor.name, crc))
+        crcs.append(((piece.tensor.name, piece.region), crc))
     return crcs
 
 

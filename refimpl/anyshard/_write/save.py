@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Unpack
 
 from anyshard import _limits
 from anyshard._documents import keys
 from anyshard._errors import Code, Error
 from anyshard._layout.integers import integer
-from anyshard._options import Meter, WriteOptions, WriteSettings, listing_options
+from anyshard._options import Meter, Progress, WriteOptions, WriteSettings, listing_options
 from anyshard._state.shards import State
-from anyshard._storage.locations import Location, open_store
+from anyshard._storage.locations import Location, is_url, open_store
+from anyshard._storage.store import Store
+from anyshard._threads import map_threads
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import inherit_from
+from anyshard._write.packing import usual_object_bytes
 from anyshard._write.part_writer import PartContent, Receipt, write_part
-from anyshard._write.prepare import Optimizers, prepare_part
+from anyshard._write.prepare import Optimizers, prepare_parts
 
 
 @listing_options(WriteOptions)
@@ -39,11 +43,11 @@ def save(
     """
     settings = WriteSettings.of(options)
     store = open_store(path, fsync=settings.fsync)
-    content = prepare_part(state, 0, 1, settings, optimizers, values, rank_values)
+    contents = prepare_parts({0: state}, 1, settings, optimizers, values, rank_values)
     inheritance = inherit_from(base, inherit, store)
     with new_save(store, overwrite=overwrite) as save_id:
-        receipt = write_part(store, save_id, content, settings, _meter(content, options))
-        commit_save(store, save_id, [receipt], inheritance, overwrite=overwrite)
+        receipts = write_parts(store, save_id, contents, settings, options.get("progress"))
+        commit_save(store, save_id, receipts, inheritance, overwrite=overwrite)
     return save_id
 
 
@@ -81,12 +85,32 @@ def save_part(
         raise Error(Code.INVALID_ARGUMENT, f"rank {rank} is not below world size {world_size}")
     store = open_store(path, fsync=settings.fsync)
     described = optimizers, values, rank_values
-    content = prepare_part(
-        state, rank, world_size, settings, *described, spread_replicas=spread_replicas
+    contents = prepare_parts(
+        {rank: state}, world_size, settings, *described, spread_replicas=spread_replicas
     )
-    return write_part(store, save_id, content, settings, _meter(content, options))
+    return write_parts(store, save_id, contents, settings, options.get("progress"))[0]
 
 
-def _meter(content: PartContent, options: WriteOptions) -> Meter:
-    progress = options.get("progress")
-    return Meter(progress, sum(piece.nbytes for piece in content.pieces) if progress else 0)
+def write_parts(
+    store: Store,
+    save_id: str,
+    contents: Sequence[PartContent],
+    settings: WriteSettings,
+    progress: Progress | None,
+) -> list[Receipt]:
+    """The parts of one process. They share its threads, so that together they make few files."""
+    is_counted = progress or len(contents) > 1
+    sizes = [sum(piece.nbytes for piece in each.pieces) if is_counted else 0 for each in contents]
+    meter = Meter(progress, sum(sizes))
+    if len(contents) == 1:
+        return [write_part(store, save_id, contents[0], settings, meter)]
+    object_bytes = settings.object_bytes or usual_object_bytes(sum(sizes), settings.threads)
+
+    def write(number: int) -> Receipt:
+        threads = max(round(settings.threads * sizes[number] / max(sum(sizes), 1)), 1)
+        own = replace(settings, threads=threads, object_bytes=object_bytes)
+        # A folder's store lists what it has yet to flush, and another part would take that over.
+        place = store if is_url(store.location) else open_store(store.location, fsync=own.fsync)
+        return write_part(place, save_id, contents[number], own, meter)
+
+    return map_threads(write, range(len(contents)), settings.threads)

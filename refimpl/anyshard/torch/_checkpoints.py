@@ -6,11 +6,11 @@ from typing import Unpack
 
 import torch
 
-from anyshard._errors import Code, Error
 from anyshard._job import collective_load, collective_save
 from anyshard._job.background import PendingSave
+from anyshard._job.options import ReadOptions, TransformOptions
 from anyshard._job.steps import collective_manager
-from anyshard._options import WriteOptions, listing_options
+from anyshard._options import WriteOptions, check_keywords, listing_options
 from anyshard._state.matching import LoadReport
 from anyshard._storage.locations import Location
 from anyshard.torch._framework import pytorch
@@ -48,7 +48,7 @@ def save_async(
     return collective_save.save_async(pytorch(overlap=overlap), path, state, options)
 
 
-@listing_options(ResumeOptions, LoadOptions, TeamOptions)
+@listing_options(ReadOptions, ResumeOptions, TransformOptions, TeamOptions)
 def load(path: Location, state: JobState, **options: Unpack[LoadOptions]) -> LoadReport:
     """Restore `state` from a checkpoint of any number of ranks. Every rank calls this.
 
@@ -100,11 +100,10 @@ class Manager(collective_manager.JobFolders):
         Call it after each step. The nth call has the same answer on every rank, at the cost of one
         request to the group's store. The options of the first call hold for the later ones.
         """
-        if unknown := options.keys() - TeamOptions.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        check_keywords(options, TeamOptions.__annotations__)
         return collective_manager.should_save(pytorch(), self, options)
 
-    @listing_options(ResumeOptions, TeamOptions)
+    @listing_options(ReadOptions, ResumeOptions, TeamOptions)
     def resume(
         self,
         state: JobState,
@@ -119,13 +118,5 @@ class Manager(collective_manager.JobFolders):
             step: load this one instead. The next save abandons the steps after it.
             fallback: verify the step first, and if it is damaged take the one before it.
         """
-        for name in ("transform", "config"):
-            if name in options:
-                raise Error(
-                    Code.INVALID_ARGUMENT,
-                    f"resume takes no {name}=, as it would transform the run's own saves at every"
-                    " restart; when it returns None, load the first weights with"
-                    " anyshard.torch.load",
-                )
         with torch.no_grad():
             return collective_manager.resume(pytorch(), self, state, options, step, fallback)

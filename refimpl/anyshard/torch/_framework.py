@@ -35,6 +35,7 @@ _ADVICE = {
 
 
 class PyTorch:
+    package = "anyshard.torch"
     advice: Advice = _ADVICE
     own_save_options = frozenset([*TeamOptions.__annotations__, "buffers", "gradients"])
     load_options = frozenset(LoadOptions.__annotations__)

@@ -8,10 +8,9 @@ from typing import TypedDict
 
 import torch.distributed as dist
 
-from anyshard._options import Progress, WriteOptions
-from anyshard._state.names import Rename
+from anyshard._job.options import ReadOptions, TransformOptions
+from anyshard._options import WriteOptions
 from anyshard._storage.locations import Location
-from anyshard._transforms.parsing import TransformChoice
 
 
 class TeamOptions(TypedDict, total=False):
@@ -45,41 +44,16 @@ class JobSaveOptions(WriteOptions, TeamOptions, total=False):
     inherit: Iterable[str] | None
 
 
-class ResumeOptions(TeamOptions, total=False):
-    """The options of the group, and these.
+class ResumeOptions(TeamOptions, ReadOptions, total=False):
+    """The options of the group, those of any framework, and these.
 
-    strict: refuse what the state has and the checkpoint lacks, and the reverse.
-    partial: allow saved tensors and members of the given entries that no rank asks for.
-    rename: from a name in the job to the name in the checkpoint: a dict or a function.
-    cast: convert tensors whose dtype is not the saved one.
     policy: "cycle" or "fresh": what per-rank entries get when the number of ranks has changed.
     broadcast: read each replicated tensor on one rank, and send it to the others.
-    base: where a delta's base is, if it has moved.
-    verify: False skips the CRCs of tensor data. Documents are always checked.
-    threads: by default the number of cores, up to 8, and 16 for an object store.
-    progress: called with the bytes done and the total, from any thread.
-    format: "auto", or a format's name, also loads whatever `import_checkpoint` reads, in place.
     """
 
-    strict: bool
-    partial: bool
-    rename: Rename | None
-    cast: bool
     policy: str | None
     broadcast: bool
-    base: Location | None
-    verify: bool
-    threads: int | None
-    progress: Progress | None
-    format: str | None
 
 
-class LoadOptions(ResumeOptions, total=False):
-    """The options of a resume, and these.
-
-    transform: how the saved tensors become the job's: a preset's name, a JSON file, or steps.
-    config: a config.json for the transform's sizes. By default, that of the state's model.
-    """
-
-    transform: TransformChoice | None
-    config: Location | None
+class LoadOptions(ResumeOptions, TransformOptions, total=False):
+    """The options of a resume, and a transform."""

@@ -8,10 +8,12 @@ from functools import partial
 from typing import Any
 
 from anyshard._devices.intake import check_devices
+from anyshard._errors import Code, Error
 from anyshard._job.background import AsyncSaver, PendingSave
 from anyshard._job.collective_load import check_options, load_from, open_checkpoint
 from anyshard._job.collective_save import CollectiveSave, saver
 from anyshard._job.framework import Described, Framework, Options
+from anyshard._job.options import TransformOptions
 from anyshard._job.steps.retention import metric_values
 from anyshard._job.steps.step_folders import StepFolders
 from anyshard._job.team import Team
@@ -50,6 +52,12 @@ def resume(
     step: int | None = None,
     fallback: bool = False,
 ) -> int | None:
+    for name in options.keys() & TransformOptions.__annotations__:
+        raise Error(
+            Code.INVALID_ARGUMENT,
+            f"resume takes no {name}=, as it would transform the run's own saves at every restart;"
+            f" when it finds no step, load the first weights with {framework.package}.load",
+        )
     team = framework.team("resume", options)
     with team.reporting():
         check_options(framework, options)  # At the first launch too, when there is nothing to load.
