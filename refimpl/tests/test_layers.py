@@ -23,7 +23,7 @@ LAYERS = [
     {"_formats"},
     {"_job"},
     {"__init__", "_api"},
-    {"torch"},
+    {"torch", "jax"},
     {"integrations"},
     {"_cli"},
     {"__main__"},

@@ -16,6 +16,7 @@ import click
 import pytest
 
 import anyshard
+import anyshard.jax
 import anyshard.torch
 from anyshard._cli.main import main
 from anyshard_conformance.commands import group
@@ -90,6 +91,7 @@ def surface():
     return [
         *python_lines(anyshard),
         *python_lines(anyshard.torch),
+        *python_lines(anyshard.jax),
         *command_lines("anyshard", main),
         *command_lines("anyshard-conformance", group),
     ]

@@ -43,6 +43,9 @@ PART = f"{TAG}.part"  # the end of its name, if it is only a part of the job's t
 FORM = f"{TAG}.form"  # its strides, device and sharding, where a load could not guess them
 DEALT = "anyshard.dealt"  # (rank, ranks): where a job that deals tensors out in turn expects it
 UNSAVED = f"{TAG}.unsaved"  # on a model's first: a few elements of each non-persistent buffer
+LEAF = "anyshard.jax.leaf"  # where in a pytree it lay: see `orbax/leaf_notes`
+OTHER_LEAVES = "anyshard.jax.other_leaves"  # on one of a pytree's: where all but its tensors lay
+KEY_IMPLEMENTATION = "anyshard.jax.key"  # on the data of typed PRNG keys: their implementation
 
 # Attributes of an optimizer.
 FROM_TORCH = TAG  # absent if it was imported
@@ -67,6 +70,7 @@ def tag_of(value: Any) -> tuple[Any, Any] | None:
 def without_hints(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Less those that only help a load to put things back. They are no part of the content."""
     hints = [ROUTE, MEMBERS, ROOT, FORM, DEALT, UNSAVED, ORIGIN]
+    hints += [LEAF, OTHER_LEAVES, KEY_IMPLEMENTATION]
     hints += [STEP_DTYPE] * (ORIGIN in attributes)
     kept = (key for key in attributes if key not in hints and not key.startswith(SETTING_DTYPE))
     return {key: attributes[key] for key in kept}

@@ -161,7 +161,7 @@ def export(
     """Write a checkpoint in another tool's format, and return the names of the tensors written.
 
     Args:
-        to: "safetensors" for one file, "huggingface" for a folder, "dcp", "zarr",
+        to: "safetensors" for one file, "huggingface" for a folder, "dcp", "orbax", "zarr",
             "boostr", "boostr-consolidated", "ruda" or "ruda-gz".
         everything: in safetensors, write optimizer state and the rest too, not only weights.
         select, exclude, rename, cast, transform: as for `import_checkpoint`.

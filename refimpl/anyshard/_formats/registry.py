@@ -89,6 +89,7 @@ EXPORTERS = {
     "safetensors": Exporter("safetensors.exporter", "export_file", weights_only=True),
     "huggingface": Exporter("safetensors.exporter", "export_folder", weights_only=True),
     "dcp": Exporter("dcp.exporter", "export", weights_only=False),
+    "orbax": Exporter("orbax.exporter", "export", weights_only=False),
     "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
     "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
     "boostr-consolidated": Exporter("boostr.exporter", "export_consolidated", weights_only=False),

@@ -13,8 +13,8 @@ from anyshard._formats.orbax.pytrees import METADATA, Leaves, lay_out, read_leav
 from anyshard._formats.orbax.train_state import read_state
 from anyshard._sources.problems import as_source, malformed, report
 
-_STEP_METADATA, _UNFINISHED = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
-_ITEMS_VALUE = "orbax_items"
+STEP_METADATA, _UNFINISHED = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
+ITEMS_VALUE = "orbax_items"
 _JSON_FILES = ("metadata", "metrics")
 
 
@@ -38,7 +38,7 @@ def _is_pytree(folder: str) -> bool:
 
 
 def _is_step(folder: str) -> bool:
-    signs = (METADATA, _STEP_METADATA, "manifest.ocdbt", os.path.join("default", METADATA))
+    signs = (METADATA, STEP_METADATA, "manifest.ocdbt", os.path.join("default", METADATA))
     return any(os.path.isfile(os.path.join(folder, sign)) for sign in signs)
 
 
@@ -62,14 +62,14 @@ def _read_items(folder: str) -> Leaves:
         elif _is_step(path):
             raise malformed(f"it has no {METADATA}", file=path)
         elif document := next(filter(os.path.isfile, documents), None):
-            leaves.content[_ITEMS_VALUE, name] = _read_json(document)
+            leaves.content[ITEMS_VALUE, name] = _read_json(document)
         else:
             report(f"the item {path} is neither a pytree nor JSON; not imported")
     return leaves
 
 
 def _listed_items(folder: str) -> list[str]:
-    path = os.path.join(folder, _STEP_METADATA)
+    path = os.path.join(folder, STEP_METADATA)
     document = _read_json(path) if os.path.exists(path) else None
     handlers = document.get("item_handlers") if isinstance(document, dict) else None
     return list(handlers) if isinstance(handlers, dict) else []

@@ -1,132 +1,101 @@
-"""Tell parameters, buffers and optax's state apart, by their paths in the pytree."""
+"""From a pytree's leaves to a checkpoint's tensors, optimizer and values."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
-from itertools import pairwise, takewhile
+from dataclasses import dataclass, field
 from typing import Any
 
-from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, ParameterGroup, slot_name
+from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Optimizer, ParameterGroup
+from anyshard._documents.routes import Route
+from anyshard._documents.tags import KEY_IMPLEMENTATION, LEAF, OTHER_LEAVES
 from anyshard._errors import list_some
 from anyshard._formats.importing.file_source import StoredTensor
-from anyshard._formats.importing.inventory import (
-    Inventory,
-    as_values,
-    dotted,
-    is_average,
-    tree_from_leaves,
-)
-from anyshard._formats.orbax.pytrees import LeafPath
+from anyshard._formats.importing.inventory import Inventory, as_values, dotted, tree_from_leaves
+from anyshard._formats.orbax.leaf_notes import LeafNote, note_on_leaf
+from anyshard._formats.orbax.naming import LeafPath, NamedLeaf, name_leaves, unboxed
 from anyshard._sources.problems import report
 
-_PARAMETER_KEYS = ("params", "model")
-_BUFFER_KEYS = ("buffers", "batch_stats")
-_OPTIMIZER_KEYS = {"opt_state", "optimizer", "optimizer_state"}
-_SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
+
+@dataclass
+class TreeForm:
+    """What a pytree has besides the content of its leaves.
+
+    Attributes:
+        routes: the containers above each leaf and each empty node, in the tree's order.
+        empty: None, `{}`, `[]` or `()`, for each empty node.
+        keys: for each leaf that holds the data of PRNG keys, their implementation.
+    """
+
+    routes: dict[LeafPath, Route] = field(default_factory=dict)
+    empty: dict[LeafPath, Any] = field(default_factory=dict)
+    keys: dict[LeafPath, str] = field(default_factory=dict)
 
 
-def read_state(leaves: Mapping[LeafPath, Any]) -> Inventory:
-    left = _unboxed(leaves)
-    for path, held in left.items():
-        if path[-1] == "step" and len(path) <= 2 and _is_scalar(held):
-            left[path] = as_values(held)
-    tensors = [path for path, held in left.items() if isinstance(held, StoredTensor)]
-    model = [path for path in tensors if _OPTIMIZER_KEYS.isdisjoint(path[:-1])]
-    (root, *others), inventory = _roots(model, tensors), Inventory()
-    # A second model has the same names below its own key, for its buffers and its optimizer too.
-    own = [path for path in tensors if all(_shared(path, root) >= _shared(path, o) for o in others)]
-    parameters: dict[LeafPath, str] = {}
-    for path in filter(set(own).__contains__, model):
-        # Collections lie beside the parameters, or at the top of their tree.
-        above = path[:-1][: len(root) + 1]
-        if depth := next((at + 1 for at, key in enumerate(above) if key in _BUFFER_KEYS), None):
-            inventory.add(dotted(path[depth:]), left.pop(path), role="buffer")
-        elif path[: len(root)] == root:
-            parameters[path[len(root) :]] = name = dotted(path[len(root) :])
-            inventory.add(name, left.pop(path))
-    _add_optimizer(inventory, left, own, parameters)
-    inventory.add_rest(tree_from_leaves(left.items()))
+def read_state(
+    leaves: Mapping[LeafPath, Any], form: TreeForm | None = None, *, warns: bool = True
+) -> Inventory:
+    """`leaves` are StoredTensors and plain values. With `form`, the tree can be built again."""
+    bare, inventory = unboxed(leaves), Inventory()
+    held = {bare[path]: leaf for path, leaf in leaves.items()}
+    naming = name_leaves({at: t.shape for at, t in held.items() if isinstance(t, StoredTensor)})
+    if naming.rivals and warns:
+        report(
+            f"{dotted(naming.root)!r} is taken for the model; the tensors under"
+            f" {list_some(map(dotted, naming.rivals), 3)} have the role 'other'"
+        )
+    notes = {} if form is None else _notes(form, leaves, bare, naming.tensors)
+    for path, (name, role, _, parameter, slot) in naming.tensors.items():
+        details: dict[str, Any] = {"attributes": notes.get(path, {})}
+        if parameter and slot:
+            inventory.add_slot(parameter, slot, held[path], **details)
+        else:
+            trainable = name in naming.groups or None
+            inventory.add(name, held[path], role=role, trainable=trainable, **details)
+    if naming.groups:
+        counts = {path: as_values(held[path]) for path in naming.counts}
+        steps = {name: {"step": counts[at]} for at, own in naming.counts.items() for name in own}
+        groups = {
+            label: ParameterGroup([name for name, own in naming.groups.items() if own == label])
+            for label in dict.fromkeys(naming.groups.values())
+        }
+        inventory.optimizers[DEFAULT_OPTIMIZER] = Optimizer("", groups, steps)
+    values = [at for at in held if at not in naming.tensors and at not in naming.counts]
+    inventory.add_rest(tree_from_leaves((at, as_values(held[at])) for at in values))
+    if form is not None and not naming.tensors:
+        inventory.values[OTHER_LEAVES] = _note_on_others(form, leaves, bare, {})
     return inventory
 
 
-def _is_scalar(held: Any) -> bool:
-    return isinstance(held, StoredTensor) and not held.shape
+def _notes(
+    form: TreeForm,
+    leaves: Mapping[LeafPath, Any],
+    bare: Mapping[LeafPath, LeafPath],
+    tensors: Mapping[LeafPath, NamedLeaf],
+) -> dict[LeafPath, dict[str, Any]]:
+    """Each tensor's attributes, by its unboxed path."""
+    notes: dict[LeafPath, dict[str, Any]] = {}
+    for path, at in bare.items():
+        if named := tensors.get(at):
+            note = LeafNote(named.name, form.routes[path], named.start, len(at))
+            notes[at] = {LEAF: note.encoded()}
+            if path in form.keys:
+                notes[at][KEY_IMPLEMENTATION] = form.keys[path]
+    if notes:  # The smallest is the least likely to be joined to another by a transform.
+        smallest = min((p for p in bare if bare[p] in notes), key=lambda p: leaves[p].nbytes)
+        notes[bare[smallest]][OTHER_LEAVES] = _note_on_others(form, leaves, bare, tensors)
+    return notes
 
 
-def _unboxed(leaves: Mapping[LeafPath, Any]) -> dict[LeafPath, Any]:
-    """Flax boxes an array in an object whose one field is `value`."""
-    below = Counter(path[:depth] for path in leaves for depth in range(1, len(path) + 1))
-    return {
-        path[:-1] if path[-1] == "value" and below[path[:-1]] == 1 else path: held
-        for path, held in leaves.items()
-    }
-
-
-def _roots(paths: list[LeafPath], tensors: list[LeafPath]) -> list[LeafPath]:
-    """Where the parameters are, and then where other models' are.
-
-    That is under `params`, which Flax may nest in another, or `model`.
-    """
-    optimizers = {_above_optimizer(path) for path in {*tensors} - {*paths}}
-    for key in _PARAMETER_KEYS:
-        roots = Counter(path[: path.index(key) + 1] for path in paths if key in path[:-1])
-        if not roots:
-            continue
-        root, *others = sorted(
-            roots, key=lambda at: (is_average(at), len(at), at[:-1] not in optimizers, -roots[at])
-        )
-        if rivals := [dotted(other) for other in others if not is_average(other)]:
-            report(
-                f"{dotted(root)!r} is taken for the model; the tensors under {list_some(rivals, 3)}"
-                " have the role 'other'"
-            )
-        inner = (*root, "params")
-        return [inner if any(path[:-1][: len(inner)] == inner for path in paths) else root, *others]
-    return [()]
-
-
-def _above_optimizer(path: LeafPath) -> LeafPath:
-    return tuple(takewhile(lambda key: key not in _OPTIMIZER_KEYS, path))
-
-
-def _shared(first: LeafPath, second: LeafPath) -> int:
-    """How many keys two paths start with in common."""
-    return len(list(takewhile(lambda keys: keys[0] == keys[1], zip(first, second, strict=False))))
-
-
-def _add_optimizer(
-    inventory: Inventory,
-    left: dict[LeafPath, Any],
-    own: list[LeafPath],
-    parameters: Mapping[LeafPath, str],
-) -> None:
-    """A slot is a field of a transformation's state that holds a tree like the parameters'."""
-    groups: dict[str, str] = {}
-    steps: dict[str, dict[str, Any]] = {}
-    counts: dict[LeafPath, Any] = {}
-    for path in own:
-        if _OPTIMIZER_KEYS.isdisjoint(path[:-1]):
-            continue
-        at = next((at for at in range(2, len(path)) if path[at:] in parameters), None)
-        if at is None or path not in left:
-            continue
-        name, field = parameters[path[at:]], path[: at - (path[at - 1] == "params")]
-        slot = _SLOTS.get(field[-1], field[-1])
-        if slot_name(name, slot) in inventory.tensors:  # A second transformation has one too.
-            continue
-        inventory.add_slot(name, slot, left.pop(path))
-        inventory.change(name, trainable=True)
-        labels = [after for before, after in pairwise(field) if before == "inner_states"]
-        groups.setdefault(name, dotted(tuple(labels) or ("0",)))
-        counter = (*field[:-1], "count")
-        if _is_scalar(left.get(counter)):
-            counts[counter] = as_values(left.pop(counter))
-        if counter in counts:
-            steps.setdefault(name, {"step": counts[counter]})
-    if groups:
-        members = {
-            label: ParameterGroup([name for name in groups if groups[name] == label])
-            for label in dict.fromkeys(groups.values())
-        }
-        inventory.optimizers[DEFAULT_OPTIMIZER] = Optimizer("", members, steps)
+def _note_on_others(
+    form: TreeForm,
+    leaves: Mapping[LeafPath, Any],
+    bare: Mapping[LeafPath, LeafPath],
+    tensors: Mapping[LeafPath, NamedLeaf],
+) -> list[Any]:
+    notes = [note_on_leaf(form.routes[path], node) for path, node in form.empty.items()]
+    for path, leaf in leaves.items():
+        if bare[path] not in tensors:
+            kind = leaf.dtype.name if isinstance(leaf, StoredTensor) else ""
+            notes.append(note_on_leaf(form.routes[path], kind))
+    return notes
