@@ -55,7 +55,9 @@ def average(
         raise refused(f"an average takes two sources or more, not {len(locations)}")
     settings, versions = WriteSettings.of(options), FileVersions()
     check_destination(store := open_store(destination, fsync=settings.fsync), overwrite=overwrite)
-    request = Request(parse_size(max_memory, option("max_memory")), needs_state=False)
+    request = Request(
+        parse_size(max_memory, option("max_memory")), needs_state=False, weights_only=True
+    )
     opened = [(open_store(at).location, open_any(at, None, versions, request)) for at in locations]
     catalog = _catalog_of([source for _, source in opened])
     if not catalog.tensors:

@@ -46,7 +46,8 @@ def open(  # noqa: A001
         config: a config.json, or a folder that has one, for the transform's sizes.
     """
     change = Transform.of(transform, config)
-    loader = open_loader(path, format, base, verify, threads)
+    # A program may take all of a Trainer's folder for weights, unless it names that format.
+    loader = open_loader(path, format, base, verify, threads, as_model_folder=format == AUTO)
     if id is not None and id != loader.id:  # CORE-7
         raise Error(Code.CONFLICT, f"the committed save is {loader.id}, not {id}", file=loader.path)
     return Checkpoint(replace(loader, source=change.apply(loader.source)))
@@ -58,11 +59,12 @@ def open_loader(
     base: Location | None = None,
     verify: bool = True,
     threads: int | None = None,
+    as_model_folder: bool = False,
 ) -> Loader:
     if format is not None and (format != AUTO or is_foreign(path)):
         from anyshard._formats.importing.request import Request
 
-        request = Request(needs_state=False)
+        request = Request(needs_state=False, as_model_folder=as_model_folder)
         source = open_foreign(path, format, versions := FileVersions(), request)
         path = local_path(path)
         return Loader(source, path, _fingerprint(path, versions), thread_count(threads))

@@ -106,7 +106,7 @@ def import_checkpoint(
     if os.path.lexists(local_path(source)):  # Before a source that is slow to open.
         check_destination(store, overwrite=overwrite)
     request = _request(selection, max_memory, options.get("progress"))
-    request = replace(request, mesh=as_mesh(mesh), rules=rules_for(layout, mesh))
+    request = replace(request, mesh=as_mesh(mesh), rules=rules_for(layout, mesh), config=config)
     unselected = open_foreign(source, format, versions := FileVersions(), request)
     foreign = change.apply(selection.apply(unselected))
     for number, rule in enumerate(request.rules if layout not in PRESETS else ()):
@@ -130,6 +130,8 @@ def _request(
         Stages(progress),
         needs_state=is_all and not selection.excludes_state,
         excludes_state=selection.excludes_state,
+        weights_only=not is_all,
+        selection=selection if is_all else None,
     )
 
 

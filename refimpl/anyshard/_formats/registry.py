@@ -67,9 +67,11 @@ class Exporter(NamedTuple):
         return function
 
 
-# They are tried in order, so a format that is built on another comes before it. A Hugging Face
-# Trainer's folder has weights beside a DeepSpeed checkpoint, which holds more.
+# They are tried in order, so a format that is built on another comes before it. A Trainer's folder
+# may hold DeepSpeed's, and verl marks its latest step as Megatron does.
 IMPORTERS = {
+    "trainer": Importer("trainer.importer", takes_request=True),
+    "torch-ranks": Importer("trainer.rank_files", takes_request=True),
     "deepspeed": Importer("deepspeed.importer"),
     "megatron": Importer("dcp.megatron"),
     "boostr": Importer("boostr.importer", takes_request=True),
@@ -171,6 +173,7 @@ def _open_weights_first(open_source: Callable[[Request], Source], request: Reque
 
 def _open(path: str, name: str | None, request: Request) -> Source:
     from anyshard._formats.importing.claims import check_claims
+    from anyshard._formats.importing.omissions import asked_for
 
     if name is None:
         cause = f"not in a format that anyshard imports ({', '.join(IMPORTERS)})"
@@ -180,7 +183,7 @@ def _open(path: str, name: str | None, request: Request) -> Source:
     if (request.mesh or request.rules) and not IMPORTERS[name].takes_layouts:
         cause = f" say how ruda's partitions were cut, and {name} has that in its files; reshard it"
         raise refused(option("mesh") + " and " + option("layout") + cause)
-    with blame(file=path):
+    with blame(file=path), asked_for(request.selection):
         source = IMPORTERS[name].open(path, request)
     with as_source(path):
         check_catalog(source.catalog)
@@ -227,8 +230,9 @@ def files_of(source: Source, versions: FileVersions) -> list[str]:
 
 def detect_format(path: str) -> str | None:
     # Weights that were written into a DCP folder hold less than it does.
-    is_dcp = os.path.isfile(os.path.join(path, ".metadata"))
-    names = [name for name in IMPORTERS if not (is_dcp and name in ("safetensors", "torch"))]
+    is_dcp = any(os.path.isfile(os.path.join(path, n)) for n in (".metadata", "__0.metadata"))
+    lesser = ("trainer", "torch-ranks", "safetensors", "torch")
+    names = [name for name in IMPORTERS if not (is_dcp and name in lesser)]
     refusing = None  # A file that can only be refused does not hide a save that lies beside it.
     for name in (each for each in names if IMPORTERS[each].recognises(path)):
         if not IMPORTERS[name].only_refuses(path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -71,6 +71,7 @@ class Selection:
     exclude: Sequence[str]
     rename: NewNames
     cast: _dtypes.DType | None
+    spent: set[str] = field(default_factory=set)  # patterns that matched what was never read
 
     @classmethod
     def of(
@@ -85,6 +86,11 @@ class Selection:
     @property
     def excludes_state(self) -> bool:
         return matches(_ANY_SLOT, self.exclude)
+
+    def leaves_out(self, name: str) -> bool:
+        """For what an importer cannot read, and so is in no catalog."""
+        self.spent.update(found := [each for each in self.exclude if matches(name, [each])])
+        return bool(found or (self.select and not matches(name, self.select)))
 
     def apply(self, source: Source) -> Source:
         if not (self.select or self.exclude or self.rename or self.cast is not None):
@@ -157,7 +163,7 @@ class Selection:
             if name
         ]
         for pattern in (*self.select, *self.exclude):
-            if any(matches(name, [pattern]) for name in names):
+            if pattern in self.spent or any(matches(name, [pattern]) for name in names):
                 continue
             if pattern in self.select:
                 cause = (

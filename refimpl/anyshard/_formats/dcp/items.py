@@ -76,19 +76,26 @@ class Items:
 
 
 def is_finished(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, METADATA))
+    return any(os.path.isfile(os.path.join(folder, metadata_of(rank))) for rank in (None, 0))
 
 
-def read_items(folder: str) -> Items:
-    path = os.path.join(folder, METADATA)
+def metadata_of(rank: int | None) -> str:
+    """With use_collectives=False, each rank writes its own."""
+    return METADATA if rank is None else f"__{rank}{METADATA}"
+
+
+def read_items(folder: str, rank: int | None = None) -> Items:
+    """With `rank`, only what that rank's own metadata lists, which need not cover a tensor."""
+    path = os.path.join(folder, name := metadata_of(rank))
     if not os.path.lexists(path):
-        if os.path.exists(os.path.join(folder, f"__0{METADATA}")):
-            raise unsupported("each rank saved by itself (use_collectives=False)", file=folder)
-        raise malformed(f"it has no {METADATA}: the save or the copy did not finish", file=folder)
+        raise malformed(f"it has no {name}: the save or the copy did not finish", file=folder)
     with as_source(path):
         with files.opened(path) as (descriptor, _), open(descriptor, "rb", closefd=False) as file:
             metadata = unpickle(file.read(), BUILDERS)[0]
-        declared, wanted = _parse(metadata)
+        declared, wanted = _parse(metadata, is_whole=rank is None)
+        for each in wanted if rank is not None else ():
+            if _writer(each.place.file) != rank:
+                raise malformed(f"it lists {each.place.file!r:.80}, so it is another rank's")
         paths = _paths(expect(metadata, Instance, "its content"))
     del metadata
     by_file: defaultdict[str, list[_ItemToRead]] = defaultdict(list)
@@ -124,7 +131,9 @@ def _writer(file: str) -> int:
     return int(match[1]) if match else 0
 
 
-def _parse(metadata: Any) -> tuple[dict[str, _TensorHeader | None], list[_ItemToRead]]:
+def _parse(
+    metadata: Any, is_whole: bool
+) -> tuple[dict[str, _TensorHeader | None], list[_ItemToRead]]:
     places = {}
     for index, info in get(metadata, "storage_data", dict).items():
         key = get(index, "fqn", str)
@@ -142,7 +151,7 @@ def _parse(metadata: Any) -> tuple[dict[str, _TensorHeader | None], list[_ItemTo
             if expect(entry, Instance, "its entry").kind.name != "BytesStorageMetadata":
                 declared[key] = tensor = _declared(entry)
                 boxes = [_chunk(each, tensor.shape) for each in get_all(entry, "chunks", Instance)]
-                if (cover := (tensor.shape, *boxes)) not in covers:
+                if is_whole and (cover := (tensor.shape, *boxes)) not in covers:
                     check_cover(tensor.shape, list(enumerate(region for _, region in boxes)))
                     covers.add(cover)
                 chunks = list(boxes)

@@ -8,19 +8,20 @@ from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER
 from anyshard._documents.tags import MASTER_SLOT
-from anyshard._errors import blame, list_some
+from anyshard._errors import blame
 from anyshard._formats.deepspeed.model import Model, master_fits_weight
 from anyshard._formats.deepspeed.partitions import Partitions, read_partitions
 from anyshard._formats.importing.file_source import StoredTensor
 from anyshard._formats.importing.inventory import Inventory, as_step
 from anyshard._formats.importing.markers import is_inside, names_in
+from anyshard._formats.importing.omissions import leave_out
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import get
 from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import read_saved
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import whole
-from anyshard._sources.problems import as_source, malformed, report
+from anyshard._sources.problems import as_source, malformed
 
 _COMMON, _STEP = "optimizer_state.pt", "step.pt"
 _ALWAYS = ("fp32.pt", "exp_avg.pt", "exp_avg_sq.pt")
@@ -52,7 +53,7 @@ def add_optimizer(inventory: Inventory, folder: str, model: Model) -> Partitions
         _check_masters(inventory, folder, model)
     # The other names in the module are here too, but as copies in float32.
     if strangers := set(names_in(folder)) - {_COMMON, *model.module, *model.shapes}:
-        report(f"{folder} has {list_some(sorted(strangers))}, which the model lacks; not imported")
+        leave_out(sorted(strangers), "the model has no such parameter", file=folder)
     names = [list(shapes) for shapes in model.flat_buffers]
     kept = {name: scalars for name, scalars in state.items() if scalars}
     inventory.optimizers[DEFAULT_OPTIMIZER] = common.optimizer(names, kept)

@@ -38,7 +38,7 @@ def adapter_in(catalog: Catalog, carried: Carried) -> Adapter | None:
     found = {
         name: own
         for name, (_, prefix) in carried.adapters.items()
-        if (own := _own_names(shapes, name, prefix))
+        if (own := own_names(shapes, name, prefix))
     }
     if not found:
         return None
@@ -65,7 +65,7 @@ def adapter_in(catalog: Catalog, carried: Carried) -> Adapter | None:
     return Adapter(text, Repacking.giving(results, shapes))
 
 
-def _own_names(shapes: Mapping[str, object], adapter: str, prefix: str) -> dict[str, str]:
+def own_names(shapes: Mapping[str, object], adapter: str, prefix: str) -> dict[str, str]:
     """Each with its name in the folder, which does not have the adapter's."""
     own = re.escape(adapter)
     rules = [

@@ -39,6 +39,7 @@ class Answer(NamedTuple):
     model: str
     change: Repacking
     faults: Sequence[str]
+    order: Sequence[str]  # the model's parameters, by their saved names where they have one
 
 
 def ask(question: Question) -> Answer | None:
@@ -61,14 +62,14 @@ def ask(question: Question) -> Answer | None:
             check=True,
         ).stdout
         if reply := json.loads(printed.splitlines()[-1]):
-            return Answer(reply[0], Repacking.decoded(reply[1]), reply[2])
+            return Answer(reply[0], Repacking.decoded(reply[1]), *reply[2:])
     return None
 
 
 def serve() -> None:
     config, shapes, *rest = json.load(sys.stdin)
     answer = _answer(Question(config, {name: tuple(shapes[name]) for name in shapes}, *rest))
-    reply = answer and [answer.model, answer.change.encoded(), answer.faults]
+    reply = answer and [answer.model, answer.change.encoded(), answer.faults, answer.order]
     print("\n" + json.dumps(reply), flush=True)
     os._exit(0)  # Unloading the libraries takes a second.
 
@@ -113,7 +114,9 @@ def _judged(model: Any, question: Question) -> tuple[int, Answer]:
     missing, unexpected = missing - optional, unexpected - spare
     findings = _findings(table, results, missing, unexpected)
     faults += [f"{what} {list_some(names, 3)}" for what, names in findings.items() if names]
-    return len(missing) + len(unexpected), Answer(type(model).__name__, change, faults)
+    saved_as = {name: each.name for name, each in results.items() if isinstance(each, Stored)}
+    order = [saved_as.get(name, name) for name, _ in model.named_parameters()]
+    return len(missing) + len(unexpected), Answer(type(model).__name__, change, faults, order)
 
 
 def _findings(

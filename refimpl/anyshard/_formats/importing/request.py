@@ -10,6 +10,8 @@ from anyshard._dtypes import named
 from anyshard._layout.integers import Shape
 from anyshard._layout.layout import Mesh
 from anyshard._options import DEFAULT_MAX_MEMORY, Meter, Progress
+from anyshard._sources.selection import Selection
+from anyshard._storage.locations import Location
 from anyshard._tools.reshard.rules import Rule
 
 
@@ -37,6 +39,10 @@ class Request:
     needs_state: whether the optimizer's state is to be converted too.
     excludes_state: whether the caller has asked to leave it out.
     skips_state: set for a second try, once that state has proved faulty.
+    weights_only: whether nothing but the model's weights will be used.
+    as_model_folder: whether a trainer's folder stands for the model in it, as any other does.
+    selection: set by a conversion, which has to be complete in all that it selects.
+    config: the model's config.json, if the caller has named one.
     used_rules: the numbers of the rules that have matched.
     """
 
@@ -47,6 +53,10 @@ class Request:
     needs_state: bool = True
     excludes_state: bool = False
     skips_state: bool = False
+    weights_only: bool = False
+    as_model_folder: bool = False
+    selection: Selection | None = None
+    config: Location | None = None
     used_rules: set[int] = field(default_factory=set)
 
     def rule_for(self, names: Sequence[str], shape: Shape) -> Rule | None:

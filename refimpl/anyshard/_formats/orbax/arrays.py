@@ -24,7 +24,7 @@ from anyshard._devices.host import run_copy
 from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._errors import Code, Error, blame
 from anyshard._formats.importing.claims import CHUNKS, check_claim
-from anyshard._formats.importing.file_source import MOST_VALUE_BYTES, StoredTensor
+from anyshard._formats.importing.file_source import MOST_VALUE_BYTES, FileSource, StoredTensor
 from anyshard._formats.importing.markers import is_inside
 from anyshard._layout.copies import Placement, packed_placement, plan_copies
 from anyshard._layout.integers import Shape, as_shape, ceil_div
@@ -146,13 +146,17 @@ class OrbaxSource:
         self._decoded: WeakValueDictionary[tuple[str, Box], _dtypes.Array] = WeakValueDictionary()
         self._one_at_a_time = threading.Lock()
         self._own = threading.local()
+        self._aggregated = FileSource(catalog, {n: each.pieces for n, each in tensors.items()})
 
     def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
         target, offset = np.asarray(buffer), 0
         for info, region in reads:
+            start, offset = offset, offset + region.size * info.dtype.itemsize
+            if not isinstance(self._tensors[info.name], ChunkedTensor):
+                self._aggregated.read_regions([(info, region)], buffer[start:offset])
+                continue
             with self.versions.watching(), blame(tensor=info.name):
-                self._read(info.name, packed_placement(region, info.dtype.itemsize, offset), target)
-            offset += region.size * info.dtype.itemsize
+                self._read(info.name, packed_placement(region, info.dtype.itemsize, start), target)
 
     def explicit_pieces(self, info: TensorInfo) -> Sequence[tuple[int, Region]]:
         return ()  # Every tensor has a layout.

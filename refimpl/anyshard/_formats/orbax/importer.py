@@ -8,14 +8,17 @@ from typing import Any
 
 from anyshard._documents.values import encode
 from anyshard._formats.importing.markers import chosen_step, names_in, newest_step, read_text
+from anyshard._formats.importing.omissions import leave_out
 from anyshard._formats.orbax.arrays import OrbaxSource
-from anyshard._formats.orbax.pytrees import METADATA, Leaves, lay_out, read_leaves
+from anyshard._formats.orbax.pytrees import METADATA, Leaves, is_pytree, lay_out, read_leaves
 from anyshard._formats.orbax.train_state import read_state
 from anyshard._sources.problems import as_source, malformed, report
 
 _STEP_METADATA, _UNFINISHED = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
 _ITEMS_VALUE = "orbax_items"
-_JSON_FILES = ("metadata", "metrics")
+_JSON_FILES = ("metadata", "metrics", "data.json")
+_TEXT = (".json", ".pbtxt", ".txt", ".yaml")
+_DESCRIPTOR = "descriptor"  # Orbax's own note on a save. Its loader does without it.
 
 
 def recognises(path: str) -> bool:
@@ -27,30 +30,27 @@ def open_source(path: str) -> OrbaxSource:
     if _UNFINISHED in os.path.basename(folder):
         raise malformed("Orbax did not finish this save", file=folder)
     with as_source(folder):
-        leaves = read_leaves(folder) if _is_pytree(folder) else _read_items(folder)
+        leaves = read_leaves(folder) if is_pytree(folder) else _read_items(folder)
         inventory = read_state(leaves.content)
         catalog = inventory.source(lay_out(inventory, leaves.shardings)).catalog
     return OrbaxSource(catalog, inventory.stored)
 
 
-def _is_pytree(folder: str) -> bool:
-    return os.path.isfile(os.path.join(folder, METADATA))
-
-
 def _is_step(folder: str) -> bool:
-    signs = (METADATA, _STEP_METADATA, "manifest.ocdbt", os.path.join("default", METADATA))
-    return any(os.path.isfile(os.path.join(folder, sign)) for sign in signs)
+    signs = (os.path.join(folder, sign) for sign in (_STEP_METADATA, "manifest.ocdbt"))
+    pytrees = (os.path.join(folder, item) for item in ("", "default"))
+    return any(map(os.path.isfile, signs)) or any(map(is_pytree, pytrees))
 
 
 def _read_items(folder: str) -> Leaves:
     """Several pytrees go under their items' names. A lone one needs no name."""
     items = {name: os.path.join(folder, name) for name in names_in(folder)}
     items = {name: path for name, path in items.items() if os.path.isdir(path)}
-    pytrees = [name for name, path in items.items() if _is_pytree(path)]
+    pytrees = [name for name, path in items.items() if is_pytree(path)]
     if not pytrees:
         raise malformed(f"it has no {METADATA}, in itself or in an item", file=folder)
     for name in _listed_items(folder):
-        if name not in items:
+        if name not in items and name != _DESCRIPTOR:
             raise malformed(f"its item {name!r:.80} is missing", file=folder)
     leaves = Leaves({}, {})
     for name, path in items.items():
@@ -63,8 +63,13 @@ def _read_items(folder: str) -> Leaves:
             raise malformed(f"it has no {METADATA}", file=path)
         elif document := next(filter(os.path.isfile, documents), None):
             leaves.content[_ITEMS_VALUE, name] = _read_json(document)
+        elif all(file.endswith(".json") for file in names_in(path)):  # as Grain's, by process
+            held = {file: _read_json(os.path.join(path, file)) for file in names_in(path)}
+            leaves.content[_ITEMS_VALUE, name] = held
+        elif name == _DESCRIPTOR or all(file.endswith(_TEXT) for file in names_in(path)):
+            report(f"the item {path} holds no arrays, and is not JSON; not imported")
         else:
-            report(f"the item {path} is neither a pytree nor JSON; not imported")
+            leave_out([name], "this item is neither a pytree nor JSON", file=folder)
     return leaves
 
 

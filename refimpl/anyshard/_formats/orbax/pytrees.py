@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import base64
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from anyshard._documents.envelope import Object, expect_type, list_of, member, parse_json
 from anyshard._documents.values import check_text
 from anyshard._errors import Error, blame
 from anyshard._formats.importing.inventory import Inventory, dotted
-from anyshard._formats.importing.markers import read_object
+from anyshard._formats.importing.markers import names_in, read_object
+from anyshard._formats.importing.omissions import leave_out
+from anyshard._formats.orbax.aggregate import AGGREGATE, MOST_KEYS, is_aggregate, read_aggregate
 from anyshard._formats.orbax.arrays import ArrayOpener
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.steps import Split
-from anyshard._sources.problems import as_source, malformed, report
+from anyshard._sources.problems import as_source, malformed
 
 METADATA = "_METADATA"
 
@@ -24,7 +27,6 @@ LeafPath = tuple[str, ...]
 
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
 _EMPTY = ("None", "Dict", "List", "Tuple", "NamedTuple")
-_MOST_KEYS = 24
 
 
 class NamedSharding(NamedTuple):
@@ -37,31 +39,55 @@ class Leaves(NamedTuple):
     shardings: dict[int, NamedSharding]  # by the id of a tensor
 
 
+class _ListedLeaf(NamedTuple):
+    keys: LeafPath
+    kind: str
+    is_skipped: bool  # It is in the aggregate file, or nowhere.
+
+
+def is_pytree(folder: str) -> bool:
+    """Before there was a `_METADATA`, the aggregate file alone listed the leaves."""
+    has_metadata = os.path.isfile(os.path.join(folder, METADATA))
+    return has_metadata or is_aggregate(os.path.join(folder, AGGREGATE))
+
+
 def read_leaves(folder: str) -> Leaves:
-    path = os.path.join(folder, METADATA)
-    with as_source(path):
-        metadata = read_object(path)
-        tree = member(metadata, "tree_metadata", dict)
-        entries = [_entry(expect_type(entry, dict, "a leaf")) for entry in tree.values()]
+    path, aggregate = os.path.join(folder, METADATA), os.path.join(folder, AGGREGATE)
+    held = read_aggregate(aggregate) if os.path.isfile(aggregate) else {}
+    metadata: Object = {}
+    if os.path.lexists(path):
+        with as_source(path):
+            metadata = read_object(path)
+            tree = member(metadata, "tree_metadata", dict)
+            entries = [_entry(expect_type(entry, dict, "a leaf")) for entry in tree.values()]
+    else:
+        path, entries = aggregate, []
+    listed = {entry.keys for entry in entries}
+    entries += [_ListedLeaf(keys, _ARRAYS[0], False) for keys in held if keys not in listed]
+    held = {keys: each for keys, each in held.items() if not _is_placeholder(each)}
     has_database = os.path.exists(os.path.join(folder, "manifest.ocdbt"))
-    opener = ArrayOpener(
-        folder,
-        ocdbt=bool(metadata.get("use_ocdbt", has_database)),
-        zarr3=bool(metadata.get("use_zarr3")),
-        every_chunk=bool(metadata.get("store_array_data_equal_to_fill_value")),
+    opener = cache(  # TensorStore is not needed where all is aggregated.
+        lambda: ArrayOpener(
+            folder,
+            ocdbt=bool(metadata.get("use_ocdbt", has_database)),
+            zarr3=bool(metadata.get("use_zarr3")),
+            every_chunk=bool(metadata.get("store_array_data_equal_to_fill_value")),
+        )
     )
     recorded = _read_if_present(os.path.join(folder, "_sharding"))
     strings = _read_if_present(os.path.join(folder, "_strings.json"))
-    leaves = Leaves({}, {})
-    for keys, kind, skipped in entries:
+    leaves, unread = Leaves({}, {}), defaultdict[str, list[str]](list)
+    for keys, kind, is_skipped in entries:
         name = dotted(keys)
         with as_source(path), blame(tensor=name):
             if keys in leaves.content:
                 raise malformed("it is listed twice")
-            if kind == "string":
+            if keys in held:
+                leaves.content[keys] = held[keys]
+            elif kind == "string" or (name in strings and keys not in listed):
                 leaves.content[keys] = member(strings, name, str)
-            elif kind in _ARRAYS and not skipped:
-                tensor = opener.open(name)
+            elif kind in _ARRAYS and not is_skipped:
+                tensor = opener().open(name)
                 if kind == "scalar" and not tensor.shape and tensor.dtype.kind != "c":
                     leaves.content[keys] = tensor.read().item()
                     continue
@@ -69,9 +95,28 @@ def read_leaves(folder: str) -> Leaves:
                 text = recorded.get(base64.urlsafe_b64encode(name.encode()).decode())
                 if sharding := _sharding(text or recorded.get(name), len(tensor.shape)):
                     leaves.shardings[id(tensor)] = sharding
+            elif kind in _ARRAYS:
+                unread[f"the aggregate file {AGGREGATE!r} is missing, or lacks it"].append(name)
             elif kind not in _EMPTY:
-                report(f"{name!r} is saved as {kind!r} and outside the arrays; not imported")
+                unread[f"only the handler of the type {kind!r:.80} can read it"].append(name)
+    known = {dotted(entry.keys) for entry in entries}
+    unread["it is an array that the pytree does not list"] += _arrays_beside(folder, known)
+    for cause, names in unread.items():
+        leave_out(names, cause, file=folder)
     return leaves
+
+
+def _is_placeholder(leaf: Any) -> bool:
+    return isinstance(leaf, str) and leaf.startswith(("PLACEHOLDER://", "AGGREGATED://"))
+
+
+def _arrays_beside(folder: str, known: set[str]) -> list[str]:
+    return [
+        name
+        for name in names_in(folder)
+        if name not in known
+        and any(os.path.isfile(os.path.join(folder, name, n)) for n in (".zarray", "zarr.json"))
+    ]
 
 
 def lay_out(inventory: Inventory, shardings: Mapping[int, NamedSharding]) -> int:
@@ -93,13 +138,13 @@ def lay_out(inventory: Inventory, shardings: Mapping[int, NamedSharding]) -> int
     return mesh.size
 
 
-def _entry(entry: Object) -> tuple[LeafPath, str, bool]:
+def _entry(entry: Object) -> _ListedLeaf:
     keys = list_of(entry, "key_metadata", dict, required=True)
-    if not 0 < len(keys) <= _MOST_KEYS:
+    if not 0 < len(keys) <= MOST_KEYS:
         raise malformed(f"a leaf has {len(keys)} keys")
     value = member(entry, "value_metadata", dict)
     path = tuple(check_text(member(key, "key", str), "a key") for key in keys)
-    return path, member(value, "value_type", str), bool(value.get("skip_deserialize"))
+    return _ListedLeaf(path, member(value, "value_type", str), bool(value.get("skip_deserialize")))
 
 
 def _read_if_present(path: str) -> Object:

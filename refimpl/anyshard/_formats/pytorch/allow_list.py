@@ -8,7 +8,7 @@ from typing import Any
 
 from anyshard import _dtypes
 from anyshard._documents.packed import FP4
-from anyshard._formats.pytorch.inert import Global, expect, expect_count, expect_counts
+from anyshard._formats.pytorch.inert import Global, Instance, expect, expect_count, expect_counts
 from anyshard._formats.pytorch.unpickle import Builders, checked_key
 from anyshard._layout.integers import Shape, as_shape
 from anyshard._sources.problems import malformed, unsupported
@@ -62,6 +62,16 @@ class SubclassView:
     dtype: _dtypes.DType
     shape: Shape
     attributes: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ShardedView:
+    """A DTensor or a ShardedTensor. One rank's shards, and where they lie, are in its state."""
+
+    kind: Global
+    dtype: _dtypes.DType
+    shape: Shape
+    state: Any
 
 
 def is_fp4(name: Any) -> bool:
@@ -150,10 +160,13 @@ def _parameter(data: Any, requires_grad: Any, hooks: Any, attributes: Any = None
 def _tensor_with_attributes(function: Any, kind: Any, args: Any, attributes: Any) -> Any:
     builder = _TENSORS.get(str(expect(function, Global, "a tensor's builder")))
     is_own = not expect(kind, Global, "a class").module.startswith("torch.distributed.")
-    if str(function) == _WRAPPER and is_own and _holds_tensors(attributes):
+    is_sharded = not is_own and kind.name in ("DTensor", "ShardedTensor")
+    if str(function) == _WRAPPER and (is_sharded or (is_own and _holds_tensors(attributes))):
         _, dtype, shape, *_ = expect(args, tuple, "a tensor's arguments")
         extents = as_shape(expect_counts(shape, "a tensor's shape"))
-        return SubclassView(kind, dtype_of(dtype), extents, attributes)
+        return (ShardedView if is_sharded else SubclassView)(
+            kind, dtype_of(dtype), extents, attributes
+        )
     if builder is None:
         raise unsupported(
             f"it holds a {kind}, which is not a plain tensor;"
@@ -173,6 +186,18 @@ def _holds_tensors(attributes: Any) -> bool:
 def _dict(pairs: Any = ()) -> dict[Any, Any]:
     items = pairs.items() if isinstance(pairs, dict) else pairs
     return {checked_key(key): value for key, value in items}
+
+
+def _reconstructed(kind: Any, base: Any, content: Any) -> Instance:
+    """Protocol 1 makes an object so. The result is that of the later protocols."""
+    made = Instance(expect(kind, Global, "a class"))
+    if isinstance(content, dict):
+        made.entries.update(content)
+    elif isinstance(content, list):
+        made.items.extend(content)
+    elif content is not None:
+        made.args = content if isinstance(content, tuple) else (content,)
+    return made
 
 
 def _encode(text: Any, encoding: Any) -> bytes:
@@ -209,4 +234,5 @@ BUILDERS: Builders = {
     "builtins.bytes": _bytes,
     "builtins.bytearray": _bytes,
     "_codecs.encode": _encode,
+    "copy_reg._reconstructor": _reconstructed,
 }

@@ -34,9 +34,14 @@ def open_source(path: str) -> FileSource:
         values = config_values(path)
         path = _entry_point(path) or os.path.join(path, _ENTRY_POINTS[1])
     with as_source(path):
-        inventory = read_state(_read_index(path) if path.endswith(".json") else _read_tree(path))
+        inventory = read_state(read_file(path))
         inventory.add_rest(values)
         return inventory.source(1)
+
+
+def read_file(path: str) -> Any:
+    """The tree in a torch.save file, or in those that an index lists."""
+    return _read_index(path) if path.endswith(".json") else _read_tree(path)
 
 
 def _entry_point(folder: str) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,6 +26,7 @@ from anyshard._formats.importing.inventory import (
 from anyshard._layout.integers import Shape
 
 _MEMBERS = ("params", "param_names")
+_INDEX = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 _MOST_OTHER_BYTES = 2**20  # They go into the manifest.
 
 
@@ -55,6 +57,11 @@ class OptimizerState:
     def members(self) -> list[list[str]]:
         return [list(map(str, group["params"])) for group in self.groups]
 
+    @property
+    def shapes(self) -> set[Shape]:
+        """Those of its parameters, as far as their state shows."""
+        return {shape for shape in map(self._shape, self.state) if shape is not None}
+
     def given_names(self) -> dict[str, str] | None:
         """Each key's name, unless the parameters are only numbered."""
         names = {key: key for key in self.state}
@@ -78,8 +85,21 @@ class OptimizerState:
             if len(earliest) < len(keys) or earliest != _matched(shapes[::-1], model[::-1])[::-1]:
                 return None
             names |= zip(keys, earliest, strict=True)
-        is_whole = len(set(names.values())) == len(names) and self.state.keys() <= names.keys()
-        return names if is_whole else None
+        return self._if_whole(names)
+
+    def names_by_shape(self, parameters: Mapping[str, Shape]) -> dict[str, str] | None:
+        """With no order known, if the names of each shape differ only in their layers' numbers."""
+        names: dict[str, str] = {}
+        for keys in self.members:
+            shapes = {key: self._shape(key) for key in keys}
+            for shape in set(shapes.values()):
+                ours = [key for key in keys if shapes[key] == shape]
+                theirs = [name for name in parameters if parameters[name] == shape]
+                if len(ours) != len(theirs) or len({_INDEX.sub("", n) for n in theirs}) > 1:
+                    return None
+                theirs.sort(key=lambda name: [*map(int, _INDEX.findall(name))])
+                names |= zip(ours, theirs, strict=True)
+        return self._if_whole(names)
 
     def add_to(
         self, inventory: Inventory, name: str, names: Mapping[str, str], prefix: str
@@ -93,7 +113,7 @@ class OptimizerState:
         if not any("step" in entries for entries in self.state.values()):
             origin["step"] = "group"  # If there is one, it is copied from there.
         if self.others:
-            attributes[tags.OTHER_STATE] = _inline(self.others)
+            attributes[tags.OTHER_STATE] = inlined(self.others)
         scalars: dict[str, dict[str, Any]] = {}
         for key, entries in self.state.items():
             parameter = names.get(key, key)
@@ -114,6 +134,10 @@ class OptimizerState:
         members = [list(dict.fromkeys(names.get(k, k) for k in keys)) for keys in self.members]
         made = optimizer_of(list(map(_with_tags, self.groups)), members, scalars)
         inventory.optimizers[name] = replace(made, attributes=attributes)
+
+    def _if_whole(self, names: dict[str, str]) -> dict[str, str] | None:
+        is_whole = len(set(names.values())) == len(names) and self.state.keys() <= names.keys()
+        return names if is_whole else None
 
     def _shape(self, key: str) -> Shape | None:
         """The parameter's shape, where all of its slots agree on one."""
@@ -184,15 +208,16 @@ def _with_tags(group: dict[Any, Any]) -> dict[Any, Any]:
         if is_tensor and key == "lr" and setting.shape == (1,):
             return setting.read().item()
         is_plain = key in ("betas", "step") or (is_tensor and not setting.shape)
-        return setting if is_plain else _inline(setting)
+        return setting if is_plain else inlined(setting)
 
     return {key: kept(key, setting) for key, setting in group.items()}
 
 
-def _inline(tree: Any) -> Any:
+def inlined(tree: Any) -> Any:
+    """`tree` as a value, with its tensors read and tagged."""
     if isinstance(tree, StoredTensor):
         return tags.tagged(tags.TENSOR, tree.read())
-    made = {key: _inline(child) for key, child in children(tree)}
+    made = {key: inlined(child) for key, child in children(tree)}
     return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,10 @@ from anyshard import _dtypes, _limits
 from anyshard._documents.tags import CLASS_KEY
 from anyshard._formats.importing.file_source import StoredPart, StoredTensor
 from anyshard._formats.importing.inventory import as_values
-from anyshard._formats.pytorch.allow_list import Storage, SubclassView, TensorView
+from anyshard._formats.pytorch.allow_list import ShardedView, Storage, SubclassView, TensorView
 from anyshard._formats.pytorch.inert import Global, Instance, expect, expect_counts
 from anyshard._formats.pytorch.saved import Saved
+from anyshard._formats.pytorch.shards import local_shards
 from anyshard._layout.integers import as_shape
 from anyshard._sources.problems import as_source, malformed, report, unsupported
 
@@ -27,15 +29,18 @@ _NUMPY_MODULES = ("numpy.core.", "numpy._core.")
 _NOT_DENSE = re.compile(r"torch\._utils\._rebuild_|torch\.distributed\..*\.ShardedTensor$")
 
 
-def to_plain_tree(value: Any, saved: Saved) -> Any:
-    """A tree of values and StoredTensors. An object becomes a dict that names its class."""
+def to_plain_tree(value: Any, saved: Saved, rank: int | None = None) -> Any:
+    """A tree of values and StoredTensors. An object becomes a dict that names its class.
+
+    With `rank`, the file is one of several, and a tensor may have only that rank's pieces.
+    """
     with as_source(saved.path):
-        return _Simplifier(saved).tree(value)
+        return _Simplifier(saved, rank).tree(value)
 
 
 class _Simplifier:
-    def __init__(self, saved: Saved) -> None:
-        self._saved = saved
+    def __init__(self, saved: Saved, rank: int | None) -> None:
+        self._saved, self._rank = saved, rank
         # A pickle can mention one list many times, at each of many levels.
         self._parts_left = _LEAST_PARTS + _PARTS_PER_BYTE * saved.pickled_bytes
         self._open: set[int] = set()
@@ -48,7 +53,12 @@ class _Simplifier:
             value = TensorView(value, value.dtype, 0, (value.nbytes // value.dtype.itemsize,), (1,))
         if isinstance(value, TensorView):
             self._spend(_TENSOR_BYTES)
-            return self._saved.tensor(value)
+            stored = self._saved.tensor(value)
+            if self._rank:
+                return replace(stored, pieces=(stored.pieces[0]._replace(rank=self._rank),))
+            return stored
+        if isinstance(value, ShardedView):
+            return self._sharded(value)
         if isinstance(value, Global):
             return self.tree(str(value))
         if id(value) in self._open:
@@ -81,6 +91,18 @@ class _Simplifier:
         return {CLASS_KEY: self.tree(value.kind)} | {
             name: self.tree(part) for name, part in parts.items() if part not in (None, (), [], {})
         }
+
+    def _sharded(self, view: ShardedView) -> StoredTensor:
+        shards = local_shards(view)
+        self._spend(_TENSOR_BYTES * len(shards))
+        pieces = [self._saved.piece(local, region, self._rank or 0) for region, local in shards]
+        is_whole = [region.shape for region, _ in shards] == [view.shape] or not all(view.shape)
+        if self._rank is None and not is_whole:
+            cause = f"it holds one rank's shard of a {view.kind.name}; import the folder with every"
+            raise unsupported(
+                f"{cause} rank's file, each of which has 'rank' and its number in its name"
+            )
+        return StoredTensor(view.shape, view.dtype, tuple(pieces))
 
     def _subclass(self, view: SubclassView) -> StoredTensor:
         inner: dict[str, Any] = {}

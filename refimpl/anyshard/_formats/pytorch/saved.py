@@ -20,7 +20,7 @@ from anyshard._layout.region import Region, whole
 from anyshard._sources.problems import as_source, malformed, unsupported
 from anyshard._storage import files
 
-_LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")  # in the first of five pickles
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C  # in the first of five pickles
 _HEAD_BYTES = 32
 
 Parsed = dict[bytes, tuple[Any, dict[str, Storage]]]
@@ -115,7 +115,8 @@ def _noting(storages: dict[str, Storage]) -> Callable[[Any], Storage]:
 
 
 def _is_legacy(head: bytes) -> bool:
-    return head.startswith(b"\x80") and _LEGACY_MAGIC in head
+    is_binary = head.startswith(b"\x80") and _LEGACY_MAGIC.to_bytes(10, "little") in head
+    return is_binary or head.startswith(b"L%dL" % _LEGACY_MAGIC)
 
 
 def _read_legacy(path: str, data: mmap.mmap) -> Saved:

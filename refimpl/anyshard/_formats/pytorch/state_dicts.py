@@ -27,7 +27,7 @@ from anyshard._sources.problems import report
 
 Found = Sequence[tuple[TreePath, StoredTensor]]
 
-_MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "net")
+MODEL_KEYS = ("model", "module", "state_dict", "model_state_dict", "model_state", "net")
 _STATISTICS = ("running_mean", "running_var")
 
 
@@ -44,7 +44,7 @@ def read_state(tree: Any) -> Inventory:
     ]
     models = list(dict.fromkeys(root for root in roots if root is not None)) or [_likeliest(found)]
     trained = {name for names in given for name in (names or {}).values()}
-    owners = _add_tensors(inventory, found, models, trained, notes)
+    owners = add_tensors(inventory, found, models, trained, notes)
     for optimizer, names, root in zip(optimizers, given, roots, strict=True):
         prefix = f"{dotted(root)}." if root and len(models) > 1 else ""
         if names is None:
@@ -57,7 +57,7 @@ def read_state(tree: Any) -> Inventory:
                 " and the model"
                 " no such names; its state is kept under the optimizer's"
             )
-        names = _by_owner(names, owners, optimizer.state)
+        names = by_owner(names, owners, optimizer.state)
         label = DEFAULT_OPTIMIZER if len(optimizers) == 1 else dotted(optimizer.path)
         optimizer.add_to(inventory, label, names, prefix)
     mark_trained(inventory)
@@ -125,10 +125,10 @@ def _likeliest(found: Found) -> TreePath:
 
 
 def _is_usual(root: TreePath) -> bool:
-    return bool(root) and root[-1] in _MODEL_KEYS
+    return bool(root) and root[-1] in MODEL_KEYS
 
 
-def _add_tensors(
+def add_tensors(
     inventory: Inventory,
     found: Found,
     models: Sequence[TreePath],
@@ -164,7 +164,7 @@ def _add_tensors(
     return owners
 
 
-def _by_owner(
+def by_owner(
     names: Mapping[str, str], owners: Mapping[str, str], with_state: Collection[str]
 ) -> dict[str, str]:
     """An alias gives way to its tensor's name, unless several of the names have state."""

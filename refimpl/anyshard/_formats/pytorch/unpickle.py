@@ -204,6 +204,9 @@ class _Machine:
             case pickle.NEWOBJ_EX:
                 args = stack.pop(-2), stack.pop()
                 stack[-1] = Instance(expect(stack[-1], Global, "a class"), args)
+            case pickle.INT | pickle.LONG:  # Protocol 1 has booleans and large integers as text.
+                text = self._line()
+                stack.append(text == "01" if text in ("00", "01") else int(text.removesuffix("L")))
             case pickle.POP:
                 stack.pop()
             case pickle.POP_MARK:

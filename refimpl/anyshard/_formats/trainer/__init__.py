@@ -1,0 +1,1 @@
+"""The folders of trainers that save with PyTorch: Transformers, Accelerate and verl."""
