@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 AUTO = "auto"  # as a format's name
 
 _OF_THE_SOURCE = {Code.INVALID_SOURCE, Code.UNSUPPORTED_SOURCE, Code.MISSING_OBJECT}
-_OF_THE_SOURCE |= {Code.LIMIT_EXCEEDED, Code.STORAGE}
+_OF_THE_SOURCE |= {Code.MISSING_RANK, Code.LIMIT_EXCEEDED, Code.STORAGE}
 
 
 class Importer(NamedTuple):

@@ -12,6 +12,7 @@ from torch import nn
 
 from anyshard._documents.tags import HUGGINGFACE_FILES, HUGGINGFACE_NOTES
 from anyshard._errors import Code, Error
+from anyshard._formats.huggingface.adapters import own_names
 from anyshard._formats.huggingface.folder import read_companions
 from anyshard._job.job_names import without_wrappers
 from anyshard.torch._live.entries import Entries
@@ -81,6 +82,17 @@ def adapters_own(model: Any) -> Callable[[str], bool]:
     names |= {name for name, each in model.named_buffers() if each.ndim < 2}
     names = set(map(without_wrappers, names))
     return lambda name: name in names or not configs.keys().isdisjoint(name.split("."))
+
+
+def names_in_adapters_file(model: Any, saved: Collection[str]) -> dict[str, str]:
+    """An import of a stock checkpoint has PEFT's names, which lack that of the adapter."""
+    if "default" not in (getattr(model, "peft_config", None) or {}):
+        return {}
+    from peft.mapping import PEFT_TYPE_TO_PREFIX_MAPPING
+
+    prefix = PEFT_TYPE_TO_PREFIX_MAPPING.get(model.peft_config["default"].peft_type, "")
+    names = own_names(dict.fromkeys(map(without_wrappers, model.state_dict())), "default", prefix)
+    return {ours: name for ours, name in names.items() if name in saved and ours not in saved}
 
 
 def packed_files_of(processor: Any) -> dict[str, bytes]:

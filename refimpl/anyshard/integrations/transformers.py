@@ -177,8 +177,10 @@ def _training_state(trainer: Any) -> dict[str, Any]:
 
 
 def _load(model: Any, saved: Checkpoint, others: dict[str, Any]) -> None:
-    with leaving_out(model, frozen_base(model, saved.tensors.__contains__)):
-        anyshard.torch.load(saved.path, {"model": model} | others, cast=True, policy="cycle")
+    rename = _hf_state.names_in_adapters_file(model, saved.tensors)
+    with leaving_out(model, frozen_base(model, lambda n: n in saved.tensors or n in rename)):
+        state = {"model": model} | others
+        anyshard.torch.load(saved.path, state, cast=True, policy="cycle", rename=rename)
 
 
 def _state_of(trainer: Any) -> str:

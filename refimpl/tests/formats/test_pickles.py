@@ -33,13 +33,13 @@ class Calls:
         return self.call
 
 
-@pytest.mark.parametrize("protocol", [2, 3, 4, 5])
+@pytest.mark.parametrize("protocol", [1, 2, 3, 4, 5])
 def test_plain_data(protocol):
     data = pickle.dumps(PLAIN, protocol)
     assert unpickle(data, BUILDERS) == (PLAIN, len(data))
 
 
-@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("protocol", [1, 2, 4])
 def test_objects_stay_inert(tmp_path, path, protocol):
     canary, array = tmp_path / "canary", np.arange(6, dtype=np.uint32).reshape(2, 3).T
     content = {
@@ -68,6 +68,19 @@ def test_objects_stay_inert(tmp_path, path, protocol):
         "set": [3],
         "scalar": 0.5,
     }
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_training_state_in_protocol_1(tmp_path, is_zip):
+    model = torch.nn.Linear(2, 3)
+    optimizer = torch.optim.AdamW(model.named_parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    state = {"model": model.state_dict(keep_vars=True), "optim": optimizer.state_dict()}
+    for protocol in (1, 2):
+        options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+        torch.save(state | {"tokens": 2**40}, tmp_path / f"{protocol}", **options)
+    assert anyshard.diff(tmp_path / "1", tmp_path / "2") == []
 
 
 def test_an_object_that_holds_itself_is_reported(tmp_path, path):

@@ -39,7 +39,7 @@ def as_launched(rank):
     os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 
 
-def use_fsdp(version=2):
+def use_fsdp(version=2, state_dict_type="FULL_STATE_DICT"):
     """Accelerate chooses FSDP only where it finds a GPU. From there on, its code runs on a CPU."""
     from accelerate import DistributedType, FullyShardedDataParallelPlugin, PartialState
     from accelerate.state import AcceleratorState
@@ -49,7 +49,7 @@ def use_fsdp(version=2):
     state.fsdp_plugin = FullyShardedDataParallelPlugin(
         fsdp_version=version,
         auto_wrap_policy="transformer_based_wrap",
-        state_dict_type="FULL_STATE_DICT",
+        state_dict_type=state_dict_type,
         sync_module_states=False if version == 1 else None,
     )
 

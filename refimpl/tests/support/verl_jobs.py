@@ -76,14 +76,11 @@ def save(folder, model, optimizer, scheduler):
         torch.save(state, folder / file)
 
 
-def saved_and_continued(rank, kind, run):
-    """The state at the save, and two steps later. Of FSDP1, only the weights."""
-    parts = job(kind)
-    train(*parts)
-    save(run / "global_step_2/actor", *parts)
-    if kind.startswith("fsdp1"):
-        with FullyShardedDataParallel.summon_full_params(parts[0]):
-            return {name: whole(each) for name, each in parts[0].named_parameters()}
-    then = state_by_name(*parts[:2])
-    train(*parts)
-    return then, state_by_name(*parts[:2])
+def saved(kind, folder):
+    """The state at the save. Of FSDP1, only the weights."""
+    train(*(parts := job(kind)))
+    save(folder, *parts)
+    if not kind.startswith("fsdp1"):
+        return state_by_name(*parts[:2])
+    with FullyShardedDataParallel.summon_full_params(parts[0]):
+        return {name: whole(each) for name, each in parts[0].named_parameters()}

@@ -33,13 +33,14 @@ class Question(NamedTuple):
     ties: Mapping[str, str]  # from each alias to its tensor's first name
     is_from_folder: bool
     is_transformed: bool
+    is_for_optimizer: bool = False  # The answer's change is then for the optimizer's state.
 
 
 class Answer(NamedTuple):
     model: str
     change: Repacking
     faults: Sequence[str]
-    order: Sequence[str]  # the model's parameters, by their saved names where they have one
+    parameters: Shapes  # in the model's order, by their saved names where they have one
 
 
 def ask(question: Question) -> Answer | None:
@@ -62,14 +63,15 @@ def ask(question: Question) -> Answer | None:
             check=True,
         ).stdout
         if reply := json.loads(printed.splitlines()[-1]):
-            return Answer(reply[0], Repacking.decoded(reply[1]), *reply[2:])
+            parameters = {name: tuple(shape) for name, shape in reply[3].items()}
+            return Answer(reply[0], Repacking.decoded(reply[1]), reply[2], parameters)
     return None
 
 
 def serve() -> None:
     config, shapes, *rest = json.load(sys.stdin)
     answer = _answer(Question(config, {name: tuple(shapes[name]) for name in shapes}, *rest))
-    reply = answer and [answer.model, answer.change.encoded(), answer.faults, answer.order]
+    reply = answer and [answer.model, answer.change.encoded(), answer.faults, answer.parameters]
     print("\n" + json.dumps(reply), flush=True)
     os._exit(0)  # Unloading the libraries takes a second.
 
@@ -115,8 +117,13 @@ def _judged(model: Any, question: Question) -> tuple[int, Answer]:
     findings = _findings(table, results, missing, unexpected)
     faults += [f"{what} {list_some(names, 3)}" for what, names in findings.items() if names]
     saved_as = {name: each.name for name, each in results.items() if isinstance(each, Stored)}
-    order = [saved_as.get(name, name) for name, _ in model.named_parameters()]
-    return len(missing) + len(unexpected), Answer(type(model).__name__, change, faults, order)
+    parameters = {saved_as.get(name, name): shapes[name] for name, _ in model.named_parameters()}
+    if question.is_for_optimizer:
+        joined = (name for name in parameters if name in results and name not in saved_as)
+        fused: Expressions = {name: stored(name, shapes[name]) for name in joined}
+        change = Repacking.giving(table.written(fused)) if fused else Repacking()
+    answer = Answer(type(model).__name__, change, faults, parameters)
+    return len(missing) + len(unexpected), answer
 
 
 def _findings(

@@ -59,6 +59,11 @@ class Request:
     config: Location | None = None
     used_rules: set[int] = field(default_factory=set)
 
+    @property
+    def is_for_first_model(self) -> bool:
+        """After a fault, a conversion may drop the optimizers alone, and a load all but this."""
+        return self.weights_only or (self.skips_state and self.selection is None)
+
     def rule_for(self, names: Sequence[str], shape: Shape) -> Rule | None:
         """Of a parameter, whose dtype no rule asks for."""
         info = TensorInfo(names[0], shape, named("uint8"), None, aliases=tuple(names[1:]))

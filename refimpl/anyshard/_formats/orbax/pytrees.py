@@ -53,7 +53,7 @@ def is_pytree(folder: str) -> bool:
 
 def read_leaves(folder: str) -> Leaves:
     path, aggregate = os.path.join(folder, METADATA), os.path.join(folder, AGGREGATE)
-    held = read_aggregate(aggregate) if os.path.isfile(aggregate) else {}
+    held = read_aggregate(aggregate) if is_aggregate(aggregate) else {}
     metadata: Object = {}
     if os.path.lexists(path):
         with as_source(path):

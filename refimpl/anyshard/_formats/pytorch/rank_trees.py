@@ -60,8 +60,9 @@ def in_rank_order(paths: Mapping[int, str], size: int = 0) -> list[str]:
     size = size or max(paths) + 1
     if len(paths) < size:
         rank = next(rank for rank in range(size) if rank not in paths)
-        cause = f"the file like this one of rank {rank}, of {size}, is missing"
-        raise Error(Code.MISSING_RANK, cause, file=paths[min(paths)])
+        cause = f"the file of rank {rank}, of {size}, is missing; that of rank {min(paths)} is"
+        folder, name = os.path.split(paths[min(paths)])
+        raise Error(Code.MISSING_RANK, f"{cause} {name}", file=folder)
     return [paths[rank] for rank in range(size)]
 
 

@@ -53,7 +53,7 @@ class Contents:
         self.size = max(self.size, len(trees))
         if len(trees) > 1 and _is_flat_optimizer(trees):
             report(
-                f"{paths[0]} and its like hold FSDP1's flat optimizer state, and not where its parts"
+                f"{paths[0]} and its like hold FSDP1's flat state, and not where its parts"
                 f" belong; each rank's is kept under 'rank_N.{key}' with the role 'other'"
             )
             for rank, tree in enumerate(trees):

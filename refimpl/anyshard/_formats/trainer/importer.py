@@ -7,7 +7,6 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from anyshard._documents.tags import FOLDER, HUGGINGFACE_FILES, MODEL
@@ -26,7 +25,7 @@ from anyshard._formats.registry import IMPORTERS
 from anyshard._formats.trainer import folder as files
 from anyshard._formats.trainer.contents import Contents, is_safetensors
 from anyshard._formats.trainer.folder import STATE_FILE, entries_in, has_weights, is_finished
-from anyshard._formats.trainer.orders import known_order
+from anyshard._formats.trainer.orders import KnownOrder
 from anyshard._formats.trainer.random_states import RNG, as_rng
 from anyshard._formats.trainer.training_state import (
     Ordering,
@@ -66,7 +65,7 @@ def open_source(path: str, request: Request) -> Source:
     tags, models = files.deepspeed_tags(folder), entries_in(folder, "model")
     if not tags and not has_weights(folder):
         raise malformed("it has no model's file, such as model.safetensors", file=folder)
-    is_plain = request.weights_only or request.skips_state or request.as_model_folder
+    is_plain = request.is_for_first_model or request.as_model_folder
     if tags:
         source = IMPORTERS["deepspeed"].open(folder if len(tags) == 1 else tags[0], request)
         if is_plain:
@@ -78,9 +77,7 @@ def open_source(path: str, request: Request) -> Source:
         name = "safetensors" if IMPORTERS["safetensors"].recognises(folder) else "torch"
         return IMPORTERS[name].open(folder, request)
     with as_source(folder):
-        return _read_save(
-            folder, request, with_state=not (request.weights_only or request.skips_state)
-        )
+        return _read_save(folder, request)
 
 
 def _run_in(path: str) -> str:
@@ -92,19 +89,20 @@ def _run_in(path: str) -> str:
 def _is_save(folder: str) -> bool:
     if files.deepspeed_tags(folder):
         return is_finished(folder)
-    return has_weights(folder) and bool(is_finished(folder) or entries_in(folder, "optimizer"))
+    is_step = is_finished(folder) and not newest_step(folder, is_finished)
+    return has_weights(folder) and bool(is_step or entries_in(folder, "optimizer"))
 
 
-def _read_save(folder: str, request: Request, with_state: bool) -> Source:
-    contents, trains = Contents(), {}
-    optimizers = entries_in(folder, "optimizer") if with_state else []
+def _read_save(folder: str, request: Request) -> Source:
+    contents, trains, with_state = Contents(), {}, not request.is_for_first_model
+    optimizers = entries_in(folder, "optimizer") if with_state and not request.skips_state else []
     wrapped = {entry.key: entry for entry in entries_in(folder, "fsdp")}
     for entry in optimizers:
         contents.add(entry)
         if wrapped:  # Accelerate then pairs them by number.
             trains[entry.key] = MODEL + entry.key.removeprefix("optimizer")
     carried = Carried(config_values(folder).get(HUGGINGFACE_FILES, {}), OTHER)
-    config = carried.given(request.config).configs.get(CONFIG)
+    order = KnownOrder(carried.given(request.config).configs.get(CONFIG))
     models = wrapped | {entry.key: entry for entry in entries_in(folder, "model")}
     if with_state:
         for name, file in files.further_adapters(folder).items():
@@ -116,17 +114,17 @@ def _read_save(folder: str, request: Request, with_state: bool) -> Source:
             contents.add(entry := wrapped[key])
         if key == MODEL and entry.kind != "fsdp":
             carried = replace(carried, origin=FOLDER)
-        own = partial(known_order, config=config if key == MODEL else None)
+        own = order if key == MODEL else KnownOrder(None)
         orderings[key] = own if is_safetensors(entry.path) else as_saved
     values_by_rank = _add_state(contents, folder) if with_state else []
     inventory = read_training_state(contents.whole(), orderings, trains)
-    if with_state:
+    if with_state and not request.skips_state:
         _check_is_one_step(inventory, folder)
-    source = inventory.source(lay_out(inventory, contents.size), values_by_rank)
     if carried.configs:
-        outline = outline_of(shapes_of(source.catalog)) if carried.origin == FOLDER else ""
+        shapes = shapes_of(inventory.source(1).catalog)
+        outline = outline_of(shapes) if carried.origin == FOLDER else ""
         inventory.values[HUGGINGFACE_FILES] = replace(carried, outline=outline).value()
-    return source
+    return order.packed(inventory.source(lay_out(inventory, contents.size), values_by_rank))
 
 
 def _is_repacked(tree: dict[str, Any]) -> bool:

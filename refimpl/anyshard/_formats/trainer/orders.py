@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from anyshard._errors import Error
 from anyshard._formats.huggingface.inquiry import Question, ask
-from anyshard._formats.trainer.training_state import Weights
+from anyshard._formats.huggingface.repacking import Repacking
+from anyshard._formats.trainer.training_state import ParameterOrder, Weights
+from anyshard._sources.source import Source
+from anyshard._transforms.expressions import Expressions, stored
+from anyshard._transforms.following import transformed
 from anyshard._transforms.sizes import parse_config
+from anyshard._transforms.source import TransformedSource, over
 
 _WRAPPERS = ("module.", "_orig_mod.", "base_model.model.")
 # What is inside a layer, with or without an adapter.
-_INNER = "base_layer lora_A lora_B lora_magnitude_vector default weight bias"
+_ADAPTED = ("base_layer", "lora_A", "lora_B", "lora_magnitude_vector")
+_INNER = (*_ADAPTED, "default", "weight", "bias")
 
 
 class Family(NamedTuple):
@@ -29,7 +37,7 @@ class Family(NamedTuple):
     signs: str
 
     def order(self, names: Iterable[str]) -> list[str] | None:
-        places = {word: at for at, word in enumerate(f"{self.words} {_INNER}".split())}
+        places = {word: at for at, word in enumerate([*self.words.split(), *_INNER])}
         parts = {name: _unwrapped(name).split(".") for name in names}
         if not all(each in places or _is_index(each) for own in parts.values() for each in own):
             return None
@@ -57,42 +65,79 @@ FAMILIES = (
 )
 
 
-def known_order(weights: Weights, config: str | None) -> tuple[list[str], str] | None:
-    """An `Ordering`, for the weights of a model that may have a config.json."""
-    try:
-        settings = parse_config(config or "{}")
-    except Error:
-        return None
-    if settings.get("auto_map"):  # The code was the model's own.
-        return None
-    kind = settings.get("model_type")
-    for family in FAMILIES:
-        is_member = kind in family.model_types if kind else family.is_shown_by(weights)
-        if is_member and (order := family.order(weights)):
-            return order, f"transformers' {family.name}"
-    if config is None or not isinstance(kind, str):
-        return None
-    shapes = {_unwrapped(name): shape for name, shape in weights.items()}
-    answer = ask(Question(config, shapes, {}, is_from_folder=True, is_transformed=False))
-    order = answer and _following(answer.order, weights)
-    return (order, f"transformers' {answer.model}") if answer and order else None
+class KnownOrder:
+    """The `Ordering` of a model that may have a config.json.
+
+    Attributes:
+        packing: from parameters that were trained as one, such as experts, to the saved weights.
+    """
+
+    def __init__(self, config: str | None) -> None:
+        self._config, self.packing = config, Repacking()
+
+    def __call__(self, weights: Weights) -> ParameterOrder | None:
+        try:
+            settings = parse_config(self._config or "{}")
+        except Error:
+            return None
+        if settings.get("auto_map"):  # The code was the model's own.
+            return None
+        kind = settings.get("model_type")
+        for family in FAMILIES:
+            is_member = kind in family.model_types if kind else family.is_shown_by(weights)
+            if is_member and (names := family.order(weights)):
+                return ParameterOrder(
+                    {n: weights[n] for n in names}, f"transformers' {family.name}"
+                )
+        return self._asked(self._config or "", weights) if isinstance(kind, str) else None
+
+    def _asked(self, config: str, weights: Weights) -> ParameterOrder | None:
+        places = {name: _place_of(name) for name in weights}
+        shapes = {layer: weights[name] for name, (layer, _) in places.items()}
+        if not (answer := ask(Question(config, shapes, {}, True, False, is_for_optimizer=True))):
+            return None
+        inside: defaultdict[str, list[str]] = defaultdict(list)
+        for name in sorted(places, key=places.__getitem__):
+            inside[places[name][0]].append(name)
+        is_plain = all(name == layer for name, (layer, _) in places.items())
+        self.packing = answer.change if is_plain else Repacking()
+        parameters: Weights = {}
+        for layer, shape in answer.parameters.items():
+            parameters |= {layer: shape} if layer in self.packing.gone else {}
+            parameters |= {name: weights[name] for name in inside[layer]}
+        return ParameterOrder(parameters, f"transformers' {answer.model}")
+
+    def packed(self, source: Source) -> Source:
+        """With the optimizers' state cut up as the weights were when they were saved."""
+        catalog = source.catalog
+        state = {name: info for name, info in catalog.tensors.items() if info.optimizer}
+        if not any(info.parameter in self.packing.gone for info in state.values()):
+            return source
+        cut = transformed(source, self._packing_of, replace(catalog, tensors=state))
+        assert isinstance(cut, TransformedSource)
+        trained = {info.parameter for info in cut.catalog.tensors.values()}
+        tensors = {
+            name: replace(info, trainable=True) if name in trained else info
+            for name, info in catalog.tensors.items()
+            if name not in state
+        }
+        expressions = {name: stored(name, info.shape) for name, info in tensors.items()}
+        catalog = replace(cut.catalog, tensors=tensors | dict(cut.catalog.tensors))
+        return over(source, catalog, expressions | dict(cut.expressions))
+
+    def _packing_of(self, trained: Expressions) -> Expressions:
+        """A frozen parameter has no state to cut."""
+        made = {n: e for n, e in self.packing.made.items() if {*e.stored_names()} <= trained.keys()}
+        return Repacking.giving(made)(trained)
 
 
-def _following(parameters: Sequence[str], weights: Weights) -> list[str]:
-    """The weights that are among `parameters`, or in an adapter on the layer of one."""
-    places = {name: at for at, name in enumerate(parameters)}
-    inner = _INNER.split()
-    keys: dict[str, list[int]] = {}
-    for name in weights:
-        parts = _unwrapped(name).split(".")
-        depth = next((at for at, part in enumerate(parts) if part in inner), len(parts))
-        if (place := places.get(".".join(parts))) is not None:
-            keys[name] = [place]
-        elif (place := places.get(".".join([*parts[:depth], "weight"]))) is not None:
-            if not {*parts[depth:]} <= {*inner}:
-                return []
-            keys[name] = [place, *map(inner.index, parts[depth:])]
-    return sorted(keys, key=keys.__getitem__)
+def _place_of(name: str) -> tuple[str, list[int]]:
+    """The model's own parameter that it is, or that it adapts, and its place in the adapter."""
+    parts = _unwrapped(name).split(".")
+    depth = next((at for at, part in enumerate(parts) if part in _ADAPTED), None)
+    if depth is None or not {*parts[depth:]} <= {*_INNER}:
+        return ".".join(parts), []
+    return ".".join([*parts[:depth], "weight"]), [*map(_INNER.index, parts[depth:])]
 
 
 def _unwrapped(name: str) -> str:

@@ -42,14 +42,13 @@ def recognises(path: str) -> bool:
 
 
 def open_source(path: str, request: Request) -> Source:
-    with_state = not (request.weights_only or request.skips_state)
     if os.path.isfile(marker := os.path.join(path, _LATEST)):
         if not os.path.isdir(path := os.path.join(path, f"global_step_{read_marker(marker)}")):
             raise malformed(f"it names {os.path.basename(path)}, which is not there", file=marker)
     elif not _is_verls(path) and not _by_stem(path):
         path = chosen_step(path, _is_verls)
     with as_source(path):
-        return _read_verl(path, with_state) if _is_verls(path) else _read_any(path)
+        return _read_verl(path, request) if _is_verls(path) else _read_any(path)
 
 
 def _roles_in(folder: str) -> dict[str, str]:
@@ -74,15 +73,17 @@ def _is_verls(folder: str) -> bool:
     )
 
 
-def _read_verl(folder: str, with_state: bool) -> Source:
-    contents, roles = Contents(), _roles_in(folder)
+def _read_verl(folder: str, request: Request) -> Source:
+    contents, roles, with_state = Contents(), _roles_in(folder), not request.is_for_first_model
+    kinds = ["model", *["extra_state"] * with_state]
+    kinds += ["optim"] * (with_state and not request.skips_state)
     roles = roles if with_state else {MODEL: roles[MODEL]}
     own: defaultdict[int, dict[str, Any]] = defaultdict(dict)
     trains = {}
     for key, place in roles.items():
         prefix = "" if key == MODEL else f"{key}_"
         trains[f"{prefix}optimizer"] = key
-        for kind, paths in _verl_files(place, with_state).items():
+        for kind, paths in _verl_files(place, kinds).items():
             trees = [read_own(path, rank) for rank, path in enumerate(paths)]
             if kind != "extra_state":
                 if any(tree is not None for tree in trees):  # A job may have no optimizer.
@@ -108,11 +109,11 @@ def _read_verl(folder: str, with_state: bool) -> Source:
     return inventory.source(lay_out(inventory, contents.size), values_by_rank)
 
 
-def _verl_files(folder: str, with_state: bool) -> dict[str, list[str]]:
+def _verl_files(folder: str, kinds: list[str]) -> dict[str, list[str]]:
     found: defaultdict[str, dict[int, str]] = defaultdict(dict)
     sizes = set()
     for match in filter(None, map(_VERL_FILE.fullmatch, names_in(folder))):
-        if with_state or match[1] == "model":
+        if match[1] in kinds:
             found[match[1]][int(match[3])] = os.path.join(folder, match[0])
             sizes.add(int(match[2]))
     if len(sizes) > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from anyshard._documents.tags import MODEL, PART
 from anyshard._errors import list_some, option
@@ -16,12 +16,19 @@ from anyshard._layout.integers import Shape
 from anyshard._sources.problems import report
 
 Weights = dict[str, Shape]
-Ordering = Callable[[Weights], tuple[list[str], str] | None]  # The text says whose order it is.
 
 
-def as_saved(weights: Weights) -> tuple[list[str], str]:
+class ParameterOrder(NamedTuple):
+    parameters: Weights
+    origin: str  # whose order it is
+
+
+Ordering = Callable[[Weights], ParameterOrder | None]
+
+
+def as_saved(weights: Weights) -> ParameterOrder:
     """For a file that keeps the order of the state dict."""
-    return list(weights), "the model's file"
+    return ParameterOrder(weights, "the model's file")
 
 
 @dataclass(frozen=True)
@@ -105,13 +112,15 @@ def _for_numbers(
     is_open = False  # whether a model may be the optimizer's, though no names follow
     for model in models:
         if found := model.ordering(model.weights):
-            names = optimizer.names_by_order({name: model.weights[name] for name in found[0]})
+            names = optimizer.names_by_order(found.parameters)
         else:
             names = optimizer.names_by_shape(model.weights)
         if names:
-            fits.append((model.prefix, names, found[1] if found else "their layers' numbers"))
+            fits.append((model.prefix, names, found.origin if found else "their layers' numbers"))
         else:
-            is_open = is_open or optimizer.shapes <= set(model.weights.values())
+            is_open |= optimizer.shapes <= {
+                *(found.parameters if found else model.weights).values()
+            }
     said = f"{dotted(optimizer.path)!r} only numbers its parameters"
     if len(fits) == 1 and not is_open:
         prefix, names, origin = fits[0]
