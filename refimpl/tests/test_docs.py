@@ -28,7 +28,7 @@ def examples(page):
 
 
 def marked(page):
-    needs_hosts = page.name in ("huggingface.md", "integrations.md")
+    needs_hosts = page.name in ("huggingface.md", "integrations.md", "trainer-folders.md")
     return pytest.param(page, marks=[pytest.mark.integration] * needs_hosts)
 
 

@@ -1,6 +1,7 @@
 """Orbax's aggregate files and its v1 API, written by Orbax itself."""
 
 import json
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.fixture
 def orbax(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    return pytest.importorskip("orbax.checkpoint")
+    return import_module("orbax.checkpoint")
 
 
 def state():
@@ -80,9 +81,9 @@ def test_the_v1_api(orbax, tmp_path):
     v1.save(tmp_path / "one", state())
     assert_is_state(imported(tmp_path / "one", tmp_path / "a"))
     with v1.training.Checkpointer(tmp_path / "run") as checkpointer:
-        checkpointer.save_checkpointables(4, {"state": state(), "data": {"epoch": 2}})
+        checkpointer.save_checkpointables(4, {"state": state()}, metrics={"loss": 2.0})
     assert_is_state(checkpoint := imported(tmp_path / "run", tmp_path / "b"))
-    assert checkpoint.values["orbax_items"]["data"] == {"epoch": 2}
+    assert checkpoint.values["orbax_items"]["metrics"] == {"loss": 2.0}
 
 
 @pytest.mark.parametrize("change", [{"skip_deserialize": True}, {"value_type": "mine.Table"}, None])

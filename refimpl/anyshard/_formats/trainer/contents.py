@@ -13,7 +13,7 @@ from anyshard._formats.importing.inventory import tensors_in
 from anyshard._formats.pytorch.importer import read_file
 from anyshard._formats.pytorch.rank_trees import RankTrees, in_rank_order, is_cut, read_own
 from anyshard._formats.safetensors import importer as safetensors
-from anyshard._formats.trainer.folder import Entry
+from anyshard._formats.trainer.folder import SavedObject
 from anyshard._sources.problems import as_source, malformed, report
 
 
@@ -34,7 +34,7 @@ class Contents:
     def whole(self) -> dict[str, Any]:
         return self.tree | self._unjoined
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: SavedObject) -> None:
         ranked = {rank: path for rank, path in entry.paths.items() if rank is not None}
         if ranked and None in entry.paths:
             cause = f"{ranked[min(ranked)]} is for the same object; one is from another save"

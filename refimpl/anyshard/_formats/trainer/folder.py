@@ -8,7 +8,9 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from anyshard._documents import keys
-from anyshard._formats.importing.markers import names_in
+from anyshard._formats.huggingface.folder import ADAPTER_CONFIG
+from anyshard._formats.importing.markers import is_step_name, names_in
+from anyshard._transforms.sizes import CONFIG
 
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
 
@@ -34,11 +36,12 @@ _PATTERNS = {
         r"random_states_(?P<rank>[0-9]{1,6})\.pkl",
     ),
 }
+_ANY_WEIGHTS = re.compile(r"(?!.*-of-[0-9]).*\.safetensors(\.index\.json)?|adapter_model\.bin")
 # Those of XLA's FSDP and of SageMaker's model parallelism.
 _OF_OTHER_ENGINES = re.compile(r"rank[0-9]+-of-[0-9]+-optimizer\.pt|optimizer\.pt_[0-9_]+")
 
 
-class Entry(NamedTuple):
+class SavedObject(NamedTuple):
     """One object: a file or a DCP folder under the rank None, or else each rank's file."""
 
     kind: str
@@ -56,9 +59,9 @@ class Entry(NamedTuple):
         return next(iter(self.paths.values()))
 
 
-def entries_in(folder: str, kind: str) -> list[Entry]:
+def entries_in(folder: str, kind: str) -> list[SavedObject]:
     """For each number, those of the first pattern that has any."""
-    entries: dict[int, Entry] = {}
+    entries: dict[int, SavedObject] = {}
     names = names_in(folder)
     for pattern in _PATTERNS[kind]:
         found: defaultdict[int, dict[int | None, str]] = defaultdict(dict)
@@ -66,7 +69,9 @@ def entries_in(folder: str, kind: str) -> list[Entry]:
             number, rank = (match.groupdict().get(group) for group in ("number", "rank"))
             paths = found[int(number or 0)]
             paths.setdefault(None if rank is None else int(rank), os.path.join(folder, match[0]))
-        entries = {number: Entry(kind, number, paths) for number, paths in found.items()} | entries
+        entries = {
+            number: SavedObject(kind, number, paths) for number, paths in found.items()
+        } | entries
     return [entries[number] for number in sorted(entries)]
 
 
@@ -74,16 +79,24 @@ def of_other_engines(folder: str) -> list[str]:
     return list(filter(_OF_OTHER_ENGINES.fullmatch, names_in(folder)))
 
 
-def further_adapters(folder: str) -> dict[str, str]:
-    """PEFT gives each but the default one a folder. These are their files, by its name."""
-    inner = {name: os.path.join(folder, name) for name in names_in(folder)}
-    return {
-        name: entries[0].path
-        for name, path in inner.items()
-        if os.path.isfile(os.path.join(path, "adapter_config.json"))
-        and not os.path.exists(os.path.join(path, STATE_FILE))  # It is a checkpoint of the run.
-        and (entries := entries_in(path, "model"))
-    }
+def models_in(folder: str) -> dict[str, SavedObject]:
+    """By key. PEFT gives a further adapter a folder, as a hook of Accelerate's may any model."""
+    models = {each.key: each for kind in ("fsdp", "model") for each in entries_in(folder, kind)}
+    if not models and (file := _lone_weights(folder)):
+        models["model"] = SavedObject("model", 0, {None: file})
+    signs = [ADAPTER_CONFIG, *[CONFIG] * (not models)]
+    for name in names_in(folder):
+        path = os.path.join(folder, name)
+        is_model = any(os.path.isfile(os.path.join(path, sign)) for sign in signs)
+        if is_model and not is_step_name(name) and (file := _lone_weights(path)):
+            key = f"model_{name}" if name in (*_PATTERNS, *models) else name
+            models[key] = SavedObject(key, 0, {None: file})
+    return models
+
+
+def _lone_weights(folder: str) -> str | None:
+    names = [name for name in names_in(folder) if _ANY_WEIGHTS.fullmatch(name)]
+    return os.path.join(folder, names[0]) if len(names) == 1 else None
 
 
 def deepspeed_tags(folder: str) -> list[str]:

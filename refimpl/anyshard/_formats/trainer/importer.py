@@ -38,6 +38,7 @@ from anyshard._sources.problems import as_source, malformed, report
 from anyshard._sources.source import Source
 from anyshard._transforms.sizes import CONFIG
 
+_OF_WEIGHTS = ("safetensors", "torch")
 _OBJECTS = ("scheduler", "scaler", "sampler", "loader", "custom")
 
 
@@ -57,25 +58,22 @@ def recognises(path: str) -> bool:
     if _is_save(path):
         return True
     is_run = newest_step(_run_in(path), is_finished) is not None
-    return is_run and not any(IMPORTERS[name].recognises(path) for name in ("safetensors", "torch"))
+    return is_run and not any(IMPORTERS[name].recognises(path) for name in _OF_WEIGHTS)
 
 
 def open_source(path: str, request: Request) -> Source:
     folder = path if _is_save(path) else chosen_step(_run_in(path), is_finished)
-    tags, models = files.deepspeed_tags(folder), entries_in(folder, "model")
-    if not tags and not has_weights(folder):
-        raise malformed("it has no model's file, such as model.safetensors", file=folder)
-    is_plain = request.is_for_first_model or request.as_model_folder
+    tags = files.deepspeed_tags(folder)
+    if request.is_for_first_model or request.as_model_folder:
+        for name in ("deepspeed",) * bool(tags) + _OF_WEIGHTS:
+            if IMPORTERS[name].recognises(folder):
+                return IMPORTERS[name].open(folder, request)
     if tags:
-        source = IMPORTERS["deepspeed"].open(folder if len(tags) == 1 else tags[0], request)
-        if is_plain:
-            return source
         further = [os.path.basename(tag) for tag in tags[1:]]
         leave_out(further, "it is another DeepSpeed checkpoint, to import by itself", file=folder)
+        is_marked = not further and IMPORTERS["deepspeed"].recognises(folder)
+        source = IMPORTERS["deepspeed"].open(folder if is_marked else tags[0], request)
         return _beside_deepspeed(source, folder)
-    if is_plain and models:
-        name = "safetensors" if IMPORTERS["safetensors"].recognises(folder) else "torch"
-        return IMPORTERS[name].open(folder, request)
     with as_source(folder):
         return _read_save(folder, request)
 
@@ -87,14 +85,17 @@ def _run_in(path: str) -> str:
 
 
 def _is_save(folder: str) -> bool:
+    """Any two of a last file, weights and an optimizer show it."""
     if files.deepspeed_tags(folder):
         return is_finished(folder)
     is_step = is_finished(folder) and not newest_step(folder, is_finished)
-    return has_weights(folder) and bool(is_step or entries_in(folder, "optimizer"))
+    return is_step + has_weights(folder) + bool(entries_in(folder, "optimizer")) > 1
 
 
 def _read_save(folder: str, request: Request) -> Source:
     contents, trains, with_state = Contents(), {}, not request.is_for_first_model
+    if not (models := files.models_in(folder)):
+        raise malformed("it has no model's file, such as model.safetensors, or lacks an index")
     optimizers = entries_in(folder, "optimizer") if with_state and not request.skips_state else []
     wrapped = {entry.key: entry for entry in entries_in(folder, "fsdp")}
     for entry in optimizers:
@@ -103,10 +104,6 @@ def _read_save(folder: str, request: Request) -> Source:
             trains[entry.key] = MODEL + entry.key.removeprefix("optimizer")
     carried = Carried(config_values(folder).get(HUGGINGFACE_FILES, {}), OTHER)
     order = KnownOrder(carried.given(request.config).configs.get(CONFIG))
-    models = wrapped | {entry.key: entry for entry in entries_in(folder, "model")}
-    if with_state:
-        for name, file in files.further_adapters(folder).items():
-            models[f"adapter_{name}"] = files.Entry(f"adapter_{name}", 0, {None: file})
     orderings: dict[str, Ordering] = {}
     for key, entry in models.items() if with_state else list(models.items())[:1]:
         contents.add(entry)

@@ -20,6 +20,7 @@ from anyshard._formats.pytorch.importer import read_file
 from anyshard._formats.pytorch.rank_trees import in_rank_order, join_job, read_own
 from anyshard._formats.pytorch.state_dicts import read_state
 from anyshard._formats.trainer.contents import Contents
+from anyshard._formats.trainer.folder import entries_in
 from anyshard._formats.trainer.random_states import RNG, as_rng
 from anyshard._formats.trainer.training_state import as_saved, read_training_state
 from anyshard._sources.problems import as_source, malformed, mixed
@@ -38,7 +39,10 @@ def recognises(path: str) -> bool:
         return False
     if os.path.isfile(os.path.join(path, _LATEST)):
         return newest_step(path, _is_verls) is not None
-    return _is_verls(path) or any(_has_shards(each[min(each)]) for each in _by_stem(path).values())
+    if _is_verls(path):
+        return True
+    firsts = (paths[min(paths)] for paths in _by_stem(path).values())
+    return any(map(_has_shards, firsts)) and not entries_in(path, "model")
 
 
 def open_source(path: str, request: Request) -> Source:

@@ -124,6 +124,22 @@ def test_layers_of_one_shape_go_by_their_numbers(tmp_path, path, inner, is_named
         assert_same(found, as_numpy(weight.grad))
 
 
+@pytest.mark.parametrize(
+    ("file", "prefix"),
+    [("lora_weights.safetensors", ""), ("unet/diffusion_pytorch_model.safetensors", "unet.")],
+)
+def test_a_model_that_a_hook_has_saved(tmp_path, path, file, prefix):
+    folder = shutil.copytree(FIXTURES / "trainers/hf-accelerate/checkpoint", tmp_path / "in")
+    weights = (folder / "model.safetensors").rename(tmp_path / "weights")
+    with refused("invalid_source", "no model's file"):
+        imported(folder, path)
+    (folder / "unet").mkdir()
+    (folder / "unet/config.json").write_text("{}")
+    weights.rename(folder / file)
+    checkpoint = imported(folder, path)
+    assert names_of_state(checkpoint) == {prefix + n for n in read_safetensors(folder / file)}
+
+
 def test_an_optimizer_of_another_step_is_named(step, path):
     (step / "trainer_state.json").write_text('{"global_step": 9, "best_metric": NaN}')
     assert "counts 3 steps, and trainer_state.json 9" in said(imported, step, path)
