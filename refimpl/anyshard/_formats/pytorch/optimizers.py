@@ -39,6 +39,7 @@ class OptimizerState:
     route: Route
     is_flat: bool
     others: dict[Any, Any]  # the entries of `state` that belong to no parameter
+    is_a_trainers: bool = False  # So it may be one of those that Trainer's `optim=` names.
 
     @property
     def path(self) -> TreePath:
@@ -142,6 +143,12 @@ class OptimizerState:
     def _shape(self, key: str) -> Shape | None:
         """The parameter's shape, where all of its slots agree on one."""
         entries = {slot: held for slot, held in self.state.get(key, {}).items() if slot != "step"}
+        by_slot = {path[-1]: stored.shape for path, stored in tensors_in(entries)}
+        match by_slot if self.is_a_trainers else None:
+            case {"state1": shape, "absmax1": _}:  # bitsandbytes' 8 bits
+                return shape
+            case {"exp_avg_sq_row": rows, "exp_avg_sq_col": columns}:  # Transformers' Adafactor
+                return (*rows, *columns[-1:])
         shapes = {stored.shape for _, stored in tensors_in(entries)}
         shapes = shapes - {()} or shapes
         return shapes.pop() if len(shapes) == 1 else None

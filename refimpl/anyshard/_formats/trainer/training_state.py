@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from anyshard._documents.tags import MODEL, PART
@@ -45,7 +45,8 @@ def read_training_state(
     orderings: by the key of each model in `tree`, how to find the order of its parameters.
     trains: by an optimizer's key, its model's, where that is known.
     """
-    inventory, optimizers = Inventory(), list(take_optimizers(tree))
+    inventory = Inventory()
+    optimizers = [replace(each, is_a_trainers=True) for each in take_optimizers(tree)]
     notes, found = notes_on_tensors(tree), take_tensors(tree)
     models: dict[str, _NamedModel] = {}
     owners: dict[str, str] = {}
@@ -130,7 +131,7 @@ def _for_numbers(
         )
         return prefix, names
     advice = ""
-    if len(models) == 1 and models[0].ordering is not as_saved:
+    if len(models) == 1 and not found:
         advice = ". If transformers has the model, its " + option("config") + " may settle them"
     report(
         f"{said}, and the files do not settle their names; its state is kept under those numbers,"

@@ -105,6 +105,22 @@ def test_our_trainer_resumes_from_an_import_of_the_stock_ones(tmp_path, path, ma
     assert_equal(trained(trainer_in(tmp_path / "on", make(1), ours=True), path), expected)
 
 
+@pytest.mark.parametrize("optim", ["adafactor", "adamw_bnb_8bit"])
+def test_slots_of_other_shapes_find_their_parameters(tmp_path, path, optim):
+    def model(seed):
+        return tiny("LlamaForCausalLM", seed, hidden_size=64)  # Smaller ones are kept in 32 bits.
+
+    expected = trained(trainer_in(tmp_path / "run", model(0), optim=optim))
+    last = imported(tmp_path / "run", tmp_path / "last")
+    name = "model.layers.1.self_attn.k_proj.weight"
+    slot = "exp_avg_sq_row" if optim == "adafactor" else "state1"
+    (found,) = [i.name for i in last.tensors.values() if i.parameter == name and slot in i.slot]
+    assert_same(last.read(found), as_numpy(expected[0][name]["state"][slot]))
+    imported(tmp_path / "run/checkpoint-2", path)
+    resumed = trainer_in(tmp_path / "on", model(1), ours=True, optim=optim)
+    assert_equal(trained(resumed, path), expected)
+
+
 def test_sharded_weights_and_a_save_of_only_the_model(tmp_path, path):
     live, _ = trained(trainer := trainer_in(tmp_path / "run", llama(), max_steps=2))
     ((folder := tmp_path / "run/checkpoint-2") / "model.safetensors").unlink()
