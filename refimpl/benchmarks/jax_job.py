@@ -33,7 +33,7 @@ jax.config.update("jax_num_cpu_devices", 8)
 
 
 def outline(**sizes):
-    """Each array's last dimension over the last axis, and its rows over the first if they divide."""
+    """Columns are cut over the last axis, and rows over the first where it divides them."""
     mesh = Mesh(np.reshape(jax.devices(), [*sizes.values()]), tuple(sizes))
     (rows, count), (columns, _) = sizes.items()
 

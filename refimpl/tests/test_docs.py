@@ -1,5 +1,6 @@
 """The manual's examples run, its figures and rules files are right, and its links work."""
 
+import importlib
 import json
 import re
 import runpy
@@ -28,7 +29,7 @@ def examples(page):
 
 
 def marked(page):
-    needs_hosts = page.name in ("huggingface.md", "integrations.md", "trainer-folders.md")
+    needs_hosts = page.name in ("huggingface.md", "integrations.md", "jax.md", "trainer-folders.md")
     return pytest.param(page, marks=[pytest.mark.integration] * needs_hosts)
 
 
@@ -43,6 +44,8 @@ def test_python_examples_run(page, request, tmp_path, monkeypatch):
     if '"cuda' in code:
         request.getfixturevalue("simulated")
     names = training_job() if "import anyshard.torch" in code else {}
+    if page.name == "jax.md":
+        names = importlib.import_module("support.jax_jobs").training_job()
     for block in examples(page):  # The blank lines make a traceback point into the page.
         exec(compile("\n" * block.line + block.code, page, "exec"), names)
 

@@ -12,8 +12,8 @@ from jax import tree_util
 from anyshard._documents.routes import Route
 from anyshard._errors import Code, Error
 from anyshard._formats.importing.inventory import dotted
-from anyshard._formats.orbax.leaf_notes import MOST_KEYS, path_of
-from anyshard._formats.orbax.naming import LeafPath
+from anyshard._formats.orbax.leaf_notes import path_of
+from anyshard._formats.orbax.naming import MOST_KEYS, LeafPath
 from anyshard._formats.orbax.train_state import TreeForm
 
 ARRAYS = (jax.Array, np.ndarray, jax.ShapeDtypeStruct)

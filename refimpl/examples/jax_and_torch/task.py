@@ -1,4 +1,4 @@
-"""What both frameworks train: the sizes, the data, the learning rate, and how their names differ."""
+"""What both frameworks train: sizes, data, the learning rate, and how their weights differ."""
 
 import numpy as np
 

@@ -38,7 +38,8 @@ def assert_holds(tree, offset):
     for more, name in enumerate(["cut", "copied", "stage", "local", "plain"]):
         for shard in tree["params"][name].addressable_shards:
             assert_same(np.asarray(shard.data), (WHOLE + offset + more)[shard.index])
-    assert (tree["step"].tolist(), jax.random.key_data(tree["key"]).tolist()) == (offset, [offset, 1])
+    assert tree["step"].tolist() == offset
+    assert jax.random.key_data(tree["key"]).tolist() == [offset, 1]
 
 
 def run_and_resume(process, path):

@@ -18,6 +18,7 @@ from anyshard._documents.values import check_text
 from anyshard._errors import blame
 from anyshard._formats.importing.file_source import FilePiece, StoredTensor
 from anyshard._formats.importing.inventory import dotted
+from anyshard._formats.orbax.naming import MOST_KEYS
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.integers import as_shape
 from anyshard._layout.region import subrange, whole
@@ -25,7 +26,6 @@ from anyshard._sources.problems import as_source, malformed, unsupported
 from anyshard._storage import files
 
 AGGREGATE = "checkpoint"
-MOST_KEYS = 24
 
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4  # its types of extension
 _CHUNKED = "__msgpack_chunked_array__"

@@ -22,7 +22,7 @@ from anyshard._formats.exporting.workspace import files_in
 from anyshard._formats.importing.markers import read_object
 from anyshard._formats.orbax.importer import ITEMS_VALUE, STEP_METADATA
 from anyshard._formats.orbax.naming import LeafPath
-from anyshard._formats.orbax.pytrees import METADATA
+from anyshard._formats.orbax.pytrees import ARRAY_NOTES, EMPTY, INDEX, KEY, METADATA, STRINGS
 from anyshard._formats.orbax.saved_leaves import SavedLeaf, saved_leaves, with_gaps_filled
 from anyshard._formats.zarr_arrays.exporter import write_chunk, write_chunks
 from anyshard._formats.zarr_arrays.hierarchy import METADATA as ARRAY_METADATA
@@ -31,9 +31,9 @@ from anyshard._layout.boxes import box_shape
 from anyshard._sources.problems import refused, report
 from anyshard._storage.files import sync_directory
 
-_STRINGS, _ARRAY_NOTES, _COMMIT = "_strings.json", "array_metadatas", "commit_success.txt"
-_OWN_NAMES = {METADATA, STEP_METADATA, _STRINGS, _ARRAY_NOTES, _COMMIT, "_sharding"}
-_EMPTY = {type(None): "None", dict: "Dict", list: "List", tuple: "Tuple"}
+_COMMIT = "commit_success.txt"
+_OWN_NAMES = {METADATA, STEP_METADATA, STRINGS, ARRAY_NOTES, _COMMIT, "_sharding"}
+_EMPTY = {type(node): kind for kind, node in EMPTY.items()}
 _HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _UNKNOWN_TO_TENSORSTORE = ("float8_e4m3", "float8_e8m0fnu")
 
@@ -112,10 +112,8 @@ def _documents(
             "init_timestamp_nsecs": now,
             "commit_timestamp_nsecs": now,
         },
-        _STRINGS: strings,
-        f"{_ARRAY_NOTES}/process_0": {
-            _ARRAY_NOTES: [_array_note(*each) for each in arrays.items()]
-        },
+        STRINGS: strings,
+        f"{ARRAY_NOTES}/process_0": {ARRAY_NOTES: [_array_note(*each) for each in arrays.items()]},
     }
     return {_COMMIT: b"", **{name: json.dumps(body).encode() for name, body in documents.items()}}
 
@@ -133,7 +131,7 @@ def _entry(leaf: SavedLeaf) -> dict[str, Any]:
 
 
 def _keys(route: Route) -> list[dict[str, Any]]:
-    return [{"key": str(key), "key_type": 2 if kind == "dict" else 1} for kind, key in route]
+    return [{"key": str(key), "key_type": KEY if kind == "dict" else INDEX} for kind, key in route]
 
 
 def _array_note(name: str, array: TensorArray) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from anyshard._formats.importing.markers import chosen_step, names_in, newest_st
 from anyshard._formats.importing.omissions import leave_out
 from anyshard._formats.orbax.arrays import OrbaxSource
 from anyshard._formats.orbax.pytrees import METADATA, Leaves, is_pytree, lay_out, read_leaves
-from anyshard._formats.orbax.train_state import read_state
+from anyshard._formats.orbax.train_state import TreeForm, read_state
 from anyshard._sources.problems import as_source, malformed, report
 
 STEP_METADATA, _UNFINISHED = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
@@ -31,7 +31,7 @@ def open_source(path: str) -> OrbaxSource:
         raise malformed("Orbax did not finish this save", file=folder)
     with as_source(folder):
         leaves = read_leaves(folder) if is_pytree(folder) else _read_items(folder)
-        inventory = read_state(leaves.content)
+        inventory = read_state(leaves.content, leaves.form)
         catalog = inventory.source(lay_out(inventory, leaves.shardings)).catalog
     return OrbaxSource(catalog, inventory.stored)
 
@@ -52,13 +52,14 @@ def _read_items(folder: str) -> Leaves:
     for name in _listed_items(folder):
         if name not in items and name != _DESCRIPTOR:
             raise malformed(f"its item {name!r:.80} is missing", file=folder)
-    leaves = Leaves({}, {})
+    leaves = Leaves({}, {}, TreeForm())
     for name, path in items.items():
         documents = [os.path.join(path, file) for file in _JSON_FILES]
         if name in pytrees:
             own, prefix = read_leaves(path), (name,) if pytrees[1:] else ()
             leaves.content.update({(*prefix, *keys): held for keys, held in own.content.items()})
             leaves.shardings.update(own.shardings)
+            leaves.form.include(own.form, prefix)
         elif _is_step(path):
             raise malformed(f"it has no {METADATA}", file=path)
         elif document := next(filter(os.path.isfile, documents), None):

@@ -6,17 +6,16 @@ does not parse counts as absent.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from anyshard import _dtypes
 from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._documents.routes import Route, is_route
 from anyshard._documents.tags import LEAF, OTHER_LEAVES
-from anyshard._formats.orbax.naming import LeafPath
+from anyshard._formats.orbax.naming import MOST_KEYS, LeafPath
 
-MOST_KEYS = 24  # of one leaf, so that a value at that depth can be stored
-EMPTY_NODES: tuple[Any, ...] = (None, {}, [], ())
+_EMPTY_NODES: tuple[Any, ...] = (None, {}, [], ())
 
 
 class LeafNote(NamedTuple):
@@ -52,12 +51,16 @@ def other_leaves(catalog: Catalog) -> Iterator[tuple[Route, Any]]:
         match note:
             case [steps, str() | None | dict() | list() | tuple() as kind]:
                 route = _decoded(steps)
-                if route is not None and kind in (*EMPTY_NODES, "", *_dtypes.NAMES):
+                if route is not None and kind in (*_EMPTY_NODES, "", *_dtypes.NAMES):
                     yield route, kind
 
 
 def path_of(route: Route) -> LeafPath:
     return tuple([str(key) for _, key in route])
+
+
+def through_dicts(keys: Iterable[str]) -> Route:
+    return [("dict", key) for key in keys]
 
 
 def _encoded(route: Route) -> list[Any]:

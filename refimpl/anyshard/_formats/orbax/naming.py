@@ -22,6 +22,7 @@ BUFFER_KEYS = ("buffers", "batch_stats")
 OPTIMIZER_KEYS = frozenset(["opt_state", "optimizer", "optimizer_state"])
 SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
 COUNT = "count"
+MOST_KEYS = 24  # of one leaf, so that a value at that depth can be stored
 
 
 class NamedLeaf(NamedTuple):

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import base64
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
 from anyshard._documents.envelope import Object, expect_type, list_of, member, parse_json
+from anyshard._documents.routes import Route
 from anyshard._documents.values import check_text
 from anyshard._errors import Error, blame
 from anyshard._formats.importing.inventory import Inventory, dotted
 from anyshard._formats.importing.markers import names_in, read_object
 from anyshard._formats.importing.omissions import leave_out
-from anyshard._formats.orbax.aggregate import AGGREGATE, MOST_KEYS, is_aggregate, read_aggregate
+from anyshard._formats.orbax.aggregate import AGGREGATE, is_aggregate, read_aggregate
 from anyshard._formats.orbax.arrays import ArrayOpener
+from anyshard._formats.orbax.naming import MOST_KEYS, LeafPath
+from anyshard._formats.orbax.train_state import TreeForm
 from anyshard._layout.layout import Layout, Mesh
 from anyshard._layout.steps import Split
 from anyshard._sources.problems import as_source, malformed
 
-METADATA = "_METADATA"
-
-LeafPath = tuple[str, ...]
+METADATA, STRINGS, ARRAY_NOTES = "_METADATA", "_strings.json", "array_metadatas"
+EMPTY: dict[str, Any] = {"None": None, "Dict": {}, "List": [], "Tuple": ()}
+INDEX, KEY = 1, 2  # as a key_type
 
 _ARRAYS = ("jax.Array", "np.ndarray", "scalar")
-_EMPTY = ("None", "Dict", "List", "Tuple", "NamedTuple")
 
 
 class NamedSharding(NamedTuple):
@@ -37,12 +40,14 @@ class NamedSharding(NamedTuple):
 class Leaves(NamedTuple):
     content: dict[LeafPath, Any]  # tensors, numbers and strings
     shardings: dict[int, NamedSharding]  # by the id of a tensor
+    form: TreeForm
 
 
 class _ListedLeaf(NamedTuple):
     keys: LeafPath
     kind: str
     is_skipped: bool  # It is in the aggregate file, or nowhere.
+    route: Route = ()
 
 
 def is_pytree(folder: str) -> bool:
@@ -75,10 +80,11 @@ def read_leaves(folder: str) -> Leaves:
         )
     )
     recorded = _read_if_present(os.path.join(folder, "_sharding"))
-    strings = _read_if_present(os.path.join(folder, "_strings.json"))
-    leaves, unread = Leaves({}, {}), defaultdict[str, list[str]](list)
-    for keys, kind, is_skipped in entries:
-        name = dotted(keys)
+    strings = _read_if_present(os.path.join(folder, STRINGS))
+    leaves, unread = Leaves({}, {}, TreeForm()), defaultdict[str, list[str]](list)
+    implementations = _key_implementations(folder)
+    for keys, kind, is_skipped, route in entries:
+        name, leaves.form.routes[keys] = dotted(keys), route
         with as_source(path), blame(tensor=name):
             if keys in leaves.content:
                 raise malformed("it is listed twice")
@@ -92,12 +98,16 @@ def read_leaves(folder: str) -> Leaves:
                     leaves.content[keys] = tensor.read().item()
                     continue
                 leaves.content[keys] = tensor
+                if name in implementations:
+                    leaves.form.keys[keys] = implementations[name]
                 text = recorded.get(base64.urlsafe_b64encode(name.encode()).decode())
                 if sharding := _sharding(text or recorded.get(name), len(tensor.shape)):
                     leaves.shardings[id(tensor)] = sharding
             elif kind in _ARRAYS:
                 unread[f"the aggregate file {AGGREGATE!r} is missing, or lacks it"].append(name)
-            elif kind not in _EMPTY:
+            elif kind in (*EMPTY, "NamedTuple"):
+                leaves.form.empty[keys] = EMPTY.get(kind)
+            else:
                 unread[f"only the handler of the type {kind!r:.80} can read it"].append(name)
     known = {dotted(entry.keys) for entry in entries}
     unread["it is an array that the pytree does not list"] += _arrays_beside(folder, known)
@@ -144,7 +154,27 @@ def _entry(entry: Object) -> _ListedLeaf:
         raise malformed(f"a leaf has {len(keys)} keys")
     value = member(entry, "value_metadata", dict)
     path = tuple(check_text(member(key, "key", str), "a key") for key in keys)
-    return _ListedLeaf(path, member(value, "value_type", str), bool(value.get("skip_deserialize")))
+    route = [
+        ("list", int(text)) if key.get("key_type") == INDEX and _is_index(text) else ("dict", text)
+        for key, text in zip(keys, path, strict=True)
+    ]
+    kind = member(value, "value_type", str)
+    return _ListedLeaf(path, kind, bool(value.get("skip_deserialize")), route)
+
+
+def _is_index(text: str) -> bool:
+    return bool(re.fullmatch("0|[1-9][0-9]{0,8}", text))
+
+
+def _key_implementations(folder: str) -> dict[str, str]:
+    """By the names of the arrays that hold typed PRNG keys."""
+    found, notes = {}, _read_if_present(os.path.join(folder, ARRAY_NOTES, "process_0"))
+    for note in listed if isinstance(listed := notes.get(ARRAY_NOTES), list) else ():
+        match note:
+            case {"array_metadata": {"param_name": str(name), "ext_metadata": {**extra}}}:
+                if isinstance(implementation := extra.get("random_key_impl"), str):
+                    found[name] = implementation
+    return found
 
 
 def _read_if_present(path: str) -> Object:

@@ -13,8 +13,8 @@ from anyshard._documents import tags
 from anyshard._documents.catalog import Catalog, Optimizer, TensorInfo
 from anyshard._documents.routes import Route, kind_of
 from anyshard._formats.importing.inventory import children, dotted
-from anyshard._formats.orbax.leaf_notes import MOST_KEYS, LeafNote, other_leaves, path_of
-from anyshard._formats.orbax.naming import COUNT, SLOTS, LeafPath, field_above
+from anyshard._formats.orbax.leaf_notes import LeafNote, other_leaves, path_of, through_dicts
+from anyshard._formats.orbax.naming import COUNT, MOST_KEYS, SLOTS, LeafPath, field_above
 
 _FIELDS = {slot: field for field, slot in SLOTS.items()}
 _COLLECTIONS = {"parameter": "params", "buffer": "batch_stats"}
@@ -53,7 +53,7 @@ def saved_leaves(catalog: Catalog) -> dict[LeafPath, SavedLeaf]:
             path, above = (dotted(path),), [()]  # As when "w.scale" lies beside "w".
             while path in leaves or path in branches:
                 path = (f"other/{path[0]}",)
-            leaf = leaf._replace(route=_through_dicts(path))
+            leaf = leaf._replace(route=through_dicts(path))
         leaves[path] = leaf
         branches.update(above)
     return leaves
@@ -119,14 +119,14 @@ class _Places:
         above, box = self.around(info)
         keys = (info.parameter if info.slot and info.parameter else name).split(".")
         fits = len(above) + len(keys) + len(box) <= MOST_KEYS
-        return [*above, *_through_dicts(keys if fits else [".".join(keys)]), *box]
+        return [*above, *through_dicts(keys if fits else [".".join(keys)]), *box]
 
     def around(self, info: TensorInfo) -> tuple[Route, Route]:
         """The steps before and after those that spell its name."""
         if note := self._notes[info.name] or self._usual.get(self._kind(info)):
             return note.route[: note.start], note.route[note.stop :]
         if info.slot is None:
-            return _through_dicts([key] if (key := _COLLECTIONS.get(info.role)) else []), []
+            return through_dicts([key] if (key := _COLLECTIONS.get(info.role)) else []), []
         own = ("dict", info.optimizer) if len(self._catalog.optimizers) > 1 else ("tuple", 0)
         return [("dict", "opt_state"), own, ("dict", _FIELDS.get(info.slot, info.slot))], []
 
@@ -171,7 +171,7 @@ def _values(catalog: Catalog, notes: dict[LeafPath, tuple[Route, Any]]) -> Itera
     tops = {dotted(path[:1]): path[:1] for path in notes}
     for name, value in catalog.values.items():
         if name not in _NO_LEAVES:
-            yield from leaves(_through_dicts(tops.get(name, name.split(".", 8))), value)
+            yield from leaves(through_dicts(tops.get(name, name.split(".", 8))), value)
 
 
 def _noted(notes: dict[LeafPath, tuple[Route, Any]], path: LeafPath) -> tuple[Route, str] | None:
@@ -185,7 +185,3 @@ def _as_noted(value: Any, dtype: str) -> Any:
     with np.errstate(all="ignore"):
         array = np.asarray(value).astype(_dtypes.named(dtype)) if abs(value) < 2**63 else None
     return array if array is not None and array.item() == value else value
-
-
-def _through_dicts(keys: Iterable[str]) -> Route:
-    return [("dict", key) for key in keys]

@@ -12,7 +12,7 @@ from anyshard._documents.tags import KEY_IMPLEMENTATION, LEAF, OTHER_LEAVES
 from anyshard._errors import list_some
 from anyshard._formats.importing.file_source import StoredTensor
 from anyshard._formats.importing.inventory import Inventory, as_values, dotted, tree_from_leaves
-from anyshard._formats.orbax.leaf_notes import LeafNote, note_on_leaf
+from anyshard._formats.orbax.leaf_notes import LeafNote, note_on_leaf, through_dicts
 from anyshard._formats.orbax.naming import LeafPath, NamedLeaf, name_leaves, unboxed
 from anyshard._sources.problems import report
 
@@ -22,7 +22,7 @@ class TreeForm:
     """What a pytree has besides the content of its leaves.
 
     Attributes:
-        routes: the containers above each leaf and each empty node, in the tree's order.
+        routes: the containers above each leaf and each empty node. By default, dicts.
         empty: None, `{}`, `[]` or `()`, for each empty node.
         keys: for each leaf that holds the data of PRNG keys, their implementation.
     """
@@ -30,6 +30,15 @@ class TreeForm:
     routes: dict[LeafPath, Route] = field(default_factory=dict)
     empty: dict[LeafPath, Any] = field(default_factory=dict)
     keys: dict[LeafPath, str] = field(default_factory=dict)
+
+    def route(self, path: LeafPath) -> Route:
+        return self.routes.get(path) or through_dicts(path)
+
+    def include(self, other: TreeForm, prefix: LeafPath) -> None:
+        above = through_dicts(prefix)
+        self.routes |= {(*prefix, *at): [*above, *route] for at, route in other.routes.items()}
+        self.empty |= {(*prefix, *at): node for at, node in other.empty.items()}
+        self.keys |= {(*prefix, *at): name for at, name in other.keys.items()}
 
 
 def read_state(
@@ -77,7 +86,7 @@ def _notes(
     notes: dict[LeafPath, dict[str, Any]] = {}
     for path, at in bare.items():
         if named := tensors.get(at):
-            note = LeafNote(named.name, form.routes[path], named.start, len(at))
+            note = LeafNote(named.name, form.route(path), named.start, len(at))
             notes[at] = {LEAF: note.encoded()}
             if path in form.keys:
                 notes[at][KEY_IMPLEMENTATION] = form.keys[path]
@@ -93,9 +102,9 @@ def _note_on_others(
     bare: Mapping[LeafPath, LeafPath],
     tensors: Mapping[LeafPath, NamedLeaf],
 ) -> list[Any]:
-    notes = [note_on_leaf(form.routes[path], node) for path, node in form.empty.items()]
+    notes = [note_on_leaf(form.route(path), node) for path, node in form.empty.items()]
     for path, leaf in leaves.items():
         if bare[path] not in tensors:
             kind = leaf.dtype.name if isinstance(leaf, StoredTensor) else ""
-            notes.append(note_on_leaf(form.routes[path], kind))
+            notes.append(note_on_leaf(form.route(path), kind))
     return notes
