@@ -107,7 +107,8 @@ def _read_save(folder: str, request: Request) -> Source:
     orderings: dict[str, Ordering] = {}
     for key, entry in models.items() if with_state else list(models.items())[:1]:
         contents.add(entry)
-        if key == MODEL and entry.kind != "fsdp" and key in wrapped and _is_repacked(contents.tree):
+        has_twin = key == MODEL and entry.kind != "fsdp" and key in wrapped
+        if has_twin and request.needs_state and _is_repacked(contents.tree):
             contents.add(entry := wrapped[key])
         if key == MODEL and entry.kind != "fsdp":
             carried = replace(carried, origin=FOLDER)

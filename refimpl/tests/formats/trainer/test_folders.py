@@ -140,6 +140,16 @@ def test_a_model_that_a_hook_has_saved(tmp_path, path, file, prefix):
     assert names_of_state(checkpoint) == {prefix + n for n in read_safetensors(folder / file)}
 
 
+def test_fsdps_own_weights_go_with_its_optimizer_in_an_import_only(step, path):
+    model = torch.nn.Linear(2, 2, bias=False)
+    optimizer = {"state": {"weight": {"step": 3}}, "param_groups": [{"params": ["weight"]}]}
+    torch.save(model.state_dict(), step / "pytorch_model_fsdp.bin")
+    (step / "optimizer.pt").unlink()
+    torch.save(optimizer, step / "optimizer.bin")
+    assert list(imported(step, path).tensors) == ["weight"]
+    assert "model.norm.weight" in anyshard.open(step, format="trainer").tensors
+
+
 def test_an_optimizer_of_another_step_is_named(step, path):
     (step / "trainer_state.json").write_text('{"global_step": 9, "best_metric": NaN}')
     assert "counts 3 steps, and trainer_state.json 9" in said(imported, step, path)
