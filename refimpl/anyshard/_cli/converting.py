@@ -19,15 +19,16 @@ from anyshard._cli.terminal import counted, progress_bar, say, say_written
 from anyshard._formats.registry import EXPORTERS, IMPORTERS
 
 
-def _renames(_: click.Context, __: click.Parameter, rules: tuple[str, ...]) -> dict[str, str]:
+def _by_pattern(_: click.Context, flag: click.Parameter, rules: tuple[str, ...]) -> dict[str, str]:
     pairs = [[side.strip() for side in rule.split("=", 1)] for rule in rules]
     for rule, pair in zip(rules, pairs, strict=True):
         if len(pair) != 2 or not all(pair):
-            raise click.BadParameter(f"{rule!r} is not OLD=NEW, as in 'module.*=*'")
-    renames = {pair[0]: pair[1] for pair in pairs}
-    if len(renames) < len(pairs):
+            example = "module.*=*" if flag.name == "rename" else "*norm*=1"
+            raise click.BadParameter(f"{rule!r} is not {flag.metavar}, as in {example!r}")
+    by_pattern = {pair[0]: pair[1] for pair in pairs}
+    if len(by_pattern) < len(pairs):
         raise click.BadParameter("a pattern is given twice")
-    return renames
+    return by_pattern
 
 
 _selecting_options = together(
@@ -47,10 +48,17 @@ _selecting_options = together(
         "--rename",
         multiple=True,
         metavar="OLD=NEW",
-        callback=_renames,
+        callback=_by_pattern,
         help="Rename tensors, as in 'module.*=*'. Several apply in turn.",
     ),
     click.option("--cast", metavar="DTYPE", help="Convert float weights, to bfloat16 for example."),
+    click.option(
+        "--groups",
+        multiple=True,
+        metavar="PATTERN=N",
+        callback=_by_pattern,
+        help="Put parameters that match in the optimizer's group N. May be repeated.",
+    ),
     transform_options,
 )
 
@@ -105,7 +113,7 @@ def import_(source: str, destination: str, **options: Any) -> None:
 @click.option(
     "--max-file-size",
     metavar="SIZE",
-    help="huggingface, dcp: start another file at this size.  [default: 5GB]",
+    help="huggingface, dcp, megatron: start another file at this size.  [default: 5GB]",
 )
 @click.option("--model-key", metavar="KEY", help="dcp: the model's key.  [default: model]")
 @click.option("--optimizer-key", metavar="KEY", help="dcp: the optimizer's key.  [default: optim]")
@@ -116,6 +124,9 @@ def import_(source: str, destination: str, **options: Any) -> None:
     metavar="PATTERN",
     callback=lambda _, __, patterns: patterns or None,
     help="ruda: mark parameters that match as not trainable. May be repeated.",
+)
+@click.option(
+    "--mesh", callback=parse_mesh, metavar="AXES", help="megatron: the next job's, such as ep=4."
 )
 @base_option
 @streaming_options

@@ -14,6 +14,7 @@ from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.huggingface.carried import carrying, for_other_formats
 from anyshard._formats.huggingface.exporting import FolderRequest, as_folder
+from anyshard._formats.importing.groups import GroupsByPattern, regrouped
 from anyshard._formats.importing.request import Request, Stages
 from anyshard._formats.registry import EXPORTERS, files_of, open_any, open_foreign
 from anyshard._layout.layout import Mesh
@@ -79,6 +80,7 @@ def import_checkpoint(
     config: Location | None = None,
     mesh: Mesh | None = None,
     layout: LayoutChoice | None = None,
+    groups: GroupsByPattern | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     overwrite: bool = False,
     dry_run: bool = False,
@@ -99,6 +101,8 @@ def import_checkpoint(
             carries it, and that folder's tokenizer, for a later export.
         mesh, layout: for ruda, whose files do not say how tensor-parallel and expert partitions
             were cut: the job's mesh, and a rules file's path or Layouts by name pattern.
+        groups: the optimizer's group for the parameters that match each pattern, as in
+            `{"*norm*": 1, "*": 0}`. The first match counts.
         dry_run: print each result with its sources, write nothing, and return "".
     """
     settings, selection = WriteSettings.of(options), Selection.of(select, exclude, rename, cast)
@@ -107,8 +111,9 @@ def import_checkpoint(
         check_destination(store, overwrite=overwrite)
     request = _request(selection, max_memory, options.get("progress"))
     request = replace(request, mesh=as_mesh(mesh), rules=rules_for(layout, mesh))
+    request = replace(request, has_groups=bool(groups))
     unselected = open_foreign(source, format, versions := FileVersions(), request)
-    foreign = change.apply(selection.apply(unselected))
+    foreign = change.apply(selection.apply(regrouped(unselected, groups)))
     for number, rule in enumerate(request.rules if layout not in PRESETS else ()):
         if number not in request.used_rules:
             report(f"the rule for {', '.join(rule.patterns)} matches no tensor")
@@ -130,6 +135,7 @@ def _request(
         Stages(progress),
         needs_state=is_all and not selection.excludes_state,
         excludes_state=selection.excludes_state,
+        selection=selection,
     )
 
 
@@ -151,6 +157,8 @@ def export(
     optimizer_key: str | None = None,
     raw: bool = False,
     frozen: Patterns | None = None,
+    groups: GroupsByPattern | None = None,
+    mesh: Mesh | None = None,
     base: Location | None = None,
     max_memory: int | str = DEFAULT_MAX_MEMORY,
     overwrite: bool = False,
@@ -161,27 +169,29 @@ def export(
     """Write a checkpoint in another tool's format, and return the names of the tensors written.
 
     Args:
-        to: "safetensors" for one file, "huggingface" for a folder, "dcp", "zarr",
+        to: "safetensors" for one file, "huggingface" for a folder, "dcp", "megatron", "zarr",
             "boostr", "boostr-consolidated", "ruda" or "ruda-gz".
         everything: in safetensors, write optimizer state and the rest too, not only weights.
-        select, exclude, rename, cast, transform: as for `import_checkpoint`.
+        select, exclude, rename, cast, transform, groups: as for `import_checkpoint`.
         max_file_size: where a Hugging Face or DCP folder starts another file; 5 GB by default.
         config: a config.json to put in a Hugging Face folder, or a folder that has one, whose
             tokenizer and generation config come too. A transform takes its sizes from it.
         model_key, optimizer_key: in DCP, the top-level keys; "model" and "optim" by default.
         raw: in Zarr, write bfloat16 and float8 as unsigned integers of their bits, not as float32.
         frozen: in ruda's sharded records, patterns of the parameters to mark as not trainable.
+        mesh: for Megatron, that of the job that will resume, of which only the axis "ep" matters.
         dry_run: print each result with its sources, and write nothing.
     """
     if to not in EXPORTERS:
         raise Error(Code.INVALID_ARGUMENT, f"format {to!r} is not one of {', '.join(EXPORTERS)}")
     for keyword, formats, is_given in (
-        ("max_file_size", ("huggingface", "dcp"), max_file_size is not None),
+        ("max_file_size", ("huggingface", "dcp", "megatron"), max_file_size is not None),
         ("config", ("huggingface",), config is not None and not transform),
         ("model_key", ("dcp",), model_key is not None),
         ("optimizer_key", ("dcp",), optimizer_key is not None),
         ("raw", ("zarr",), raw),
         ("frozen", _RUDA, frozen is not None),
+        ("mesh", ("megatron",), mesh is not None),
     ):
         if is_given and to not in formats:
             cause = option(keyword) + " goes with " + option("to") + f" {' or '.join(formats)}"
@@ -192,8 +202,9 @@ def export(
     parent, name = os.path.split(local_path(destination))
     target = os.path.normpath(os.path.join(os.path.realpath(parent), name))
     request = _request(selection, max_memory, progress, everything or not exporter.weights_only)
-    unselected = open_any(source, base, versions, request)
-    opened = change.apply(selection.apply(unselected), with_optimizers=request.needs_state)
+    unselected = open_any(source, base, versions, replace(request, has_groups=bool(groups)))
+    selected = selection.apply(regrouped(unselected, groups))
+    opened = change.apply(selected, with_optimizers=request.needs_state)
     origin = open_store(source).location
     if os.path.exists(origin) and os.path.exists(target) and os.path.samefile(origin, target):
         raise Error(Code.INVALID_ARGUMENT, "the destination is the source", file=target)
@@ -230,6 +241,7 @@ def export(
             "optim" if optimizer_key is None else optimizer_key,
             raw,
             None if frozen is None else as_patterns(frozen),
+            as_mesh(mesh),
         )
     )
     if to in _RUDA:

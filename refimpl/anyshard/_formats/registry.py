@@ -71,7 +71,7 @@ class Exporter(NamedTuple):
 # Trainer's folder has weights beside a DeepSpeed checkpoint, which holds more.
 IMPORTERS = {
     "deepspeed": Importer("deepspeed.importer"),
-    "megatron": Importer("dcp.megatron"),
+    "megatron": Importer("megatron.importer", takes_request=True),
     "boostr": Importer("boostr.importer", takes_request=True),
     "ruda": Importer(
         "ruda.importer",
@@ -89,6 +89,7 @@ EXPORTERS = {
     "safetensors": Exporter("safetensors.exporter", "export_file", weights_only=True),
     "huggingface": Exporter("safetensors.exporter", "export_folder", weights_only=True),
     "dcp": Exporter("dcp.exporter", "export", weights_only=False),
+    "megatron": Exporter("megatron.exporter", "export", weights_only=False),
     "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
     "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
     "boostr-consolidated": Exporter("boostr.exporter", "export_consolidated", weights_only=False),
@@ -171,6 +172,7 @@ def _open_weights_first(open_source: Callable[[Request], Source], request: Reque
 
 def _open(path: str, name: str | None, request: Request) -> Source:
     from anyshard._formats.importing.claims import check_claims
+    from anyshard._formats.importing.masters import check_masters, guarding_state
 
     if name is None:
         cause = f"not in a format that anyshard imports ({', '.join(IMPORTERS)})"
@@ -187,6 +189,9 @@ def _open(path: str, name: str | None, request: Request) -> Source:
         marked = {name: info for name, info in source.catalog.tensors.items() if info.attributes}
         encode_catalog(replace(source.catalog, tensors=marked))  # Can all values be stored?
         check_claims(source)
+    if not request.needs_state:
+        return guarding_state(source, path)
+    check_masters(source, partial(request.selection.keeps, source.catalog), path)
     return source
 
 

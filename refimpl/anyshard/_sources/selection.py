@@ -86,6 +86,9 @@ class Selection:
     def excludes_state(self) -> bool:
         return matches(_ANY_SLOT, self.exclude)
 
+    def keeps(self, catalog: Catalog, info: TensorInfo) -> bool:
+        return bool(self._kept_names(catalog, info))
+
     def apply(self, source: Source) -> Source:
         if not (self.select or self.exclude or self.rename or self.cast is not None):
             return source

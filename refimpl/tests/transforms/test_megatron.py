@@ -1,9 +1,6 @@
 """The presets against Megatron-Core's own model, save and load, on two tensor-parallel ranks."""
 
 import argparse
-import contextlib
-import json
-import multiprocessing
 
 import pytest
 
@@ -13,6 +10,7 @@ from support.helpers import assert_same, refused
 torch = pytest.importorskip("torch")
 
 from support import twins  # noqa: E402
+from support.megatron_jobs import megatron_on_cpu  # noqa: E402
 from support.torch_ranks import on_ranks  # noqa: E402
 
 pytestmark = pytest.mark.integration
@@ -46,25 +44,6 @@ FAMILIES = {
         QWEN3 | QWEN_MOE | {"moe_layer_freq": [0, 1, 1]},
     ),
 }
-
-
-def start_megatron():
-    """On the CPU, with no compiler. Nothing that is replaced computes or names anything."""
-    torch.compiler.set_stance("force_eager")
-    from megatron.core import parallel_state
-    from megatron.core.dist_checkpointing.strategies import filesystem_async
-    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-    from megatron.core.transformer.moe import moe_utils
-
-    moe_utils.te_general_gemm = None  # Without Transformer Engine, it forgets to define this.
-    torch.cuda.current_device = lambda: "cpu"
-    torch.cuda.synchronize = lambda: None
-    CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
-    multiprocessing.current_process().daemon = False  # Its save starts processes.
-    parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
-    queues = multiprocessing.get_context("fork").Manager()  # Its own would import torch again.
-    filesystem_async._results_queue = queues.Queue()
-    return queues
 
 
 def build(family):
@@ -112,9 +91,10 @@ def logits_of(model):
 
 def save_and_reload(rank, folder):
     """For each family, the logits of the saved model, and of one that loaded the way back."""
-    with start_megatron():
-        from megatron.core import dist_checkpointing
+    with megatron_on_cpu():
+        from megatron.core import dist_checkpointing, parallel_state
 
+        parallel_state.initialize_model_parallel(tensor_model_parallel_size=2)
         results = {}
         for family in FAMILIES:
             model, own = build(family), folder / family
@@ -127,8 +107,8 @@ def save_and_reload(rank, folder):
                 there_and_back(own)
             torch.distributed.barrier()
             fresh = build(family)
-            wanted = {k: v for k, v in fresh.sharded_state_dict().items() if "_extra_" not in k}
-            fresh.load_state_dict(dist_checkpointing.load(wanted, str(own / "back")), strict=False)
+            wanted = {"model": fresh.sharded_state_dict()}
+            fresh.load_state_dict(dist_checkpointing.load(wanted, str(own / "back"))["model"])
             results[family] = logits_of(model), logits_of(fresh)
         args = argparse.Namespace(rotary_interleaved=True)  # as Megatron-LM keeps its flags
         state = {"model": build("llama").sharded_state_dict(), "args": args}
@@ -139,11 +119,7 @@ def save_and_reload(rank, folder):
 def there_and_back(folder):
     options = {"transform": "megatron-to-hf", "config": folder}
     anyshard.export(folder / "megatron", folder / "hf", to="huggingface", **options)
-    back = folder / "back"
-    anyshard.export(folder / "hf", back, to="dcp", model_key="", transform="hf-to-megatron")
-    # Megatron's load wants these two beside DCP's files.
-    torch.save({}, back / "common.pt")
-    (back / "metadata.json").write_text(json.dumps({"sharded_backend": "torch_dist"}))
+    anyshard.export(folder / "hf", folder / "back", to="megatron", transform="hf-to-megatron")
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,1 @@
-"""PyTorch Distributed Checkpoint, and Megatron-Core's torch_dist, which is built on it."""
+"""PyTorch Distributed Checkpoint."""

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.tags import TreePath
+from anyshard._dtypes import Array
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA, files_listed
 from anyshard._formats.dcp.state_dict import SmallTensor, flat_state
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
+from anyshard._formats.importing.groups import check_members_are_known
+from anyshard._formats.importing.inventory import children
 from anyshard._formats.pytorch.archive import ArchiveWriter
 from anyshard._formats.pytorch.inert import Call, Global, Instance
 from anyshard._formats.pytorch.pickling import (
@@ -58,11 +63,24 @@ class _Zip(NamedTuple):
 
 
 def export(job: ExportJob) -> None:
-    flat = flat_state(job)
+    check_members_are_known(job.source.catalog)
+    write_folder(job, flat_state(job))
+
+
+def write_folder(
+    job: ExportJob,
+    flat: dict[str, tuple[TreePath, Any]],
+    beside: Mapping[str, Callable[[str], None]] = MappingProxyType({}),
+) -> None:
+    """`beside` has, by name, a function to write each file that a format adds to DCP's."""
     files = _dealt(list(_records(flat)), job)
     names = [f"__0_{number}{DATA_SUFFIX}" for number in range(len(files))]
     meter = job.meter(job.tensors)
-    with staged_folder(job, files_listed, names) as folder:
+
+    def earlier(folder: str) -> list[str]:
+        return [*files_listed(folder), *beside]
+
+    with staged_folder(job, earlier, [*names, *beside]) as folder:
 
         def write(number: int) -> list[int]:
             return _write_file(os.path.join(folder, names[number]), files[number], job, meter)
@@ -70,6 +88,16 @@ def export(job: ExportJob) -> None:
         lengths = map_threads(write, range(len(files)), job.threads)
         metadata = _metadata(flat, list(zip(names, files, lengths, strict=True)))
         write_whole(os.path.join(folder, METADATA), pickled(metadata))
+        for name, write_beside in beside.items():
+            write_beside(os.path.join(folder, name))
+
+
+def write_saved(path: str, value: Any) -> None:
+    """What `torch.save` would write of a value."""
+    with open(path, "xb") as file:
+        _add_value(archive := ArchiveWriter(file.fileno(), 0), value)
+        _finish(archive)
+        sync(file.fileno())
 
 
 def _records(flat: dict[str, tuple[TreePath, Any]]) -> Iterator[_Zip]:
@@ -117,18 +145,42 @@ def _write_file(path: str, records: Sequence[_Zip], job: ExportJob, meter: Meter
         for record in records:
             archive, (_, item, region) = ArchiveWriter(file.fileno(), end), record
             if region is None:
-                archive.add("data.pkl", [pickled(item)])
+                _add_value(archive, item)
             else:
                 call = tensor_call(region.shape, record.info, record.nbytes)
                 archive.add("data.pkl", [pickled(call)])
                 is_small = isinstance(item, SmallTensor)
                 archive.add("data/0", [item.array.tobytes()] if is_small else batches(item, region))
-            archive.add("byteorder", [b"little"])
-            archive.add("version", [b"3\n"])
-            lengths.append(archive.finish())
+            lengths.append(_finish(archive))
             end += lengths[-1]
         sync(file.fileno())
     return lengths
+
+
+def _add_value(archive: ArchiveWriter, value: Any) -> None:
+    """Each SmallTensor in it gets a storage of its own."""
+    arrays: list[Array] = []
+
+    def with_calls(tree: Any) -> Any:
+        if isinstance(tree, SmallTensor):
+            info = TensorInfo("", tree.array.shape, tree.array.dtype, None)
+            function, (storage, *args) = tensor_call(info.shape, info, info.nbytes)
+            arrays.append(tree.array)
+            return Call(function, (replace(storage, key=str(len(arrays) - 1)), *args))
+        if isinstance(tree, Instance):
+            return replace(tree, state=with_calls(tree.state))
+        made = {key: with_calls(child) for key, child in children(tree)}
+        return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
+
+    archive.add("data.pkl", [pickled(with_calls(value))])
+    for number, array in enumerate(arrays):
+        archive.add(f"data/{number}", [array.tobytes()])
+
+
+def _finish(archive: ArchiveWriter) -> int:
+    archive.add("byteorder", [b"little"])
+    archive.add("version", [b"3\n"])
+    return archive.finish()
 
 
 def _metadata(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from anyshard._documents.catalog import TensorInfo
+from anyshard._layout.layout import Mesh
 from anyshard._options import Meter, Progress
 from anyshard._sources.source import Source
 
@@ -27,6 +28,7 @@ class ExportJob:
     optimizer_key: str
     raw: bool
     frozen: Sequence[str] | None  # patterns
+    mesh: Mesh | None = None  # of the job that will load it
 
     def meter(self, written: Iterable[TensorInfo]) -> Meter:
         return Meter(self.progress, sum(info.nbytes for info in written))

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from fastcrc import crc32
 
@@ -10,6 +13,18 @@ from anyshard._errors import Code, Error
 from anyshard._storage import files
 
 _WINDOW_BYTES = 2**18  # stays in cache between the read and the CRC
+
+_is_sampling = ContextVar("is_sampling", default=False)
+
+
+@contextmanager
+def without_crcs() -> Iterator[None]:
+    """For samples that are only looked at: a CRC would take a read of all their neighbours."""
+    token = _is_sampling.set(True)
+    try:
+        yield
+    finally:
+        _is_sampling.reset(token)
 
 
 def zip_crc(data: bytes | memoryview, crc: int = 0) -> int:
@@ -40,7 +55,7 @@ class FileRun:
     def check(self) -> None:
         """Read the run through, unless that has been done."""
         with self._lock:
-            if self._checked:
+            if self._checked or _is_sampling.get():
                 return
             window, crc = memoryview(bytearray(min(self.size, _WINDOW_BYTES))), 0
             for at in range(0, self.size, _WINDOW_BYTES):

@@ -115,7 +115,8 @@ class FileSource:
 
 def has_checksums(source: Source) -> bool:
     """Whether reads of another tool's files check every byte of every tensor."""
-    source = source.inner if isinstance(source, AdaptedSource) else source
+    while isinstance(source, AdaptedSource):
+        source = source.inner
     return isinstance(source, FileSource) and all(
         piece.extent is not None and piece.extent.crc is not None
         for pieces in source.pieces.values()

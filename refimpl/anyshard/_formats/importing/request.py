@@ -10,6 +10,7 @@ from anyshard._dtypes import named
 from anyshard._layout.integers import Shape
 from anyshard._layout.layout import Mesh
 from anyshard._options import DEFAULT_MAX_MEMORY, Meter, Progress
+from anyshard._sources.selection import Selection
 from anyshard._tools.reshard.rules import Rule
 
 
@@ -37,6 +38,8 @@ class Request:
     needs_state: whether the optimizer's state is to be converted too.
     excludes_state: whether the caller has asked to leave it out.
     skips_state: set for a second try, once that state has proved faulty.
+    selection: the tensors that are to be converted.
+    has_groups: whether the caller names the members of the optimizer's groups.
     used_rules: the numbers of the rules that have matched.
     """
 
@@ -47,6 +50,8 @@ class Request:
     needs_state: bool = True
     excludes_state: bool = False
     skips_state: bool = False
+    selection: Selection = field(default_factory=lambda: Selection((), (), {}, None))
+    has_groups: bool = False
     used_rules: set[int] = field(default_factory=set)
 
     def rule_for(self, names: Sequence[str], shape: Shape) -> Rule | None:

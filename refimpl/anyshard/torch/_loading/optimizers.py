@@ -16,6 +16,7 @@ from anyshard._documents.tags import origin_of
 from anyshard._documents.values import same
 from anyshard._job.load_plan import ABSENT, FRESH, LoadPlan, value_named
 from anyshard._job.saved_trees import origin_route
+from anyshard._sources.problems import report
 from anyshard.torch._live.optimizers import (
     NOT_HYPERPARAMETERS,
     GroupMember,
@@ -73,6 +74,15 @@ class OptimizerTargets:
             *saved.state,
             *(p for o, p in plan.saved.slots if o == slots.name),
         }
+        if (
+            self._known
+            and not self._group_of
+            and any(g.hyperparameters for g in saved.groups.values())
+        ):
+            report(
+                f"the saved groups of {slots.name!r} have no members, so the job keeps its own"
+                " settings. To restore them, import the checkpoint with groups="
+            )
         self._unmatched = {id(group): group for group in saved.groups.values()}
         self._restored = {id(each): Restored({}, {}, {}) for each in live.steppers}
         by_place = self._names_by_place()
