@@ -42,8 +42,7 @@ def test_steps_and_groups(case):
     if not facts["param_groups"]:
         return
     for group, expected in zip(optimizer.groups.values(), facts["param_groups"], strict=True):
-        if not name.startswith("megatron"):  # It saves no members.
-            assert set(group.parameters) == set(expected["params"])
+        assert set(group.parameters) == set(expected["params"])
         if not name.startswith(("orbax", "deepspeed-zero2-elastic")):  # They save no settings.
             for key in ("lr", "betas", "eps", "weight_decay"):
                 assert json.loads(json.dumps(group.hyperparameters[key])) == expected[key]

@@ -70,8 +70,7 @@ def test_a_megatron_run_folder(tmp_path, path, marked):
     shutil.copytree(FIXTURES / MEGATRON / "checkpoint", tmp_path / "run/iter_0000003")
     if marked:
         (tmp_path / "run/latest_checkpointed_iteration.txt").write_text("3\n")
-    with pytest.warns(UserWarning, match="the groups have no members"):
-        checkpoint = imported(tmp_path / "run", path)
+    checkpoint = imported(tmp_path / "run", path)
     assert_holds_expected(checkpoint, MEGATRON)
     assert checkpoint.values.keys() == {"iteration", "sharded_objects"}
 

@@ -35,10 +35,30 @@ def megatron_on_cpu():
     torch.cuda.current_device = lambda: "cpu"
     torch.cuda.synchronize = torch.cuda.Stream = lambda *_, **__: None
     CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
+    _mend_step_counts()
     multiprocessing.current_process().daemon = False  # Its save starts processes.
     with multiprocessing.get_context("fork").Manager() as queues:  # Its own would import torch.
         filesystem_async._results_queue = queues.Queue()
         yield
+
+
+def _mend_step_counts():
+    """Over PyTorch's AdamW, the distributed optimizer of 0.16.1 cannot load its own saves either.
+
+    It gives all parameters one tensor with the saved count, and then looks for a count among each
+    one's moments. Transformer Engine's optimizer has no such counts.
+    """
+    from megatron.core.optimizer import DistributedOptimizer
+
+    put = DistributedOptimizer._set_main_param_and_optimizer_states
+
+    def with_count(self, parameter, tensors):
+        group, place = self.model_param_group_index_map[parameter]
+        state = self.optimizer.state[self.optimizer.param_groups[group]["params"][place]]
+        state["step"] = state["step"].clone()
+        put(self, parameter, tensors | {"step": state["step"]})
+
+    DistributedOptimizer._set_main_param_and_optimizer_states = with_count
 
 
 @dataclass(frozen=True)
@@ -151,12 +171,11 @@ class Job:
         dist_checkpointing.save(state, folder, content_metadata=metadata)
 
     def load(self, folder, **metadata):
-        """As Megatron-LM does, by the checkpoint's metadata. Returns all but model and optimizer."""
+        """As Megatron-LM does, by the checkpoint's metadata. Returns what is left."""
         from megatron.core import dist_checkpointing
 
         metadata = dist_checkpointing.load_content_metadata(str(folder)) | metadata
-        if self.setup.form is None:  # Only fused optimizers make their state before a step.
-            self.train([0])
+        self.train([0])  # Over PyTorch's optimizer, it has no state to load into until then.
         with _OnCpu():
             wanted = self._state(metadata, is_loading=self.setup.form is not None)
             state = dist_checkpointing.load(wanted, str(folder))

@@ -174,7 +174,9 @@ def _take_groups_and_steps(tree: Any) -> tuple[list[dict[str, Any]], list[Any]]:
             steps.append(state.pop("common_step"))
         for _, own in children(each.get("param_state")):  # 0.13 has each of rank 0's parameters'.
             steps += [own.pop("step")] if isinstance(own, dict) and "step" in own else []
-    return found, [group["step"] for group in found if "step" in group] + steps
+    if steps:  # PyTorch's optimizers never advance a count that a load has left in their groups.
+        return [{key: group[key] for key in group if key != "step"} for group in found], steps
+    return found, [group["step"] for group in found if "step" in group]
 
 
 def _dicts_in(tree: Any) -> Iterator[dict[Any, Any]]:
