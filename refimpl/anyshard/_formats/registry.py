@@ -43,6 +43,7 @@ class Importer(NamedTuple):
     takes_request: bool = False  # in `open_source`, so it can leave out the optimizer's state
     takes_layouts: bool = False  # in that request, since its files do not say how they were cut
     refuses_by_name: bool = False  # It has `only_refuses(path) -> bool` too.
+    stray_masters: float = 1 / 8  # the share that is only warned of: scripts set a few weights
 
     def recognises(self, path: str) -> bool:
         return bool(_module(self.module).recognises(path))
@@ -71,7 +72,8 @@ class Exporter(NamedTuple):
 # Trainer's folder has weights beside a DeepSpeed checkpoint, which holds more.
 IMPORTERS = {
     "deepspeed": Importer("deepspeed.importer"),
-    "megatron": Importer("megatron.importer", takes_request=True),
+    # It can shift the state of as little as its last parameter.
+    "megatron": Importer("megatron.importer", takes_request=True, stray_masters=0),
     "boostr": Importer("boostr.importer", takes_request=True),
     "ruda": Importer(
         "ruda.importer",
@@ -79,6 +81,7 @@ IMPORTERS = {
         takes_request=True,
         takes_layouts=True,
         refuses_by_name=True,
+        stray_masters=1,  # Its records name no master, and an application's state may look like one.
     ),
     "safetensors": Importer("safetensors.importer", is_folder=False),
     "torch": Importer("pytorch.importer", is_folder=False, refuses_by_name=True),
@@ -172,7 +175,7 @@ def _open_weights_first(open_source: Callable[[Request], Source], request: Reque
 
 def _open(path: str, name: str | None, request: Request) -> Source:
     from anyshard._formats.importing.claims import check_claims
-    from anyshard._formats.importing.masters import check_masters, guarding_state
+    from anyshard._formats.importing.masters import with_checked_masters
 
     if name is None:
         cause = f"not in a format that anyshard imports ({', '.join(IMPORTERS)})"
@@ -189,10 +192,7 @@ def _open(path: str, name: str | None, request: Request) -> Source:
         marked = {name: info for name, info in source.catalog.tensors.items() if info.attributes}
         encode_catalog(replace(source.catalog, tensors=marked))  # Can all values be stored?
         check_claims(source)
-    if not request.needs_state:
-        return guarding_state(source, path)
-    check_masters(source, partial(request.selection.keeps, source.catalog), path)
-    return source
+    return with_checked_masters(source, request, path, IMPORTERS[name].stray_masters)
 
 
 def open_any(

@@ -52,7 +52,7 @@ def test_values_ties_and_frozen_parameters(case):
     name, checkpoint = case
     facts, values = facts_of(name), checkpoint.values
     step = {"deepspeed": "global_steps", "megatron": "iteration"}.get(name.split("-")[0], "step")
-    assert values.get("optimizer", values)[step] == facts["step"]
+    assert (values if step in values else values["optimizer"])[step] == facts["step"]
     assert all(checkpoint.tensors[trained].trainable for trained in facts["optimizer_steps"])
     frozen = {checkpoint.tensors[each].trainable for each in facts["frozen"]}
     if name.startswith("deepspeed"):

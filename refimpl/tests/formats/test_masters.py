@@ -102,8 +102,25 @@ def test_a_format_that_we_write_is_checked_too(tmp_path, path, to):
     anyshard.save(path, state | {"w": weight}, optimizers={"optimizer": optimizer})
     with warnings.catch_warnings(action="ignore"):
         anyshard.export(path, tmp_path / "theirs", to=to)
-    with refused("corrupt", "master copies are not their weights"):
+    finding = "master copies are not their weights"
+    with pytest.warns(match=finding) if to == "ruda" else refused("corrupt", finding):
         imported(tmp_path / "theirs", tmp_path / "again")
+
+
+def test_one_weight_among_many_is_a_warning_except_in_megatrons_files(tmp_path, path):
+    state = state_of(*UNSOUND["shifted"])
+    for name in "abcdefgh":
+        state["model"][name] = MASTER.bfloat16()
+        state["optim"]["state"][name] = {"fp32_master": MASTER.clone(), "step": 1}
+        state["optim"]["param_groups"][0]["params"].append(name)
+    torch.save(state, tmp_path / "state.pt")
+    with pytest.warns(
+        UserWarning, match="1 of 9 master copies are not their weights: those of 'w'"
+    ):
+        imported(tmp_path / "state.pt", path)
+    anyshard.export(path, tmp_path / "megatron", to="megatron")
+    with refused("corrupt", "1 of 9"):
+        imported(tmp_path / "megatron", tmp_path / "again")
 
 
 def test_a_damaged_file_is_named_as_that(tmp_path, path):

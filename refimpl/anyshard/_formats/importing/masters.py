@@ -10,7 +10,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +21,7 @@ from anyshard._documents.tags import MASTER_SLOT
 from anyshard._dtypes import Array, DType
 from anyshard._errors import Code, Error, list_some, option
 from anyshard._formats.importing.checksums import without_crcs
+from anyshard._formats.importing.request import Request
 from anyshard._layout.integers import ceil_div
 from anyshard._layout.region import Region, subrange, whole
 from anyshard._sources.adapted import AdaptedSource, is_float
@@ -42,40 +43,40 @@ class _MasterPair(NamedTuple):
     step: float  # how far one step of its optimizer may move a number
 
 
-def check_masters(source: Source, is_kept: Callable[[TensorInfo], bool], path: str) -> None:
-    """For a conversion. Whoever leaves the masters out, and keeps other slots, is only warned."""
-    slots = source.catalog.slots
-    pairs = [
-        pair
-        for pair in _pairs(source.catalog)
-        if any(map(is_kept, slots[pair.master.optimizer, pair.master.parameter].values()))
-    ]
-    found = _misfits(source, pairs, _TO_CONVERT)
-    if any(is_kept(pair.master) for pair in found):
-        raise _corrupt(found, pairs, path)
-    if found:
-        report(f"{path}: the optimizer's state may be corrupt, since {_finding(found, pairs)}")
+def with_checked_masters(source: Source, request: Request, path: str, strays: float) -> Source:
+    """A conversion is checked now. A load may want only weights, so it is when it reads state.
 
-
-def guarding_state(source: Source, path: str) -> Source:
-    """For a load, which may want only weights: the first read of optimizer state is checked."""
-    if not (pairs := list(_pairs(source.catalog))):
+    Args:
+        strays: the share of masters that may differ with only a warning.
+    """
+    catalog = source.catalog
+    if not (pairs := list(_pairs(catalog))):
         return source
-    return _GuardedSource(source, source.catalog, source.catalog.tensors, pairs, path)
+    if not request.needs_state:
+        check = partial(_check, source, pairs, _TO_LOAD, path, strays)
+        return _GuardedSource(source, catalog, catalog.tensors, [check])
+    is_kept = partial(request.selection.keeps, catalog)
+    slots = [catalog.slots[pair.master.optimizer, pair.master.parameter] for pair in pairs]
+    pairs = [
+        pair for pair, own in zip(pairs, slots, strict=True) if any(map(is_kept, own.values()))
+    ]
+    # Whoever leaves the masters out, and keeps the moments, is only warned.
+    has_masters = any(is_kept(pair.master) for pair in pairs)
+    _check(source, pairs, _TO_CONVERT, path, strays if has_masters else 1)
+    return source
 
 
 @dataclass(frozen=True)
 class _GuardedSource(AdaptedSource):
-    unchecked: list[_MasterPair]
-    path: str
+    pending: list[Callable[[], None]]  # the check, until it has passed
     _lock: threading.Lock = field(default_factory=threading.Lock, init=False, repr=False)
 
     def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
-        if self.unchecked and any(self.origins[info.name].slot for info, _ in reads):
+        if self.pending and any(self.origins[info.name].slot for info, _ in reads):
             with self._lock:
-                if found := _misfits(self.inner, self.unchecked, _TO_LOAD):
-                    raise _corrupt(found, self.unchecked, self.path)
-                self.unchecked.clear()
+                for check in self.pending:
+                    check()
+                self.pending.clear()
         self.inner.read_regions(reads, buffer)
 
 
@@ -101,6 +102,20 @@ def _highest_rate(catalog: Catalog) -> float:
     return max(known, default=_USUAL_RATE)
 
 
+def _check(
+    source: Source, pairs: Sequence[_MasterPair], shared: int, path: str, strays: float
+) -> None:
+    if not (found := _misfits(source, pairs, shared)):
+        return
+    names, master = list_some((repr(pair.weight.name) for pair in found), 2), found[0].master
+    finding = f"{len(found)} of {len(pairs)} master copies are not their weights: those of {names}"
+    if len(found) > strays * len(pairs):
+        cause = f"the optimizer's state is corrupt, or of another save. {finding}. For the weights"
+        cause += " alone, convert it with " + option("exclude", f"{master.optimizer}/*")
+        raise Error(Code.CORRUPT, cause, tensor=master.name, file=path)
+    report(f"{path}: the optimizer's state may be corrupt, since {finding}")
+
+
 def _misfits(source: Source, pairs: Sequence[_MasterPair], shared: int) -> list[_MasterPair]:
     total = sum(pair.weight.size for pair in pairs)
 
@@ -114,18 +129,6 @@ def _misfits(source: Source, pairs: Sequence[_MasterPair], shared: int) -> list[
     if found:
         is_misfit(found[0])  # Again with CRCs, which raise if it is a file that is damaged.
     return found
-
-
-def _finding(found: Sequence[_MasterPair], pairs: Sequence[_MasterPair]) -> str:
-    names = list_some((repr(pair.weight.name) for pair in found), 2)
-    return f"{len(found)} of {len(pairs)} master copies are not their weights: those of {names}"
-
-
-def _corrupt(found: Sequence[_MasterPair], pairs: Sequence[_MasterPair], path: str) -> Error:
-    master = found[0].master
-    cause = f"the optimizer's state is corrupt, or of another save. {_finding(found, pairs)}."
-    cause += " For the weights alone, convert it with " + option("exclude", f"{master.optimizer}/*")
-    return Error(Code.CORRUPT, cause, tensor=master.name, file=path)
 
 
 def _windows(info: TensorInfo, most: int) -> list[Region]:

@@ -53,7 +53,7 @@ class _Bucket:
     slots: dict[str, FlatTensor] = field(default_factory=dict)
 
 
-class Placed(NamedTuple):
+class BucketContents(NamedTuple):
     """Attributes:
     slots: by parameter and slot.
     rest: what is no parameter's for certain, by its key and range.
@@ -69,7 +69,9 @@ def is_bucket(key: str, stored: StoredTensor) -> bool:
     return len(stored.shape) == 1 and not stored.parts and bool(_BUCKET_KEY.fullmatch(key))
 
 
-def place(tensors: Mapping[str, StoredTensor], weights: Mapping[str, StoredTensor]) -> Placed:
+def place(
+    tensors: Mapping[str, StoredTensor], weights: Mapping[str, StoredTensor]
+) -> BucketContents:
     """`tensors` are those that are buckets, and `weights` the parameters."""
     buckets = _buckets(tensors)
     chunks = {
@@ -93,7 +95,7 @@ def place(tensors: Mapping[str, StoredTensor], weights: Mapping[str, StoredTenso
     unfinished = [] if slots and len(slots) == len(chunks) else buckets
     rest = dict(part for bucket in unfinished for part in _rest(bucket, used[bucket]))
     ambiguous = [name for name, own in chunks.items() if any(each.is_ambiguous for each in own)]
-    return Placed(slots, rest, ambiguous)
+    return BucketContents(slots, rest, ambiguous)
 
 
 def _buckets(tensors: Mapping[str, StoredTensor]) -> list[_Bucket]:
