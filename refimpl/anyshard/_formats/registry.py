@@ -81,7 +81,7 @@ IMPORTERS = {
         takes_request=True,
         takes_layouts=True,
         refuses_by_name=True,
-        stray_masters=1,  # Its records name no master, and an application's state may look like one.
+        stray_masters=1,  # A master is known only by its form, which other state may have.
     ),
     "safetensors": Importer("safetensors.importer", is_folder=False),
     "torch": Importer("pytorch.importer", is_folder=False, refuses_by_name=True),

@@ -172,6 +172,7 @@ _SAMPLES = {
     "safetensors": safetensors_files,
     "torch": torch_files,
     "dcp": fixtures("dcp-3x2", "megatron-torch-dist"),
+    "megatron": fixtures("megatron-distopt-dp-reshardable", "megatron-0.13-distopt-model-space"),
     "deepspeed": fixtures(
         "deepspeed-zero1-fp32",
         "deepspeed-zero3-fp32",

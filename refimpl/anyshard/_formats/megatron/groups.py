@@ -51,6 +51,8 @@ def members_by_order(state: Sequence[str], model: Sequence[str], count: int) -> 
     So the order of its state decides the members, if it starts over as often as groups do.
     """
     position = {name: number for number, name in enumerate(model)}
+    if position.keys() != set(state):
+        return []
     members = [list(state[:1])]
     for before, name in pairwise(state):
         if position[name] < position[before]:
@@ -65,7 +67,7 @@ def members_by_rule(
     """Nothing, unless the groups are just those that Megatron's rule makes of these parameters."""
     treatments = [_treatment_of(group, args) for group in groups]
     numbers = {
-        (each, group.get(_EXPERTS)): number
+        (each, group.get(_EXPERTS) is True): number
         for number, (each, group) in enumerate(zip(treatments, groups, strict=True))
     }
     if None in treatments or len(numbers) < len(groups):
@@ -93,7 +95,8 @@ def _treatment_of(group: GroupSettings, args: Mapping[str, Any]) -> _Treatment |
 
 
 def _decays(name: str, shape: Shape, args: Mapping[str, Any]) -> bool:
-    if args.get("apply_wd_to_qk_layernorm") and ("q_layernorm." in name or "k_layernorm." in name):
+    is_qk_norm = "q_layernorm." in name or "k_layernorm." in name
+    if is_qk_norm and args.get("apply_wd_to_qk_layernorm") is True:
         return True
     return len(shape) - stacked_axes(name) != 1 and not name.endswith(".bias")
 

@@ -138,7 +138,7 @@ def _saved_order(state: dict[str, StoredTensor], weights: dict[str, StoredTensor
             return []
     matches = [match for match in map(SLOT_KEY.fullmatch, state) if match]
     names = [match[2] for match in matches if match[1] not in MASTER_KEYS]
-    return list(dict.fromkeys(names)) if weights.keys() >= set(names) else []
+    return list(dict.fromkeys(names))
 
 
 def _is_first(piece: FilePiece) -> bool:

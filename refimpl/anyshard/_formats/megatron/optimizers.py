@@ -69,7 +69,7 @@ def find_slots(
 
 def _are_one(first: StoredTensor, second: StoredTensor) -> bool:
     places = [[(each.path, each.placement) for each in one.pieces] for one in (first, second)]
-    return places[0] == places[1]
+    return first is second or (places[0] == places[1] and not first.parts)
 
 
 def _is_remainder(master: StoredTensor, weight: StoredTensor) -> bool:
