@@ -43,6 +43,7 @@ class Importer(NamedTuple):
     takes_request: bool = False  # in `open_source`, so it can leave out the optimizer's state
     takes_layouts: bool = False  # in that request, since its files do not say how they were cut
     refuses_by_name: bool = False  # It has `only_refuses(path) -> bool` too.
+    stray_masters: float = 1 / 8  # the share that is only warned of: scripts set a few weights
 
     def recognises(self, path: str) -> bool:
         return bool(_module(self.module).recognises(path))
@@ -73,7 +74,8 @@ IMPORTERS = {
     "trainer": Importer("trainer.importer", takes_request=True),
     "torch-ranks": Importer("trainer.rank_files", takes_request=True),
     "deepspeed": Importer("deepspeed.importer"),
-    "megatron": Importer("dcp.megatron"),
+    # It can shift the state of as little as its last parameter.
+    "megatron": Importer("megatron.importer", takes_request=True, stray_masters=0),
     "boostr": Importer("boostr.importer", takes_request=True),
     "ruda": Importer(
         "ruda.importer",
@@ -81,6 +83,7 @@ IMPORTERS = {
         takes_request=True,
         takes_layouts=True,
         refuses_by_name=True,
+        stray_masters=1,  # A master is known only by its form, which other state may have.
     ),
     "safetensors": Importer("safetensors.importer", is_folder=False),
     "torch": Importer("pytorch.importer", is_folder=False, refuses_by_name=True),
@@ -92,6 +95,7 @@ EXPORTERS = {
     "huggingface": Exporter("safetensors.exporter", "export_folder", weights_only=True),
     "dcp": Exporter("dcp.exporter", "export", weights_only=False),
     "orbax": Exporter("orbax.exporter", "export", weights_only=False),
+    "megatron": Exporter("megatron.exporter", "export", weights_only=False),
     "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
     "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
     "boostr-consolidated": Exporter("boostr.exporter", "export_consolidated", weights_only=False),
@@ -174,6 +178,7 @@ def _open_weights_first(open_source: Callable[[Request], Source], request: Reque
 
 def _open(path: str, name: str | None, request: Request) -> Source:
     from anyshard._formats.importing.claims import check_claims
+    from anyshard._formats.importing.masters import with_checked_masters
     from anyshard._formats.importing.omissions import asked_for
 
     if name is None:
@@ -191,7 +196,7 @@ def _open(path: str, name: str | None, request: Request) -> Source:
         marked = {name: info for name, info in source.catalog.tensors.items() if info.attributes}
         encode_catalog(replace(source.catalog, tensors=marked))  # Can all values be stored?
         check_claims(source)
-    return source
+    return with_checked_masters(source, request, path, IMPORTERS[name].stray_masters)
 
 
 def open_any(

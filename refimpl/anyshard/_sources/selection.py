@@ -92,6 +92,9 @@ class Selection:
         self.spent.update(found := [each for each in self.exclude if matches(name, [each])])
         return bool(found or (self.select and not matches(name, self.select)))
 
+    def keeps(self, catalog: Catalog, info: TensorInfo) -> bool:
+        return bool(self._kept_names(catalog, info))
+
     def apply(self, source: Source) -> Source:
         if not (self.select or self.exclude or self.rename or self.cast is not None):
             return source

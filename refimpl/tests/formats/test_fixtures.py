@@ -42,8 +42,7 @@ def test_steps_and_groups(case):
     if not facts["param_groups"]:
         return
     for group, expected in zip(optimizer.groups.values(), facts["param_groups"], strict=True):
-        if not name.startswith("megatron"):  # It saves no members.
-            assert set(group.parameters) == set(expected["params"])
+        assert set(group.parameters) == set(expected["params"])
         if not name.startswith(("orbax", "deepspeed-zero2-elastic")):  # They save no settings.
             for key in ("lr", "betas", "eps", "weight_decay"):
                 assert json.loads(json.dumps(group.hyperparameters[key])) == expected[key]
@@ -53,7 +52,7 @@ def test_values_ties_and_frozen_parameters(case):
     name, checkpoint = case
     facts, values = facts_of(name), checkpoint.values
     step = {"deepspeed": "global_steps", "megatron": "iteration"}.get(name.split("-")[0], "step")
-    assert values.get("optimizer", values)[step] == facts["step"]
+    assert (values if step in values else values["optimizer"])[step] == facts["step"]
     assert all(checkpoint.tensors[trained].trainable for trained in facts["optimizer_steps"])
     frozen = {checkpoint.tensors[each].trainable for each in facts["frozen"]}
     if name.startswith("deepspeed"):

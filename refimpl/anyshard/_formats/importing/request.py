@@ -43,6 +43,7 @@ class Request:
     as_model_folder: whether a trainer's folder stands for the model in it, as any other does.
     selection: set by a conversion, which has to be complete in all that it selects.
     config: the model's config.json, if the caller has named one.
+    has_groups: whether the caller names the members of the optimizer's groups.
     used_rules: the numbers of the rules that have matched.
     """
 
@@ -57,6 +58,7 @@ class Request:
     as_model_folder: bool = False
     selection: Selection | None = None
     config: Location | None = None
+    has_groups: bool = False
     used_rules: set[int] = field(default_factory=set)
 
     @property
