@@ -162,7 +162,7 @@ def export(
 
     Args:
         to: "safetensors" for one file, "huggingface" for a folder, "dcp", "zarr",
-            "boostr", "boostr-consolidated", "ruda" or "ruda-gz".
+            "deepspeed-universal", "boostr", "boostr-consolidated", "ruda" or "ruda-gz".
         everything: in safetensors, write optimizer state and the rest too, not only weights.
         select, exclude, rename, cast, transform: as for `import_checkpoint`.
         max_file_size: where a Hugging Face or DCP folder starts another file; 5 GB by default.

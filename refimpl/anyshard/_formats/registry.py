@@ -70,7 +70,7 @@ class Exporter(NamedTuple):
 # They are tried in order, so a format that is built on another comes before it. A Hugging Face
 # Trainer's folder has weights beside a DeepSpeed checkpoint, which holds more.
 IMPORTERS = {
-    "deepspeed": Importer("deepspeed.importer"),
+    "deepspeed": Importer("deepspeed.importer", is_folder=False, takes_request=True),
     "megatron": Importer("dcp.megatron"),
     "boostr": Importer("boostr.importer", takes_request=True),
     "ruda": Importer(
@@ -89,6 +89,7 @@ EXPORTERS = {
     "safetensors": Exporter("safetensors.exporter", "export_file", weights_only=True),
     "huggingface": Exporter("safetensors.exporter", "export_folder", weights_only=True),
     "dcp": Exporter("dcp.exporter", "export", weights_only=False),
+    "deepspeed-universal": Exporter("deepspeed.exporter", "export", weights_only=False),
     "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
     "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
     "boostr-consolidated": Exporter("boostr.exporter", "export_consolidated", weights_only=False),

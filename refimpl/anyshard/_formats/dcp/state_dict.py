@@ -78,7 +78,7 @@ def flat_state(job: ExportJob) -> dict[str, tuple[TreePath, Any]]:
     for name, optimizer in catalog.optimizers.items():
         add(_leaves(roots[name], _optimizer_state(job, optimizer), holders))
     of_model = set(model_extra_state(catalog))
-    for name, value in _untagged(catalog.values).items():
+    for name, value in untagged(catalog.values).items():
         add(_leaves((*path_of(job.model_key if name in of_model else ""), name), value, holders))
     if catalog.value_ranks:
         report(f"DCP has no per-rank values, so those of {catalog.value_ranks} ranks are left out")
@@ -114,17 +114,17 @@ def path_of(key: str) -> TreePath:
 
 
 def _optimizer_state(job: ExportJob, optimizer: Optimizer) -> dict[str, Any]:
-    state = {_in_its_module(job, name): _untagged(held) for name, held in optimizer.state.items()}
+    state = {_in_its_module(job, name): untagged(held) for name, held in optimizer.state.items()}
     step_dtype = _dtypes.named(str(optimizer.attributes.get(STEP_DTYPE, "float32")))
     for held in state.values():
         if isinstance(held.get("step"), int | float):
             held["step"] = SmallTensor(np.array(held["step"], step_dtype))
     groups = [
-        _untagged(group.hyperparameters)
+        untagged(group.hyperparameters)
         | {"params": [_in_its_module(job, name) for name in group.parameters]}
         for group in optimizer.groups.values()
     ]
-    attributes = _untagged(optimizer.attributes)
+    attributes = untagged(optimizer.attributes)
     other = attributes.get(OTHER_STATE)
     made = {key: value for key, value in attributes.items() if not key.startswith(TAG)}
     made["state"] = state | (other if isinstance(other, dict) else {})
@@ -139,7 +139,7 @@ def _optimizer_state(job: ExportJob, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def _untagged(named: Mapping[str, Any]) -> dict[str, Any]:
+def untagged(named: Mapping[str, Any]) -> dict[str, Any]:
     """A copy, with what anyshard.torch has tagged as itself, or as the call that makes it."""
 
     def decode(path: TreePath, leaf: Any) -> Any:

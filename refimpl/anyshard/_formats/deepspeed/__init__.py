@@ -1,1 +1,4 @@
-"""DeepSpeed ZeRO stages 1 to 3, and its Universal Checkpoints."""
+"""DeepSpeed: ZeRO, pipelines, AutoTP, experts, runs with none of them, and Universal Checkpoints.
+
+An import reads each model-parallel rank as if it were a run of its own, and then joins them.
+"""

@@ -1,36 +1,214 @@
-"""Import a DeepSpeed checkpoint, from its run folder or its step folder."""
+"""Import a DeepSpeed checkpoint, from its run folder, its step folder or its only model file."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
 
-from anyshard._formats.deepspeed import universal, zero
-from anyshard._formats.deepspeed.folder import UNIVERSAL, find_step, is_checkpoint
+from anyshard._documents.catalog import slot_name
+from anyshard._documents.tags import MASTER_SLOT, ROOT
+from anyshard._errors import Code, Error, list_some
+from anyshard._formats.deepspeed import experts, numbered, pipeline, universal, zero
+from anyshard._formats.deepspeed.folder import (
+    LAYER,
+    MODEL,
+    OPTIMIZER,
+    UNIVERSAL,
+    StepFolder,
+    find_step,
+    is_checkpoint,
+    kind_of_file,
+)
+from anyshard._formats.deepspeed.lone_file import is_model_file, refuse_a_part
 from anyshard._formats.deepspeed.model import Model
+from anyshard._formats.deepspeed.tensor_parallel import join_shards
+from anyshard._formats.deepspeed.values import add_values
+from anyshard._formats.importing.file_source import FileSource
 from anyshard._formats.importing.inventory import Inventory
-from anyshard._sources.problems import as_source, malformed, unsupported
+from anyshard._formats.importing.request import Request
+from anyshard._formats.importing.splits import flat_layout
+from anyshard._formats.pytorch.inert import get_count
+from anyshard._formats.pytorch.saved import Saved, read_saved
+from anyshard._layout.layout import Mesh
+from anyshard._sources.adapted import AdaptedSource, is_float
+from anyshard._sources.problems import as_source, malformed, report, unsupported
 from anyshard._sources.source import Source
 
 
 def recognises(path: str) -> bool:
-    return os.path.isdir(path) and is_checkpoint(path)
+    return is_checkpoint(path) if os.path.isdir(path) else is_model_file(path)
 
 
-def open_source(path: str) -> Source:
-    folder = find_step(path)
-    model, inventory = Model(folder.read_models()), Inventory()
-    if not model.flat_buffers:
-        cause = "it was saved without a ZeRO optimizer; import this file itself"
-        raise unsupported(cause, file=model.ranks[0].path)
-    if model.is_partitioned:
-        folder.check_ranks(folder.models, model.world_size)
-    elif len(model.ranks) > 1 or not model.world_size:
-        raise malformed("its model files are from different saves", file=folder.path)
+def open_source(path: str, request: Request | None = None) -> Source:
+    request, is_lone = request or Request(), not os.path.isdir(path)
+    folder = _around(path) if is_lone else find_step(path)
+    models, tp = _read_models(folder)
+    first, with_state = models[0], not request.skips_state
+    if first.flat_buffers and not (first.is_partitioned or folder.is_universal):
+        has_none = not any(folder.names(OPTIMIZER, model.mp) for model in models)
+        if is_lone or (has_none and not request.needs_state):
+            report(f"{path} has none of ZeRO's optimizer files, so only the weights are read")
+            with_state = False
     with as_source(folder.path):
+        reading = _Reading(folder, with_state, is_whole=len(models) == 1)
+        shards = [reading.read_stages(models[rank::tp], rank) for rank in range(tp)]
+        stages, mesh = models[::tp], _mesh(first, tp)
+        elsewhere = {name for stage in stages for name in stage.shapes if folder.is_universal}
+        inventory = join_shards(shards, first.saved, mesh, elsewhere) if tp > 1 else shards[0]
+        if folder.is_universal and with_state:
+            layout = flat_layout(mesh) if "dp" in mesh.axes else mesh.flatten().split("tp")
+            by_name = folder.locate(UNIVERSAL)
+            reading.wrapper = universal.add_optimizer(inventory, by_name, stages, layout)
+        folder.check_all_read(with_state=with_state and not folder.is_universal)
+        experts.fold_groups(inventory, {size for model in models for size in model.ep_sizes})
+        for name, info in inventory.tensors.items() if is_lone else ():
+            if info.role in ("parameter", "buffer"):  # A job may ask for it by its key in the file.
+                inventory.change(name, attributes={**info.attributes, ROOT: "module"})
+        files = [saved for model in models for saved in model.ranks]
+        by_rank = add_values(inventory, files, reading.wrapper, is_cut=tp > 1)
+        return _with_rounded(inventory.source(mesh.size, by_rank))
+
+
+@dataclass
+class _Reading:
+    folder: StepFolder
+    with_state: bool
+    is_whole: bool  # There is one model-parallel rank.
+    wrapper: dict[str, Any] = field(default_factory=dict)
+
+    def read_stages(self, stages: Sequence[Model], tp_rank: int) -> Inventory:
+        """All that one tensor-parallel rank has."""
+        folder, first = self.folder, stages[0]
+        layers = pipeline.read_layers(folder, tp_rank) if first.is_pipeline else {}
+        states = []
+        for stage in stages:
+            experts.add_experts(folder, stage)
+            states.append(self._read_partitions(stage, layers))
+        if first.is_pipeline and (layers or not folder.is_universal):
+            if not layers:
+                raise Error(Code.MISSING_RANK, "it has no layer_*-model_states.pt")
+            pipeline.deal_layers(layers, stages, states)
+            pipeline.check_layers(folder, layers, stages)
+        lost = {name for stage in stages for name in stage.buffers - stage.module.keys()}
+        if lost and folder.is_universal and not layers:
+            report(f"ds_to_universal has left out the buffers {list_some(sorted(lost))}")
+        if first.is_pipeline and not first.flat_buffers:  # Nothing says where its stages end.
+            first.buffers = {name for stage in stages for name in stage.buffers}
+            return self._with_weights(stages, Inventory())
+        pairs = zip(stages, states, strict=True)
+        return pipeline.join_stages([self._with_weights([each], own) for each, own in pairs])
+
+    def _read_partitions(self, model: Model, layers: pipeline.Layers) -> Inventory:
+        state = Inventory()
+        own = model.content.get("optimizer")
+        is_bf16 = isinstance(own, dict) and "param_slice_mappings" in own
+        if self.folder.is_universal or not (model.flat_buffers or is_bf16):
+            return state
+        if self.with_state:
+            files = zero.read_files(self.folder, model)
+            if is_bf16:
+                _list_parameters(model, files, layers)
+            wrapper = zero.add_optimizer(state, files, model)
+            self.wrapper = self.wrapper or wrapper
+        elif is_bf16:  # Only those files have the names of tied modules.
+            with suppress(Error):
+                _list_parameters(model, zero.read_files(self.folder, model), layers)
+        return state
+
+    def _with_weights(self, stages: Sequence[Model], state: Inventory) -> Inventory:
+        model, inventory = stages[0], Inventory(optimizers=state.optimizers)
         model.add_tensors(inventory)
-        by_parameter = os.path.join(folder.path, UNIVERSAL)
-        if os.path.isdir(by_parameter):
-            first = universal.add_optimizer(inventory, by_parameter, model)
+        absent = [name for name in model.shapes if name not in model.module]
+        if self.folder.is_universal:
+            model.add_unsaved(inventory)
+        elif absent and not model.is_pipeline:  # There, another stage has it.
+            report(f"only the optimizer's state was saved of {list_some(absent)}")
+        inventory.tensors |= state.tensors
+        inventory.stored |= state.stored
+        if state.tensors:
+            zero.check_files_match(inventory, model)
+        elif self.with_state and not (model.flat_buffers or self.folder.is_universal):
+            wrapper = numbered.add_optimizer(inventory, self.folder, stages, is_whole=self.is_whole)
+            self.wrapper = self.wrapper or wrapper
+        return inventory
+
+
+def _around(path: str) -> StepFolder:
+    """A folder of this file alone."""
+    if kind_of_file(os.path.basename(path)) in (None, OPTIMIZER):
+        raise malformed("it is a file, and a deepspeed checkpoint is a folder", file=path)
+    refuse_a_part(read_saved(path))
+    return StepFolder(os.path.dirname(path), [os.path.basename(path)])
+
+
+def _read_models(folder: StepFolder) -> tuple[list[Model], int]:
+    """By model-parallel rank, and how many of those share each stage."""
+    models = [first := Model(folder.read_models(0), 0)]
+    with as_source(first.saved.path):
+        size = get_count({"mp_world_size": 1} | first.content, "mp_world_size")
+        models += (Model(folder.read_models(mp), mp, first) for mp in range(1, size))
+        if (degrees := first.content.get("checkpoint_parallel_dimensions")) is not None:
+            pp, tp = get_count(degrees, "pp_degree"), get_count(degrees, "tp_degree")
+        elif first.is_pipeline:  # Earlier versions show it only in the names of layers' files.
+            tp = next(rank for rank in range(1, len(models) + 1) if _ends_ranks(folder, rank, size))
+            pp = size // tp
         else:
-            first = zero.add_optimizer(inventory, folder, model)
-        return model.source(inventory, first.values())
+            pp, tp = 1, size
+        if not size or pp * tp != size:
+            raise unsupported(
+                f"its {size} model-parallel ranks are not {pp} stages of {tp}, as under Ulysses"
+            )
+        if tp > 1 and first.content.get("num_experts"):
+            raise unsupported("experts together with tensor parallelism are not supported")
+    for model in models:
+        if model.is_partitioned:
+            folder.check_ranks(folder.names(MODEL, model.mp), model.world_size)
+        is_alike = (model.is_partitioned, model.is_pipeline) == (
+            first.is_partitioned,
+            first.is_pipeline,
+        )
+        if not is_alike or not model.world_size or (model.ranks[1:] and not model.is_partitioned):
+            raise malformed("its model files are from different saves", file=folder.path)
+    return models, tp
+
+
+def _ends_ranks(folder: StepFolder, rank: int, size: int) -> bool:
+    return rank >= size or not folder.names(LAYER, rank)
+
+
+def _list_parameters(model: Model, files: Sequence[Saved], layers: pipeline.Layers) -> None:
+    def shape_of(name: str, size: int) -> Any:
+        item = model.module.get(name)
+        shape = getattr(item.held, "shape", None) if item else pipeline.shape_in(layers, name, size)
+        if shape is None:
+            cause = "no file has its weight; one is missing or from another save"
+            raise Error(Code.MISSING_RANK, cause, tensor=name)
+        return shape
+
+    model.flat_buffers = [
+        {name: shape_of(name, size) for name, size in sizes.items()}
+        for sizes in zero.sizes_by_buffer(files)
+    ]
+
+
+def _mesh(model: Model, tp: int) -> Mesh:
+    """Stages and experts get no axis: they decide who has a tensor, and do not cut it."""
+    if tp == 1:
+        return Mesh(dp=model.world_size)
+    is_cut = model.flat_buffers and model.world_size > 1
+    return Mesh(dp=model.world_size, tp=tp) if is_cut else Mesh(tp=tp)
+
+
+def _with_rounded(files: FileSource) -> Source:
+    """A weight that has no pieces is its master, rounded to the weight's dtype."""
+    origins, is_needed = dict(files.catalog.tensors), False
+    for name, info in files.catalog.tensors.items():
+        if info.role == "parameter" and info.size and not files.pieces[name]:
+            master = files.catalog.tensors.get(slot_name(name, MASTER_SLOT))
+            if master is None or not is_float(master.dtype):
+                raise malformed("it is saved only as a master, and has none in float", tensor=name)
+            origins[name], is_needed = master, True
+    return AdaptedSource(files, files.catalog, origins) if is_needed else files

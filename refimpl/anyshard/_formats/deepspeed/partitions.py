@@ -46,14 +46,16 @@ class Partitions:
         return _MASTERS_3 in self.fields
 
     @property
-    def world_size(self) -> int:
+    def rank_counts(self) -> list[int]:
+        """For each flat buffer, the number of ranks that it is cut over."""
         with as_source(self.saved.path):
+            if self.fields.get("ds_zero_partition_groups"):
+                raise unsupported("its groups have ranks of their own, as with AutoEP")
             count = get(self.fields, "partition_count", object)
-            counts = count if isinstance(count, list) else [count]
-            sizes = {expect_count(each, "'partition_count'") for each in counts}
-            if len(sizes) != 1 or self.fields.get("ds_zero_partition_groups"):
-                raise unsupported("its groups have ranks of their own, as with expert parallelism")
-            return sizes.pop()
+            counts = count if isinstance(count, list) else [count] * len(self.slots)
+            if len(counts) != len(self.slots):
+                raise malformed("'partition_count' does not fit its flat buffers")
+            return [expect_count(each, "'partition_count'") for each in counts]
 
     def gaps(self, number: int, parameter_count: int) -> list[int]:
         """The padding after each parameter of a flat buffer, in stages 1 and 2."""

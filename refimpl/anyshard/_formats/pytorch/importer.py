@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from typing import Any
 
+from anyshard._formats.deepspeed.lone_file import refuse_a_part
 from anyshard._formats.huggingface.folder import check_listed, config_values, read_weight_map
 from anyshard._formats.importing.file_source import FileSource
 from anyshard._formats.importing.markers import names_in
@@ -47,6 +48,7 @@ def _entry_point(folder: str) -> str | None:
 
 def _read_tree(path: str) -> Any:
     saved = read_saved(path)
+    refuse_a_part(saved)
     match saved.content:
         case Instance(kind=kind, state={"_modules": _}):
             cause = f"it holds a whole {kind}, which takes code to rebuild"

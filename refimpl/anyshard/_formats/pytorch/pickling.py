@@ -33,9 +33,9 @@ def torch_size(extents: Shape) -> Call:
     return Call(Global("torch", "Size"), (extents,))
 
 
-def tensor_call(shape: Shape, info: TensorInfo, nbytes: int) -> Call:
-    """A contiguous tensor that is all of storage "0"."""
-    args = (Storage("0", info.dtype, nbytes), 0, shape, c_strides(shape), False, _HOOKS)
+def tensor_call(shape: Shape, info: TensorInfo, nbytes: int, key: str = "0") -> Call:
+    """A contiguous tensor that is all of the storage `key`."""
+    args = (Storage(key, info.dtype, nbytes), 0, shape, c_strides(shape), False, _HOOKS)
     if torch_dtype(info).name in _STORAGES:
         return Call(Global("torch._utils", "_rebuild_tensor_v2"), args)
     return Call(Global("torch._utils", "_rebuild_tensor_v3"), (*args, torch_dtype(info)))
