@@ -15,6 +15,8 @@ from support.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("error", "ignore:reading", "ignore:Megatron does not save")
 
+BY_ORDER = "the optimizer only numbers"  # DeepSpeed without ZeRO
+
 
 @pytest.fixture(scope="module", params=NAMES)
 def case(request, tmp_path_factory):
@@ -22,6 +24,7 @@ def case(request, tmp_path_factory):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         warnings.filterwarnings("ignore", "Megatron does not save which group|reading .* newest")
+        warnings.filterwarnings("ignore", BY_ORDER)
         return request.param, imported(FIXTURES / request.param / "checkpoint", path)
 
 
@@ -56,7 +59,7 @@ def test_values_ties_and_frozen_parameters(case):
     assert values.get("optimizer", values)[step] == facts["step"]
     assert all(checkpoint.tensors[trained].trainable for trained in facts["optimizer_steps"])
     frozen = {checkpoint.tensors[each].trainable for each in facts["frozen"]}
-    if name.startswith("deepspeed"):
+    if name.startswith("deepspeed") and "pipeline" not in name:  # That is another model.
         assert frozen == {False}
         assert checkpoint.tensors["embed.weight"].aliases == ("head.weight",)
         assert checkpoint.tensors["scale"].role == checkpoint.tensors["calls"].role == "buffer"
@@ -67,6 +70,7 @@ def test_values_ties_and_frozen_parameters(case):
 def test_the_result_can_be_resharded(case, path):
     name, checkpoint = case
     two_axes = name in ("dcp-fsdp2-tp", "dcp-3x2", "orbax-ocdbt-bf16")
+    two_axes |= name in ("deepspeed-autotp-zero2-bf16", "deepspeed-universal-autotp")
     size = (
         {"mesh": Mesh(dp=1, tp=3)}
         if two_axes
@@ -76,6 +80,7 @@ def test_the_result_can_be_resharded(case, path):
     assert_holds_expected(anyshard.open(path), name)
 
 
+ONLY_ZERO = ("deepspeed-zero", "deepspeed-universal-zero")
 GRID, ROWS = Mesh(dp=2, tp=2), Mesh(dp=3)
 FC1, FC2 = (f"decoder.layers.mlp.linear_fc{number}.weight" for number in (1, 2))
 
@@ -113,7 +118,7 @@ def test_a_zero_partition_is_what_its_rank_holds(name):
             assert info.layout.region(info.shape, piece.rank) == piece.placement.region
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("deepspeed")])
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith(ONLY_ZERO)])
 def test_state_belongs_to_its_parameter(name, path):
     """Needs no expected file, whose makers in DeepSpeed are wrong under round robin."""
     checkpoint = imported(FIXTURES / name / "checkpoint", path)

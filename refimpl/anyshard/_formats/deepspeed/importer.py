@@ -114,8 +114,10 @@ class _Reading:
             wrapper = zero.add_optimizer(state, files, model)
             self.wrapper = self.wrapper or wrapper
         elif is_bf16:  # Only those files have the names of tied modules.
+            files = []
             with suppress(Error):
-                _list_parameters(model, zero.read_files(self.folder, model), layers)
+                files = zero.read_files(self.folder, model)
+            _list_parameters(model, files, layers)
         return state
 
     def _with_weights(self, stages: Sequence[Model], state: Inventory) -> Inventory:

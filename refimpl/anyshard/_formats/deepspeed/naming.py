@@ -68,7 +68,7 @@ def name_parameters(
                 doubts = next([a, b] for a, b in zip(earliest, latest, strict=True) if a != b)
         if len(left) == len(pending):
             if must:
-                cause = f"the optimizer only numbers its state, and it could be {doubts[1]!r}'s too"
+                cause = f"the optimizer only numbers its state, and {doubts[1]!r} fits the same"
                 raise unsupported(cause, tensor=doubts[0])
             return None
         pending = left
