@@ -151,7 +151,9 @@ def test_a_file_of_another_save(tmp_path, path, name, file, change):
 
 def with_map(change):
     name = r"^blocks\.0\.q\.weight$"
-    return lambda content: change(content["universal_checkpoint_info"]["affine_map"]["params"], name)
+    return lambda content: change(
+        content["universal_checkpoint_info"]["affine_map"]["params"], name
+    )
 
 
 def second_piece(**fields):
@@ -185,7 +187,9 @@ def test_state_that_two_parameters_could_own(tmp_path, path):
     step = step_of(TP, tmp_path)
     for file in (MODEL, SECOND):
         edit(step / file, lambda content: content["module"].update(frozen=torch.ones(22)))
-    with refused("unsupported_source", "only numbers its state", "'blocks.0.down.bias'", "'norm.weight'"):
+    with refused(
+        "unsupported_source", "only numbers its state", "'blocks.0.down.bias'", "'norm.weight'"
+    ):
         imported(step, path)
 
 

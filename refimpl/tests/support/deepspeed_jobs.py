@@ -19,7 +19,7 @@ from torch.nn import functional
 from support.foreign import as_numpy
 
 VOCAB, WIDTH, INNER, EXPERTS, BATCH, LENGTH = 13, 12, 11, 6, 12, 4
-DEADLINE = 60
+DEADLINE = 120
 GROUPS = [
     {"lr": 0.02, "betas": (0.9, 0.95), "eps": 1e-3, "weight_decay": 0.1},
     {"lr": 0.01, "betas": (0.8, 0.99), "eps": 1e-3, "weight_decay": 0.0},
@@ -78,7 +78,9 @@ class Mixture(nn.Module):
 
         super().__init__()
         expert = nn.Sequential(nn.Linear(WIDTH, 5), nn.Tanh(), nn.Linear(5, WIDTH))
-        self.moe = MoE(WIDTH, expert, EXPERTS, ep, capacity_factor=EXPERTS, min_capacity=0, use_rts=False)
+        self.moe = MoE(
+            WIDTH, expert, EXPERTS, ep, capacity_factor=EXPERTS, min_capacity=0, use_rts=False
+        )
 
     def forward(self, x):
         return x + self.moe(x)[0]

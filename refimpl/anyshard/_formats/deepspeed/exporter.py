@@ -110,26 +110,36 @@ def _model_file(catalog: Catalog, parameters: ParameterFiles) -> dict[str, Any]:
 
 
 def _common_file(parameters: ParameterFiles, wrapper: Any) -> dict[str, Any]:
-    groups = parameters.groups
-    settings = [untagged(group.hyperparameters) for group in groups]
-    # Stage 3 gives every group the first one's settings, so it is told only those that all share.
-    shared = {
-        key: settings[0][key]
-        for key, value in groups[0].hyperparameters.items()
-        if all(same(value, group.hyperparameters.get(key, ())) for group in groups)
-    }
     kept = wrapper if isinstance(wrapper, Mapping) else {}
     content = {"clip_grad": kept["clip_grad"]} if "clip_grad" in kept else {}
     if scaler := as_object(kept.get("loss_scaler"), _SCALER):  # A fixed scale is the config's.
         content |= {"loss_scaler": scaler, "dynamic_loss_scale": True}
+    groups = [
+        untagged(group.hyperparameters) | {"params": [number]}
+        for number, group in enumerate(parameters.groups)
+    ]
+    stage_3 = {"state": {0: {"step": parameters.step}}, "param_groups": [_for_stage_3(parameters)]}
     return content | {
         "ds_version": _VERSION,
-        "param_groups": [own | {"params": [number]} for number, own in enumerate(settings)],
-        "optimizer_state_dict": {
-            "state": {0: {"step": parameters.as_counter(parameters.step)}},
-            "param_groups": [shared | {"params": [0]}],
-        },
+        "param_groups": groups,
+        "optimizer_state_dict": stage_3,
     }
+
+
+def _for_stage_3(parameters: ParameterFiles) -> dict[str, Any]:
+    """It gives every group the first one's settings, so it is told only those that all share."""
+    first, *others = (group.hyperparameters for group in parameters.groups)
+    shared = {
+        key: value
+        for key, value in first.items()
+        if all(key in other and same(value, other[key]) for other in others)
+    }
+    if "lr" in first and "lr" not in shared:
+        report("DeepSpeed restores no learning rates at stage 3 if they differ, as these do")
+    # It also gives every group the same step tensor, which each of them would then count up.
+    # Only for a fused optimizer does it make a new one for each.
+    fused = {} if parameters.counts_in_python else {"fused": True}
+    return untagged(shared) | fused | {"params": [0]}
 
 
 def _report_losses(catalog: Catalog, parameters: ParameterFiles) -> list[TensorInfo]:

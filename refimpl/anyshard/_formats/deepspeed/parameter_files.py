@@ -51,10 +51,10 @@ class ParameterFiles:
         if self._counts:
             report(f"DeepSpeed must load these experts with ep_size={self._ep_size}")
 
-    def as_counter(self, step: int) -> int | SmallTensor:
-        """DeepSpeed's own optimizers, known by a setting of theirs, count in Python."""
-        is_own = any("bias_correction" in group.hyperparameters for group in self.groups)
-        return step if is_own else SmallTensor(np.array(step, np.float32))
+    @property
+    def counts_in_python(self) -> bool:
+        """DeepSpeed's own optimizers do, which a setting gives away. PyTorch's count in tensors."""
+        return any("bias_correction" in group.hyperparameters for group in self.groups)
 
     def _only_optimizer(self) -> tuple[str | None, Optimizer]:
         labels = {*self._catalog.optimizers, *(label for label, _ in self._catalog.slots)}
@@ -113,6 +113,7 @@ class ParameterFiles:
         if behind := [name for name, own in steps.items() if own != step]:
             report(f"DeepSpeed has one step for each group, so {list_some(behind)} get step {step}")
         slots = dict.fromkeys(slot for name in group.parameters for slot in self._slots_of(name))
+        counter = step if self.counts_in_python else SmallTensor(np.array(step, np.float32))
         rows: dict[str, dict[int | None, str]] = {}
         for name in group.parameters:
             rank, local = place_of(name, self._counts, self._ep_size)
@@ -127,7 +128,7 @@ class ParameterFiles:
                     _check_file_name(file, local)
                 self.files[f"{local}/{file}"] = self._slot_file(names, slot)
             if slots.keys() - {MASTER_SLOT}:
-                self.files[f"{local}/{STEP_FILE}"] = self.as_counter(step)
+                self.files[f"{local}/{STEP_FILE}"] = counter
         return step
 
     def _step_of(self, name: str) -> int | None:
