@@ -21,7 +21,9 @@ from support.foreign import (
 )
 from support.helpers import assert_same, refused
 
-pytestmark = pytest.mark.filterwarnings("ignore:the optimizer only numbers", "ignore:DeepSpeed")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:the optimizer only numbers", "ignore:DeepSpeed"
+)
 
 TP, TP_ZERO = "deepspeed-autotp-nozero-fp32", "deepspeed-autotp-zero2-bf16"
 MOE, MOE_ZERO = "deepspeed-moe-nozero-fp32", "deepspeed-moe-zero2-bf16"
@@ -82,6 +84,13 @@ def test_the_one_file_of_a_run_without_zero_is_all_of_it(path):
     checkpoint = imported(FIXTURES / PLAIN / "checkpoint" / STEP / MODEL, path)
     assert assert_holds_expected(checkpoint, PLAIN) == {i.name for i in checkpoint.tensors.values()}
     assert checkpoint.tensors["scale"].role == "buffer"
+
+
+def test_a_model_file_with_a_strange_optimizer_is_still_a_torch_file(tmp_path, path):
+    file = step_of(PLAIN, tmp_path) / MODEL
+    edit(file, lambda content: content.update(optimizer={"own": torch.ones(2)}))
+    with pytest.warns(UserWarning, match="as any other file"):
+        assert imported(file, path).read("optimizer.own").tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("name", [TP, TP_ZERO, MOE, MOE_ZERO, PIPELINE])

@@ -42,14 +42,25 @@ def train():
         yield lambda *job, **paths: server.submit(run, *job, **paths).result()
 
 
-@pytest.mark.parametrize(("before", "after"), RUNS.values(), ids=RUNS)
-def test_a_run_goes_on_with_other_ranks(train, tmp_path, before, after):
-    saved, uninterrupted = train(before, save=tmp_path / "old")
-    checkpoint = imported(tmp_path / "old", tmp_path / "imported")
+def assert_holds(checkpoint, saved):
     names = {name for info in checkpoint.tensors.values() for name in (info.name, *info.aliases)}
     assert names == {*saved["tensors"], "order"}
     for name, tensor in saved["tensors"].items():
         assert_same(checkpoint.read(name), tensor)
+
+
+def test_a_frozen_layer_and_a_module_that_is_tied_in_part(train, tmp_path, path):
+    saved, _ = train(Job(2, 1, pp=2, is_untidy=True), save=tmp_path / "old")
+    with pytest.warns(UserWarning, match="stage 1 has its own|kept as frozen") as warned:
+        assert_holds(checkpoint := imported(tmp_path / "old", path), saved)
+    assert len(warned) == 2
+    assert checkpoint.tensors["2.weight"].trainable is False
+
+
+@pytest.mark.parametrize(("before", "after"), RUNS.values(), ids=RUNS)
+def test_a_run_goes_on_with_other_ranks(train, tmp_path, before, after):
+    saved, uninterrupted = train(before, save=tmp_path / "old")
+    assert_holds(checkpoint := imported(tmp_path / "old", tmp_path / "imported"), saved)
     optimizer = checkpoint.optimizers["optimizer"]
     assert {state["step"] for state in optimizer.state.values()} == saved["steps"]
     for is_vector, group in enumerate(optimizer.groups.values()):

@@ -45,6 +45,7 @@ class Job:
     tp: int = 1
     ep: int = 0
     is_fused: bool = False
+    is_untidy: bool = False  # a pipeline with a frozen layer, and a module that is tied in part
     config: dict = field(default_factory=dict)
 
 
@@ -70,6 +71,19 @@ class Embedding(nn.Module):
 
     def forward(self, tokens):
         return functional.embedding(tokens, self.weight)
+
+
+class ShiftedEmbedding(Embedding):
+    """Only `weight` is tied, so each stage trains a `shift` of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(WIDTH))
+
+    def forward(self, x):
+        if x.is_floating_point():
+            return (x + self.shift) @ self.weight.T
+        return super().forward(x) + self.shift
 
 
 class Mixture(nn.Module):
@@ -153,6 +167,9 @@ def _engine(job, is_resumed):
         head = TiedLayerSpec("embed", Embedding, forward_fn=lambda embed, x: x @ embed.weight.T)
         layers = [TiedLayerSpec("embed", Embedding), *[LayerSpec(Block)] * 3]
         layers += [LayerSpec(nn.LayerNorm, WIDTH), head]
+        if job.is_untidy:
+            layers[0] = layers[-1] = TiedLayerSpec("embed", ShiftedEmbedding)
+            layers[2] = nn.Linear(WIDTH, WIDTH).requires_grad_(False)
         model = PipelineModule(layers, job.pp, loss_fn=_loss, partition_method="uniform")
     else:
         model = Model(job.ep)
@@ -221,9 +238,10 @@ def _snapshot(engine, job):
         for slot, tensor in own.items():
             whole = _joined(name, tensor) if job.tp > 1 else tensor
             tensors[f"optimizer/{name}/{slot}" if slot else name] = as_numpy(whole)
-    inner = engine.basic_optimizer
+    inner, by_rank = engine.basic_optimizer, _gathered(tensors)
+    last_stage = {f"stage1/{name}": each for name, each in by_rank[-1].items() if ".shift" in name}
     return {
-        "tensors": {name: each for rank in _gathered(tensors)[::-1] for name, each in rank.items()},
+        "tensors": {name: each for own in by_rank[::-1] for name, each in own.items()} | last_stage,
         "steps": {int(state["step"]) for state in inner.state.values() if state},
         "groups": [{key: group[key] for key in GROUPS[0]} for group in inner.param_groups],
         "global_steps": engine.global_steps,

@@ -16,7 +16,7 @@ from anyshard._formats.deepspeed.experts import EXPERT_PARALLELISM
 from anyshard._formats.deepspeed.folder import (
     MODEL,
     MODEL_FILE,
-    STAGE_3_PREFIX,
+    STAGE_3_FILE,
     UNIVERSAL,
     UNIVERSAL_MARKER,
     kind_of_file,
@@ -51,8 +51,7 @@ def export(job: ExportJob) -> list[TensorInfo]:
     buffers = {name: model["module"][name] for name in model["buffer_names"]}
     files = {
         MODEL_FILE: model,
-        # Stage 3 looks for this name. Of the module, it loads only the buffers.
-        f"{STAGE_3_PREFIX}0_{MODEL_FILE}": model | {"module": buffers},
+        STAGE_3_FILE: model | {"module": buffers},  # It loads nothing else of the module.
         f"{UNIVERSAL}/{COMMON_FILE}": _common_file(parameters, catalog.values.get(WRAPPER)),
         **{f"{UNIVERSAL}/{path}": content for path, content in parameters.files.items()},
     }

@@ -16,6 +16,7 @@ from anyshard._sources.problems import malformed, unsupported
 UNIVERSAL = "zero"  # the folder that holds one folder per parameter
 UNIVERSAL_MARKER = "latest_universal"
 MODEL_FILE, STAGE_3_PREFIX = "mp_rank_00_model_states.pt", "zero_pp_rank_"
+STAGE_3_FILE = f"{STAGE_3_PREFIX}0_{MODEL_FILE}"
 
 MODEL, OPTIMIZER, LAYER = "model", "optimizer", "layer"
 EXPERT, EXPERT_OPTIMIZER = "expert", "experts' optimizer"
@@ -41,13 +42,13 @@ class StepFolder:
         self._unread: dict[str, str] = {}
         names = list(names)
         self.is_universal = UNIVERSAL in names and os.path.isdir(self.locate(UNIVERSAL))
-        if self.is_universal and MODEL_FILE in names:  # An export has stage 3's name as well.
-            names = [name for name in names if name != f"{STAGE_3_PREFIX}0_{MODEL_FILE}"]
+        # An export has a second model file, under the name that stage 3 looks for.
+        self.has_twin = self.is_universal and {MODEL_FILE, STAGE_3_FILE} <= set(names)
         for name in names:
             if name == "offloaded_tensors":
                 cause = "DeepSpeed's NVMe offload is not supported"
                 raise unsupported(cause, file=self.locate(name))
-            if found := _parse(name):
+            if (found := _parse(name)) and not (self.has_twin and name == STAGE_3_FILE):
                 self._add(name, *found)
 
     def locate(self, name: str) -> str:

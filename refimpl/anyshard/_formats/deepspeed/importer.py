@@ -16,6 +16,7 @@ from anyshard._formats.deepspeed.folder import (
     LAYER,
     MODEL,
     OPTIMIZER,
+    STAGE_3_FILE,
     UNIVERSAL,
     StepFolder,
     find_step,
@@ -30,6 +31,7 @@ from anyshard._formats.importing.file_source import FileSource
 from anyshard._formats.importing.inventory import Inventory
 from anyshard._formats.importing.request import Request
 from anyshard._formats.importing.splits import flat_layout
+from anyshard._formats.pytorch import importer as torch_importer
 from anyshard._formats.pytorch.inert import get_count
 from anyshard._formats.pytorch.saved import Saved, read_saved
 from anyshard._layout.layout import Mesh
@@ -43,14 +45,27 @@ def recognises(path: str) -> bool:
 
 
 def open_source(path: str, request: Request | None = None) -> Source:
-    request, is_lone = request or Request(), not os.path.isdir(path)
-    folder = _around(path) if is_lone else find_step(path)
+    request = request or Request()
+    if os.path.isdir(path):
+        return _read(find_step(path), request, is_lone=False)
+    folder, name = os.path.split(path)
+    if kind_of_file(name) in (None, OPTIMIZER):
+        raise malformed("it is a file, and a deepspeed checkpoint is a folder", file=path)
+    refuse_a_part(read_saved(path))
+    try:
+        return _read(StepFolder(folder, [name]), request, is_lone=True)
+    except Error as error:
+        report(f"it is read as any other file of torch.save's, and not as DeepSpeed's: {error}")
+        return torch_importer.open_source(path)
+
+
+def _read(folder: StepFolder, request: Request, *, is_lone: bool) -> Source:
     models, tp = _read_models(folder)
     first, with_state = models[0], not request.skips_state
     if first.flat_buffers and not (first.is_partitioned or folder.is_universal):
         has_none = not any(folder.names(OPTIMIZER, model.mp) for model in models)
         if is_lone or (has_none and not request.needs_state):
-            report(f"{path} has none of ZeRO's optimizer files, so only the weights are read")
+            report(f"only the weights are read, as {first.saved.path} has no optimizer state")
             with_state = False
     with as_source(folder.path):
         reading = _Reading(folder, with_state, is_whole=len(models) == 1)
@@ -138,17 +153,11 @@ class _Reading:
         return inventory
 
 
-def _around(path: str) -> StepFolder:
-    """A folder of this file alone."""
-    if kind_of_file(os.path.basename(path)) in (None, OPTIMIZER):
-        raise malformed("it is a file, and a deepspeed checkpoint is a folder", file=path)
-    refuse_a_part(read_saved(path))
-    return StepFolder(os.path.dirname(path), [os.path.basename(path)])
-
-
 def _read_models(folder: StepFolder) -> tuple[list[Model], int]:
     """By model-parallel rank, and how many of those share each stage."""
     models = [first := Model(folder.read_models(0), 0)]
+    if folder.has_twin:
+        Model([folder.read(STAGE_3_FILE)], 0, first)  # It is refused if it is of another save.
     with as_source(first.saved.path):
         size = get_count({"mp_world_size": 1} | first.content, "mp_world_size")
         models += (Model(folder.read_models(mp), mp, first) for mp in range(1, size))
