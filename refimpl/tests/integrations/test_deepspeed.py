@@ -57,6 +57,13 @@ def test_a_frozen_layer_and_a_module_that_is_tied_in_part(train, tmp_path, path)
     assert checkpoint.tensors["2.weight"].trainable is False
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "fp16"])
+def test_a_pipeline_that_does_not_name_its_tied_module(train, tmp_path, path, dtype):
+    saved, _ = train(Job(3, 0, dtype, pp=3), save=tmp_path / "old")
+    rename = {"0.weight": "tied_modules.embed.weight"}
+    assert_holds(imported(tmp_path / "old", path, rename=rename), saved)
+
+
 @pytest.mark.parametrize(("before", "after"), RUNS.values(), ids=RUNS)
 def test_a_run_goes_on_with_other_ranks(train, tmp_path, before, after):
     saved, uninterrupted = train(before, save=tmp_path / "old")

@@ -112,6 +112,7 @@ class _Reading:
             report(f"ds_to_universal has left out the buffers {list_some(sorted(lost))}")
         if first.is_pipeline and not first.flat_buffers:  # Nothing says where its stages end.
             first.buffers = {name for stage in stages for name in stage.buffers}
+            first.module = {name: item for stage in stages for name, item in stage.module.items()}
             return self._with_weights(stages, Inventory())
         pairs = zip(stages, states, strict=True)
         return pipeline.join_stages([self._with_weights([each], own) for each, own in pairs])
