@@ -192,6 +192,13 @@ def test_a_universal_checkpoint_needs_no_map_for_what_it_trains(tmp_path, path):
     assert_holds_expected(imported(folder, path), name)
 
 
+def test_a_parameter_too_many_in_a_universal_checkpoint(tmp_path, path):
+    zero = copy_of("deepspeed-universal-pipeline", tmp_path) / f"{STEP}_universal/zero"
+    shutil.copytree(zero / "3.bias", zero / "4.bias")
+    with refused("invalid_source", "4.bias", "from another save"):
+        imported(zero.parent, path)
+
+
 def test_state_that_two_parameters_could_own(tmp_path, path):
     step = step_of(TP, tmp_path)
     for file in (MODEL, SECOND):

@@ -16,7 +16,7 @@ from anyshard._formats.deepspeed.expert_names import (
     renumbered,
 )
 from anyshard._formats.deepspeed.folder import StepFolder
-from anyshard._formats.deepspeed.model import Model, ModuleItem, items_of
+from anyshard._formats.deepspeed.model import FiledEntry, Model, items_of
 from anyshard._formats.importing.inventory import Inventory
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import expect_counts
@@ -38,21 +38,21 @@ def add_experts(folder: StepFolder, model: Model) -> None:
                 cause = "ds_to_universal keeps only one rank's experts"
                 raise unsupported(f"{cause}; import the checkpoint that this was made from")
             return
-    after: dict[str, dict[Any, ModuleItem]] = {}
+    after: dict[str, dict[Any, FiledEntry]] = {}
     for layer, count in enumerate(counts):
         experts = _read_layer(folder, model.mp, layer, count)
         for start in count_experts(experts):
             model.expert_counts[start] = count
             after[f"{start.removesuffix(EXPERTS)}gate.wg.weight"] = experts
-    module: dict[Any, ModuleItem] = {}
+    module: dict[Any, FiledEntry] = {}
     for name, item in model.module.items():
         module[name] = item
         module |= after.pop(name, {})
     model.module = module | {name: item for rest in after.values() for name, item in rest.items()}
 
 
-def _read_layer(folder: StepFolder, mp: int, layer: int, count: int) -> dict[Any, ModuleItem]:
-    experts: dict[Any, ModuleItem] = {}
+def _read_layer(folder: StepFolder, mp: int, layer: int, count: int) -> dict[Any, FiledEntry]:
+    experts: dict[Any, FiledEntry] = {}
     first: dict[str, object] = {}
     for number in range(count):
         saved = folder.read(f"layer_{layer}_expert_{number}_mp_rank_{mp:02}_model_states.pt")

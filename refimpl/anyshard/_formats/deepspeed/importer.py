@@ -13,6 +13,7 @@ from anyshard._documents.tags import MASTER_SLOT, ROOT
 from anyshard._errors import Code, Error, list_some
 from anyshard._formats.deepspeed import experts, numbered, pipeline, universal, zero
 from anyshard._formats.deepspeed.folder import (
+    EXPERT_OPTIMIZER,
     LAYER,
     MODEL,
     OPTIMIZER,
@@ -32,8 +33,10 @@ from anyshard._formats.importing.inventory import Inventory
 from anyshard._formats.importing.request import Request
 from anyshard._formats.importing.splits import flat_layout
 from anyshard._formats.pytorch import importer as torch_importer
+from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.inert import get_count
 from anyshard._formats.pytorch.saved import Saved, read_saved
+from anyshard._layout.integers import Shape
 from anyshard._layout.layout import Mesh
 from anyshard._sources.adapted import AdaptedSource, is_float
 from anyshard._sources.problems import as_source, malformed, report, unsupported
@@ -68,27 +71,27 @@ def _read(folder: StepFolder, request: Request, *, is_lone: bool) -> Source:
             report(f"only the weights are read, as {first.saved.path} has no optimizer state")
             with_state = False
     with as_source(folder.path):
-        reading = _Reading(folder, with_state, is_whole=len(models) == 1)
-        shards = [reading.read_stages(models[rank::tp], rank) for rank in range(tp)]
+        reader = _StageReader(folder, with_state, is_whole=len(models) == 1)
+        shards = [reader.read_stages(models[rank::tp], rank) for rank in range(tp)]
         stages, mesh = models[::tp], _mesh(first, tp)
         elsewhere = {name for stage in stages for name in stage.shapes if folder.is_universal}
         inventory = join_shards(shards, first.saved, mesh, elsewhere) if tp > 1 else shards[0]
         if folder.is_universal and with_state:
             layout = flat_layout(mesh) if "dp" in mesh.axes else mesh.flatten().split("tp")
             by_name = folder.locate(UNIVERSAL)
-            reading.wrapper = universal.add_optimizer(inventory, by_name, stages, layout)
+            reader.wrapper = universal.add_optimizer(inventory, by_name, stages, layout)
         folder.check_all_read(with_state=with_state and not folder.is_universal)
         experts.fold_groups(inventory, {size for model in models for size in model.ep_sizes})
         for name, info in inventory.tensors.items() if is_lone else ():
             if info.role in ("parameter", "buffer"):  # A job may ask for it by its key in the file.
                 inventory.change(name, attributes={**info.attributes, ROOT: "module"})
         files = [saved for model in models for saved in model.ranks]
-        by_rank = add_values(inventory, files, reading.wrapper, is_cut=tp > 1)
+        by_rank = add_values(inventory, files, reader.wrapper, is_cut=tp > 1)
         return _with_rounded(inventory.source(mesh.size, by_rank))
 
 
 @dataclass
-class _Reading:
+class _StageReader:
     folder: StepFolder
     with_state: bool
     is_whole: bool  # There is one model-parallel rank.
@@ -127,6 +130,9 @@ class _Reading:
             files = zero.read_files(self.folder, model)
             if is_bf16:
                 _list_parameters(model, files, layers)
+            if model.expert_counts:  # If the run wrote these too, they hold nothing more.
+                for name in self.folder.names(EXPERT_OPTIMIZER, model.mp).values():
+                    self.folder.read(name)
             wrapper = zero.add_optimizer(state, files, model)
             self.wrapper = self.wrapper or wrapper
         elif is_bf16:  # Only those files have the names of tied modules.
@@ -165,7 +171,7 @@ def _read_models(folder: StepFolder) -> tuple[list[Model], int]:
         if (degrees := first.content.get("checkpoint_parallel_dimensions")) is not None:
             pp, tp = get_count(degrees, "pp_degree"), get_count(degrees, "tp_degree")
         elif first.is_pipeline:  # Earlier versions show it only in the names of layers' files.
-            tp = next(rank for rank in range(1, len(models) + 1) if _ends_ranks(folder, rank, size))
+            tp = next((rank for rank in range(1, size) if not folder.names(LAYER, rank)), size or 1)
             pp = size // tp
         else:
             pp, tp = 1, size
@@ -175,27 +181,22 @@ def _read_models(folder: StepFolder) -> tuple[list[Model], int]:
             )
         if tp > 1 and first.content.get("num_experts"):
             raise unsupported("experts together with tensor parallelism are not supported")
+    kinds = {(model.is_partitioned, model.is_pipeline) for model in models}
     for model in models:
         if model.is_partitioned:
             folder.check_ranks(folder.names(MODEL, model.mp), model.world_size)
-        is_alike = (model.is_partitioned, model.is_pipeline) == (
-            first.is_partitioned,
-            first.is_pipeline,
-        )
-        if not is_alike or not model.world_size or (model.ranks[1:] and not model.is_partitioned):
+        if len(kinds) > 1 or not model.world_size or (model.ranks[1:] and not model.is_partitioned):
             raise malformed("its model files are from different saves", file=folder.path)
     return models, tp
 
 
-def _ends_ranks(folder: StepFolder, rank: int, size: int) -> bool:
-    return rank >= size or not folder.names(LAYER, rank)
-
-
 def _list_parameters(model: Model, files: Sequence[Saved], layers: pipeline.Layers) -> None:
-    def shape_of(name: str, size: int) -> Any:
-        item = model.module.get(name)
-        shape = getattr(item.held, "shape", None) if item else pipeline.shape_in(layers, name, size)
-        if shape is None:
+    """Make up for the `param_shapes` that a bf16 pipeline does not save at stage 0."""
+
+    def shape_of(name: str, size: int) -> Shape:
+        if (item := model.module.get(name)) and isinstance(item.held, TensorView):
+            return item.held.shape
+        if (shape := pipeline.shape_in(layers, name, size)) is None:
             cause = "no file has its weight; one is missing or from another save"
             raise Error(Code.MISSING_RANK, cause, tensor=name)
         return shape

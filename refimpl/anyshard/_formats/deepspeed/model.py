@@ -33,7 +33,7 @@ _OF_THE_SAVE = (
 _TRAINING_DTYPES = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16"}
 
 
-class ModuleItem(NamedTuple):
+class FiledEntry(NamedTuple):
     """An entry of the module's state dict, and the file that has it."""
 
     saved: Saved
@@ -205,10 +205,10 @@ class Model:
             report(f"the ranks differ in the buffers {list_some(differing)}; rank 0's are kept")
 
 
-def items_of(saved: Saved, state_dict: Any, prefix: str = "") -> dict[Any, ModuleItem]:
+def items_of(saved: Saved, state_dict: Any, prefix: str = "") -> dict[Any, FiledEntry]:
     with as_source(saved.path):
         entries = expect(state_dict, dict, "the module's state").items()
-    return {f"{prefix}{key}" if prefix else key: ModuleItem(saved, held) for key, held in entries}
+    return {f"{prefix}{key}" if prefix else key: FiledEntry(saved, held) for key, held in entries}
 
 
 def check_same_save(

@@ -24,7 +24,7 @@ from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import Saved
 from anyshard._sources.problems import as_source, malformed, report, unsupported
 
-Weights = Mapping[str, StoredTensor]
+StoredWeights = Mapping[str, StoredTensor]
 
 _INNER, _MASTERS, _FLAT_MASTERS = "optimizer_state_dict", "fp32_groups", "fp32_groups_flat"
 
@@ -64,7 +64,7 @@ def add_optimizer(
     return values
 
 
-def _read(saved: Saved, weights: Weights) -> tuple[OptimizerState, dict[str, Any]]:
+def _read(saved: Saved, weights: StoredWeights) -> tuple[OptimizerState, dict[str, Any]]:
     """In mixed precision, a wrapper has the state dict, and beside it the masters."""
     with as_source(saved.path):
         tree = to_plain_tree(get(saved.content, "optimizer", dict), saved)
@@ -118,7 +118,7 @@ def _mark_of(entries: dict[Any, Any]) -> object:
 
 
 def _of_expert_ranks(
-    folder: StepFolder, model: Model, weights: Weights
+    folder: StepFolder, model: Model, weights: StoredWeights
 ) -> tuple[OptimizerState, dict[str, Any]]:
     """Each rank has its own experts' state, and a copy of the rest. The model file has rank 0's."""
     names = folder.names(EXPERT_OPTIMIZER, model.mp) or {
@@ -166,7 +166,7 @@ def _renamed(state: OptimizerState, names: Mapping[str, str]) -> OptimizerState:
     return replace(state, groups=groups, state={names[k]: held for k, held in state.state.items()})
 
 
-def _tie_copies(inventory: Inventory, weights: Weights, trained: set[str]) -> None:
+def _tie_copies(inventory: Inventory, weights: StoredWeights, trained: set[str]) -> None:
     """These files have a copy under each name of a tied weight, and only one name has state."""
     if len(trained) == len(weights):
         return

@@ -12,7 +12,7 @@ from anyshard._documents.tags import MASTER_SLOT
 from anyshard._documents.values import same
 from anyshard._errors import Code, Error, list_some
 from anyshard._formats.deepspeed.folder import LAYER, StepFolder
-from anyshard._formats.deepspeed.model import Model, ModuleItem, items_of
+from anyshard._formats.deepspeed.model import FiledEntry, Model, items_of
 from anyshard._formats.deepspeed.samples import are_replicas, check_replicas, checksum, is_rounded
 from anyshard._formats.importing.inventory import Inventory
 from anyshard._formats.pytorch.allow_list import TensorView
@@ -184,7 +184,7 @@ def _deal_tied(
     return next(iter(owners), None)
 
 
-def _fits(items: dict[Any, ModuleItem], shapes: dict[str, Shape], state: Inventory) -> bool:
+def _fits(items: dict[Any, FiledEntry], shapes: dict[str, Shape], state: Inventory) -> bool:
     for name, shape in shapes.items():
         item = items.get(name)
         if item is None or not isinstance(item.held, TensorView) or item.held.shape != shape:

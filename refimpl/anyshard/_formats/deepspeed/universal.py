@@ -10,7 +10,7 @@ from typing import Any
 
 from anyshard._documents.catalog import DEFAULT_OPTIMIZER, slot_name
 from anyshard._documents.tags import MASTER_SLOT
-from anyshard._errors import blame, list_some
+from anyshard._errors import blame
 from anyshard._formats.deepspeed.expert_names import count_experts, ep_size_of, place_of
 from anyshard._formats.deepspeed.model import Model
 from anyshard._formats.deepspeed.partitions import read_partitions
@@ -72,8 +72,10 @@ def add_optimizer(
     _check_masters(inventory, folder, first, list(shapes))
     # The other names in the module are here too, but as copies in float32.
     known = {COMMON_FILE, *shapes, *(name for stage in stages for name in stage.module)}
-    if strangers := set(names_in(folder)) - known:
-        report(f"{folder} has {list_some(sorted(strangers))}, which the model lacks; not imported")
+    for stranger in (os.path.join(folder, name) for name in names_in(folder) if name not in known):
+        if _files_in(stranger):
+            cause = "the model has no such parameter, so this folder is from another save"
+            raise malformed(cause, file=stranger)
     kept = {name: own for name, own in state.items() if own}
     inventory.optimizers[DEFAULT_OPTIMIZER] = common.optimizer(members, kept)
     return common.values()
