@@ -73,7 +73,7 @@ class Exporter(NamedTuple):
 IMPORTERS = {
     "trainer": Importer("trainer.importer", takes_request=True),
     "torch-ranks": Importer("trainer.rank_files", takes_request=True),
-    "deepspeed": Importer("deepspeed.importer"),
+    "deepspeed": Importer("deepspeed.importer", is_folder=False, takes_request=True),
     # It can shift the state of as little as its last parameter.
     "megatron": Importer("megatron.importer", takes_request=True, stray_masters=0),
     "boostr": Importer("boostr.importer", takes_request=True),
@@ -96,6 +96,7 @@ EXPORTERS = {
     "dcp": Exporter("dcp.exporter", "export", weights_only=False),
     "orbax": Exporter("orbax.exporter", "export", weights_only=False),
     "megatron": Exporter("megatron.exporter", "export", weights_only=False),
+    "deepspeed-universal": Exporter("deepspeed.exporter", "export", weights_only=False),
     "zarr": Exporter("zarr_arrays.exporter", "export", weights_only=False),
     "boostr": Exporter("boostr.exporter", "export_ranks", weights_only=False),
     "boostr-consolidated": Exporter("boostr.exporter", "export_consolidated", weights_only=False),
