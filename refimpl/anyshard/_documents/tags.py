@@ -44,7 +44,7 @@ FORM = f"{TAG}.form"  # its strides, device and sharding, where a load could not
 DEALT = "anyshard.dealt"  # (rank, ranks): where a job that deals tensors out in turn expects it
 UNSAVED = f"{TAG}.unsaved"  # on a model's first: a few elements of each non-persistent buffer
 LEAF = "anyshard.jax.leaf"  # where in a pytree it lay: see `orbax/leaf_notes`
-OTHER_LEAVES = "anyshard.jax.other_leaves"  # on one of a pytree's: where all but its tensors lay
+OTHER_LEAVES = "anyshard.jax.other_leaves"  # on a few of a pytree's: where all but its tensors lay
 KEY_IMPLEMENTATION = "anyshard.jax.key"  # on the data of typed PRNG keys: their implementation
 
 # Attributes of an optimizer.
@@ -77,8 +77,8 @@ def without_hints(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_notes(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Less what a save or an import has only noted for an export to Hugging Face."""
-    kept = dict(values)
+    """Less what a save or an import has only noted: a pytree's form, or for Hugging Face."""
+    kept = {name: value for name, value in values.items() if name != OTHER_LEAVES}
     if isinstance(files := kept.get(HUGGINGFACE_FILES), dict) and HUGGINGFACE_NOTES in files:
         kept[HUGGINGFACE_FILES] = files = dict(files)
         notes = files.pop(HUGGINGFACE_NOTES)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core.primitives import convert_element_type_p
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
 
 from anyshard import _dtypes
 from anyshard._devices.host import CACHE_LINE, HOST
@@ -19,6 +19,8 @@ from anyshard._state.matching import mismatch
 from anyshard._state.shards import Shard
 from anyshard.jax._leaves import is_key
 from anyshard.jax._shardings import box_of, boxes_by_device, slices_of, whole_box
+
+_NO_MESH = Mesh(np.empty((), object), ())  # Older versions of JAX do not take None for it.
 
 
 class NewArray:
@@ -79,9 +81,10 @@ class NewArray:
         if self.implementation is not None:
             return jax.random.wrap_key_data(made, impl=self.implementation)
         if self._like.weak_type:  # It decides how the array promotes, and so what a step computes.
-            return convert_element_type_p.bind(
-                made, new_dtype=self.dtype, weak_type=True, sharding=None
-            )
+            with jax.set_mesh(_NO_MESH):  # The current mesh need not be this array's.
+                return convert_element_type_p.bind(
+                    made, new_dtype=self.dtype, weak_type=True, sharding=None
+                )
         return made
 
     def _key_data(self, keys: Any) -> Any:

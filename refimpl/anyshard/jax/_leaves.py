@@ -53,12 +53,16 @@ class FlatTree:
             raise _refused("two keys of the tree have this spelling", route)
         if is_leaf:
             self._given[path] = node
+        if isinstance(node, jax.core.Tracer):
+            raise _refused("it is being traced; save and load outside of jax.jit", route)
         if isinstance(node, ARRAYS + VALUES):
             self.leaves[path] = node
         elif not is_leaf or node is None or _is_code(node):
             self.form.empty[path] = type(node)() if type(node) in (dict, list, tuple) else None
         else:
-            cause = f"a {type(node).__name__} is no array, number or string, and no pytree node"
+            cause = (
+                f"a {type(node).__name__} is no array, real number or string, and no pytree node"
+            )
             raise _refused(f"{cause}; convert it, or register its class with JAX", route)
 
 

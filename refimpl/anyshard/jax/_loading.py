@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
+from enum import Enum
 from functools import partial
 from typing import Any
 
@@ -10,8 +12,8 @@ import jax
 import numpy as np
 
 from anyshard._documents.catalog import TensorInfo
-from anyshard._documents.tags import KEY_IMPLEMENTATION
 from anyshard._errors import Code, Error, blame
+from anyshard._formats.orbax.leaf_notes import key_implementation
 from anyshard._formats.orbax.naming import LeafPath
 from anyshard._formats.orbax.saved_leaves import nested, saved_leaves
 from anyshard._job.load_plan import ABSENT, LoadPlan
@@ -39,6 +41,9 @@ class TreeLoad:
 
 
 def _plan_saved_tree(plan: LoadPlan) -> _Maker:
+    if plan.names.is_by_function or plan.names.rename_keys():
+        cause = "rename= needs like=; to change the saved tree's names, pass a transform"
+        raise Error(Code.INVALID_ARGUMENT, cause)
     plan.has_optimizers = True
     arrays = {}
     for name, info in plan.saved.tensors.items():
@@ -58,8 +63,13 @@ def _plan_saved_tree(plan: LoadPlan) -> _Maker:
 
 def _with_keys(array: Any, info: TensorInfo) -> Any:
     """NumPy has no dtype for a typed key."""
-    implementation = info.attributes.get(KEY_IMPLEMENTATION)
-    return jax.random.wrap_key_data(array, impl=implementation) if implementation else array
+    if not (implementation := key_implementation(info)):
+        return array
+    try:
+        return jax.random.wrap_key_data(array, impl=implementation)
+    except (TypeError, ValueError):
+        cause = f"JAX cannot make {implementation!r:.80} keys of it; pass a tree as like="
+        raise mismatch(cause, info.name) from None
 
 
 def _plan_like(plan: LoadPlan, like: Any) -> _Maker:
@@ -99,9 +109,9 @@ def _from_tensor(plan: LoadPlan, name: str, like: Any, info: TensorInfo) -> _Mak
         array = NewArray(np.empty((), info.dtype))
     else:
         array = NewArray(like)
-    saved = info.attributes.get(KEY_IMPLEMENTATION)
+    saved = key_implementation(info) if info.dtype == array.dtype else str(info.dtype)
     if array.implementation and saved and saved != array.implementation:
-        raise mismatch(f"the target has {array.implementation} keys, but {saved} keys were saved")
+        raise mismatch(f"the target has {array.implementation} keys, but {saved:.80} was saved")
     while name in plan.tensors:
         name = f"other/{name}"
     plan.add(name, array.targets(), info)
@@ -120,7 +130,11 @@ def _from_value(like: Any, value: Any) -> _Maker:
         )
     with np.errstate(all="ignore"):
         converted = saved.astype(array.dtype)
-    if array.dtype.kind in "biu" and not np.array_equal(converted, saved):
+    if array.dtype.kind in "biu":
+        fits = np.array_equal(converted, saved)
+    else:
+        fits = np.array_equal(np.isfinite(converted), np.isfinite(saved))
+    if not fits:
         raise mismatch(f"the target is {array.dtype}, which cannot hold the saved {value!r:.80}")
     array.targets()
     array.fill(converted)
@@ -136,7 +150,10 @@ def _is_scalar_array(value: Any) -> bool:
 
 
 def _as_number(like: Any, value: Any) -> Any:
-    """A NumPy scalar comes back in its own type, if that can hold the value."""
+    """A NumPy scalar or an enum comes back in its own type, if that can hold the value."""
+    if isinstance(like, Enum):
+        with suppress(ValueError):
+            return type(like)(value)
     if isinstance(like, np.number | np.bool_) and isinstance(value, int | float):
         with np.errstate(all="ignore"):
             if (same := np.asarray(value).astype(like.dtype)[()]).item() == value:

@@ -55,7 +55,8 @@ class _HeldArray(StoredTensor):
 
 class TreeDescription:
     def __init__(self, team: Team, tree: Any, options: Options) -> None:
-        if options.get("base") is not None and options.get("inherit") is None:
+        is_delta = options.get("base") is not None
+        if is_delta and options.get("inherit") is None:
             cause = "base= needs inherit=, since a pytree does not say which parameters are frozen"
             raise Error(Code.INVALID_ARGUMENT, cause)
         self._team, self._mutable = team, []
@@ -69,7 +70,7 @@ class TreeDescription:
                 leaves[path] = _held(leaf, number) if isinstance(leaf, ARRAYS) else leaf
                 if isinstance(leaf, np.ndarray):
                     self._mutable.append(leaves[path])
-        self._inventory = read_state(leaves, flat.form, warns=False)
+        self._inventory = read_state(leaves, flat.form, warns=False, is_delta=is_delta)
         self._arrays = cast(dict[str, _HeldArray], self._inventory.stored)
         with blame() as culprit:
             for culprit.tensor, array in self._arrays.items():
@@ -128,14 +129,14 @@ class TreeDescription:
 
 
 def _held(leaf: Any, number: int) -> _HeldArray:
-    if isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
-        cause = f"a {type(leaf).__name__} has no data; save real arrays, outside of jax.jit"
-        raise Error(Code.INVALID_ARGUMENT, cause)
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        raise Error(Code.INVALID_ARGUMENT, "a ShapeDtypeStruct has no data; save real arrays")
     dtype = _dtypes.named(_dtypes.name_of(leaf.dtype.newbyteorder("=")))
+    if isinstance(leaf, np.ma.MaskedArray):
+        raise Error(Code.INVALID_ARGUMENT, "its mask would be lost; save its data and its mask")
     if isinstance(leaf, np.ndarray):
-        return _HeldArray(
-            leaf.shape, dtype, (), shards={whole_box(leaf.shape): leaf}, sharding=None
-        )
+        whole = {whole_box(leaf.shape): np.asarray(leaf, dtype)}
+        return _HeldArray(leaf.shape, dtype, (), shards=whole, sharding=None)
     if leaf.is_deleted():
         cause = "the array was deleted or donated; save the tree that the last step returned"
         raise Error(Code.INVALID_ARGUMENT, cause)

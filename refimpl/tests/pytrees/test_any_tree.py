@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import http
 
 import equinox as eqx
 import flax.linen as nn
@@ -213,6 +214,21 @@ def test_a_fresh_tree_takes_what_the_run_has_made_of_its_placeholders(path):
     assert_same_tree(loaded, {"best": 0.25, "deep": {"seen": 9}, "epoch": jnp.int32(4)})
 
 
+def test_enums_and_big_endian_arrays(path):
+    anyshard.jax.save(path, {"status": http.HTTPStatus.GONE, "w": np.arange(3, dtype=">i4")})
+    loaded = anyshard.jax.load(path, {"status": http.HTTPStatus.OK, "w": jnp.zeros(3, int)})
+    assert_same_tree(loaded, {"status": http.HTTPStatus.GONE, "w": jnp.arange(3)})
+
+
+def test_what_a_leaf_cannot_become_is_refused(path):
+    anyshard.jax.save(path, {"huge": 1e300, "w": jnp.ones(2)})
+    with refused("mismatch", "cannot hold the saved 1e+300", "keys, but float32"):
+        anyshard.jax.load(path, {"huge": jnp.float32(0), "w": jax.random.key(0)}, cast=True)
+    for function in (anyshard.jax.load, anyshard.jax.save):
+        with refused("invalid_argument", "'w'", "outside of jax.jit"):
+            jax.jit(functools.partial(function, path))({"w": jnp.ones(2)})
+
+
 class Weights:
     def __call__(self):
         pass
@@ -228,6 +244,7 @@ class Weights:
         (lambda: jax.ShapeDtypeStruct((2,), jnp.int32), "has no data"),
         (lambda: (x := jnp.ones(2), x.delete())[0], "deleted or donated"),
         (lambda: np.complex64(1j), "cannot be stored"),
+        (lambda: np.ma.array([1, 2], mask=[0, 1]), "mask would be lost"),
     ],
 )
 def test_what_cannot_be_saved_is_named(path, leaf, words):

@@ -116,6 +116,22 @@ def test_shapes_from_eval_shape_take_the_current_mesh(path):
         anyshard.jax.load(path, like)
 
 
+def test_the_current_mesh_changes_no_sharding_memory_kind_or_weak_type(path):
+    rows = NamedSharding(mesh_of(a=2), PartitionSpec("a"))
+    tree = {
+        "weak": jax.device_put(jnp.full(4, 0.5), rows),
+        "one device": jax.device_put(3, jax.devices()[5]),
+        "offloaded": jax.device_put(WHOLE, rows.with_memory_kind("pinned_host")),
+        "keys": jax.device_put(jax.random.split(jax.random.key(0)), rows),
+    }
+    with jax.set_mesh(jax.make_mesh((8,), ("x",), axis_types=(AxisType.Explicit,))):
+        anyshard.jax.save(path, tree)
+        loaded = anyshard.jax.load(path, tree)
+    assert_same_tree(loaded, tree)
+    assert jax.tree.map(jax.typeof, loaded) == jax.tree.map(jax.typeof, tree)
+    assert loaded["offloaded"].sharding.memory_kind == "pinned_host"
+
+
 def test_a_sharding_that_does_not_divide_is_named(path):
     anyshard.jax.save(path, {"w": WHOLE})
     rows = NamedSharding(mesh_of(x=3), PartitionSpec("x"))

@@ -14,13 +14,13 @@ import numpy as np
 from anyshard import _dtypes
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.routes import Route
-from anyshard._documents.tags import KEY_IMPLEMENTATION
 from anyshard._errors import Error, list_some
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
 from anyshard._formats.exporting.workspace import files_in
 from anyshard._formats.importing.markers import read_object
 from anyshard._formats.orbax.importer import ITEMS_VALUE, STEP_METADATA
+from anyshard._formats.orbax.leaf_notes import key_implementation
 from anyshard._formats.orbax.naming import LeafPath
 from anyshard._formats.orbax.pytrees import ARRAY_NOTES, EMPTY, INDEX, KEY, METADATA, STRINGS
 from anyshard._formats.orbax.saved_leaves import SavedLeaf, saved_leaves, with_gaps_filled
@@ -135,7 +135,7 @@ def _keys(route: Route) -> list[dict[str, Any]]:
 
 
 def _array_note(name: str, array: TensorArray) -> dict[str, Any]:
-    implementation = array.info.attributes.get(KEY_IMPLEMENTATION)
+    implementation = key_implementation(array.info)
     note = {
         "param_name": name,
         "write_shape": array.chunk_shape,

@@ -49,6 +49,9 @@ class Naming:
     root: LeafPath = ()
     rivals: list[LeafPath] = field(default_factory=list)
 
+    def of(self, path: LeafPath) -> NamedLeaf:
+        return self.tensors.get(path) or NamedLeaf(dotted(path), "other", 0)
+
 
 def unboxed(paths: Collection[LeafPath]) -> dict[LeafPath, LeafPath]:
     """Flax boxes an array in an object whose one field is `value`. Names leave that key out."""
@@ -83,13 +86,16 @@ def name_leaves(arrays: Mapping[LeafPath, Shape]) -> Naming:
     # A second model has the same names below its own key, for its buffers and its optimizer too.
     own = [path for path in left if all(_shared(path, root) >= _shared(path, o) for o in others)]
     parameters: dict[LeafPath, str] = {}
+    buffers: dict[LeafPath, int] = {}
     for path in filter(set(own).__contains__, model):
         # Collections lie beside the parameters, or at the top of their tree.
         above = path[:-1][: len(root) + 1]
         if depth := next((at + 1 for at, key in enumerate(above) if key in BUFFER_KEYS), None):
-            add(path, "buffer", depth)
+            buffers[path] = depth
         elif path[: len(root)] == root:
             parameters[path[len(root) :]] = add(path, "parameter", len(root))
+    for path, depth in buffers.items():  # A parameter has the first claim to a name.
+        add(path, "buffer", depth)
     shared_counts = _name_slots(naming, filter(in_optimizer, own), parameters, left, taken)
     for path in left:
         if path not in naming.tensors and (path not in naming.counts or path in shared_counts):
@@ -147,7 +153,7 @@ def _roots(model: list[LeafPath], arrays: Iterable[LeafPath]) -> list[LeafPath]:
 
     That is under `params`, which Flax may nest in another, or `model`.
     """
-    optimizers = {_above_optimizer(path) for path in arrays if in_optimizer(path)}
+    optimizers = {above_optimizer(path) for path in arrays if in_optimizer(path)}
     for key in PARAMETER_KEYS:
         roots = Counter(path[: path.index(key) + 1] for path in model if key in path[:-1])
         if not roots:
@@ -160,7 +166,7 @@ def _roots(model: list[LeafPath], arrays: Iterable[LeafPath]) -> list[LeafPath]:
     return [()]
 
 
-def _above_optimizer(path: LeafPath) -> LeafPath:
+def above_optimizer(path: LeafPath) -> LeafPath:
     return tuple(takewhile(lambda key: key not in OPTIMIZER_KEYS, path))
 
 

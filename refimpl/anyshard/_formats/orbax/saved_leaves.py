@@ -4,16 +4,23 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anyshard import _dtypes
 from anyshard._documents import tags
-from anyshard._documents.catalog import Catalog, Optimizer, TensorInfo
+from anyshard._documents.catalog import Catalog, TensorInfo
 from anyshard._documents.routes import Route, kind_of
 from anyshard._formats.importing.inventory import children, dotted
-from anyshard._formats.orbax.leaf_notes import LeafNote, other_leaves, path_of, through_dicts
+from anyshard._formats.orbax.leaf_notes import (
+    LeafNote,
+    leaf_notes,
+    other_leaves,
+    path_of,
+    through_dicts,
+)
 from anyshard._formats.orbax.naming import COUNT, MOST_KEYS, SLOTS, LeafPath, field_above
 
 _FIELDS = {slot: field for field, slot in SLOTS.items()}
@@ -47,12 +54,13 @@ def saved_leaves(catalog: Catalog) -> dict[LeafPath, SavedLeaf]:
     for leaf in found:
         path = path_of(leaf.route)
         above = [path[:depth] for depth in range(len(path))]
-        if path in leaves or path in branches or any(each in leaves for each in above):
+        is_taken = path in leaves or path in branches or any(each in leaves for each in above)
+        if is_taken or (not path and len(found) > 1):
             if leaf.is_empty or leaf.is_count:
                 continue
             path, above = (dotted(path),), [()]  # As when "w.scale" lies beside "w".
             while path in leaves or path in branches:
-                path = (f"other/{path[0]}",)
+                path = (f"{path[0]}~{len(leaves)}",)
             leaf = leaf._replace(route=through_dicts(path))
         leaves[path] = leaf
         branches.update(above)
@@ -68,6 +76,9 @@ def nested(leaves: Iterable[tuple[Route, Any]]) -> Any:
             return held
         steps.setdefault(text := str(route[0][1]), route[0])
         below[text].append((route[1:], held))
+    is_mixed = len({(kind, type(key)) for kind, key in steps.values()}) > 1
+    if is_mixed:  # JAX sorts a dict's keys, so they must have one type.
+        steps = {text: ("dict", text) for text in steps}
     members = {steps[text][1]: nested(own) for text, own in below.items()}
     kinds = {kind for kind, _ in steps.values()}
     if kinds not in ({"list"}, {"tuple"}) or max(members) > len(members) + _LONGEST_GAP:
@@ -89,9 +100,9 @@ def with_gaps_filled(leaves: Mapping[LeafPath, SavedLeaf]) -> dict[LeafPath, Sav
     return {path_of(leaf.route): leaf for leaf in walk([], tree)}
 
 
-def step_of(optimizer: Optimizer, parameters: Iterable[str]) -> int | None:
-    """None unless they all have the same."""
-    steps = [optimizer.state.get(name, {}).get("step") for name in parameters]
+def common_step(states: Iterable[Mapping[str, Any]]) -> int | None:
+    """None unless all these parameters' states have the same."""
+    steps = [state.get("step") for state in states]
     whole = {int(s) if isinstance(s, int | float) and s % 1 == 0 else None for s in steps}
     return whole.pop() if len(whole) == 1 else None
 
@@ -107,28 +118,36 @@ class _Places:
             for label, group in optimizer.groups.items()
             for parameter in group.parameters
         }
-        self._notes = {name: LeafNote.of(info) for name, info in catalog.tensors.items()}
+        self._notes = leaf_notes(catalog)
         self._usual: dict[object, LeafNote] = {}
         for name, note in self._notes.items():
-            if note is not None:
-                self._usual.setdefault(self._kind(catalog.tensors[name]), note)
+            self._usual.setdefault(self._kind(catalog.tensors[name]), note)
 
     def route(self, info: TensorInfo, name: str) -> Route:
-        if (note := self._notes[info.name]) and note.name == name:
+        if (note := self._notes.get(info.name)) and note.name == name:
             return note.route
         above, box = self.around(info)
         keys = (info.parameter if info.slot and info.parameter else name).split(".")
         fits = len(above) + len(keys) + len(box) <= MOST_KEYS
-        return [*above, *through_dicts(keys if fits else [".".join(keys)]), *box]
+        route = [*above]
+        for key in keys if fits else [".".join(keys)]:  # A list that it was in stays a list.
+            route.append(self._steps.get((*path_of(route), key), ("dict", key)))
+        return [*route, *box]
 
     def around(self, info: TensorInfo) -> tuple[Route, Route]:
         """The steps before and after those that spell its name."""
-        if note := self._notes[info.name] or self._usual.get(self._kind(info)):
+        if note := self._notes.get(info.name) or self._usual.get(self._kind(info)):
             return note.route[: note.start], note.route[note.stop :]
         if info.slot is None:
             return through_dicts([key] if (key := _COLLECTIONS.get(info.role)) else []), []
         own = ("dict", info.optimizer) if len(self._catalog.optimizers) > 1 else ("tuple", 0)
         return [("dict", "opt_state"), own, ("dict", _FIELDS.get(info.slot, info.slot))], []
+
+    @cached_property
+    def _steps(self) -> dict[LeafPath, tuple[str, Any]]:
+        """The last step to each node of the saved tree."""
+        routes = (note.route for note in self._notes.values())
+        return {path_of(r[: depth + 1]): step for r in routes for depth, step in enumerate(r)}
 
     def _kind(self, info: TensorInfo) -> object:
         if info.slot is None:
@@ -155,7 +174,9 @@ def _counts(
                 unnoted[path_of(route)] = [*route, *box], "int32"
     for (name, path), parameters in owners.items():
         note = _noted(notes, path) or unnoted.get(path)
-        if note and note[1] and (step := step_of(catalog.optimizers[name], parameters)) is not None:
+        states = catalog.optimizers[name].state
+        step = common_step(states.get(parameter, {}) for parameter in parameters)
+        if note and note[1] and step is not None:
             yield SavedLeaf(note[0], _as_noted(step, note[1]), is_count=True)
 
 

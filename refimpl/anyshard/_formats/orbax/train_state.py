@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,10 +43,14 @@ class TreeForm:
 
 
 def read_state(
-    leaves: Mapping[LeafPath, Any], form: TreeForm | None = None, *, warns: bool = True
+    leaves: Mapping[LeafPath, Any],
+    form: TreeForm | None = None,
+    *,
+    warns: bool = True,
+    is_delta: bool = False,
 ) -> Inventory:
-    """`leaves` are StoredTensors and plain values. With `form`, the tree can be built again."""
-    bare, inventory = unboxed(leaves), Inventory()
+    """`leaves` are StoredTensors and plain values."""
+    form, bare, inventory = form or TreeForm(), unboxed(leaves), Inventory()
     held = {bare[path]: leaf for path, leaf in leaves.items()}
     naming = name_leaves({at: t.shape for at, t in held.items() if isinstance(t, StoredTensor)})
     if naming.rivals and warns:
@@ -53,7 +58,8 @@ def read_state(
             f"{dotted(naming.root)!r} is taken for the model; the tensors under"
             f" {list_some(map(dotted, naming.rivals), 3)} have the role 'other'"
         )
-    notes = {} if form is None else _notes(form, leaves, bare, naming.tensors)
+    others = _notes_on_others(form, leaves, bare, naming.tensors)
+    notes = _notes(form, leaves, bare, naming.tensors, others)
     for path, (name, role, _, parameter, slot) in naming.tensors.items():
         details: dict[str, Any] = {"attributes": notes.get(path, {})}
         if parameter and slot:
@@ -71,8 +77,8 @@ def read_state(
         inventory.optimizers[DEFAULT_OPTIMIZER] = Optimizer("", groups, steps)
     values = [at for at in held if at not in naming.tensors and at not in naming.counts]
     inventory.add_rest(tree_from_leaves((at, as_values(held[at])) for at in values))
-    if form is not None and not naming.tensors:
-        inventory.values[OTHER_LEAVES] = _note_on_others(form, leaves, bare, {})
+    if is_delta or not naming.tensors:
+        inventory.values[OTHER_LEAVES] = [*others, *(own[LEAF] for own in notes.values())]
     return inventory
 
 
@@ -81,22 +87,25 @@ def _notes(
     leaves: Mapping[LeafPath, Any],
     bare: Mapping[LeafPath, LeafPath],
     tensors: Mapping[LeafPath, NamedLeaf],
+    others: list[Any],
 ) -> dict[LeafPath, dict[str, Any]]:
     """Each tensor's attributes, by its unboxed path."""
     notes: dict[LeafPath, dict[str, Any]] = {}
+    sizes = defaultdict[str, dict[LeafPath, int]](dict)
     for path, at in bare.items():
         if named := tensors.get(at):
             note = LeafNote(named.name, form.route(path), named.start, len(at))
             notes[at] = {LEAF: note.encoded()}
             if path in form.keys:
                 notes[at][KEY_IMPLEMENTATION] = form.keys[path]
-    if notes:  # The smallest is the least likely to be joined to another by a transform.
-        smallest = min((p for p in bare if bare[p] in notes), key=lambda p: leaves[p].nbytes)
-        notes[bare[smallest]][OTHER_LEAVES] = _note_on_others(form, leaves, bare, tensors)
+            sizes[named.role][at] = leaves[path].nbytes
+    # A transform may drop any one. The smallest are the least likely to be joined to others.
+    for own in sizes.values():
+        notes[min(own, key=own.__getitem__)][OTHER_LEAVES] = others
     return notes
 
 
-def _note_on_others(
+def _notes_on_others(
     form: TreeForm,
     leaves: Mapping[LeafPath, Any],
     bare: Mapping[LeafPath, LeafPath],
