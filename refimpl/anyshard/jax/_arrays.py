@@ -7,8 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core.primitives import convert_element_type_p
-from jax.sharding import AbstractMesh, Mesh, NamedSharding, Sharding
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from anyshard import _dtypes
 from anyshard._devices.host import CACHE_LINE, HOST
@@ -19,8 +18,6 @@ from anyshard._state.matching import mismatch
 from anyshard._state.shards import Shard
 from anyshard.jax._leaves import is_key
 from anyshard.jax._shardings import box_of, boxes_by_device, slices_of, whole_box
-
-_NO_MESH = Mesh(np.empty((), object), ())  # Older versions of JAX do not take None for it.
 
 
 class NewArray:
@@ -74,18 +71,17 @@ class NewArray:
             if self._on_host:
                 return array
             made = jax.device_put(array)
+        elif not shards:  # JAX would call back for a replica that no device here is to hold.
+            made = jax.make_array_from_single_device_arrays(
+                self.shape, self._sharding, [], dtype=self.dtype
+            )
         else:
             made = jax.make_array_from_callback(
                 self.shape, self._sharding, lambda at: shards[box_of(at, self.shape)], self.dtype
             )
         if self.implementation is not None:
             return jax.random.wrap_key_data(made, impl=self.implementation)
-        if self._like.weak_type:  # It decides how the array promotes, and so what a step computes.
-            with jax.set_mesh(_NO_MESH):  # The current mesh need not be this array's.
-                return convert_element_type_p.bind(
-                    made, new_dtype=self.dtype, weak_type=True, sharding=None
-                )
-        return made
+        return _weakly_typed(made) if self._like.weak_type else made
 
     def _key_data(self, keys: Any) -> Any:
         self.implementation = str(jax.random.key_impl(keys))
@@ -104,6 +100,12 @@ def _sharding_of(like: Any) -> Sharding | None:
     if (mesh := jax.sharding.get_mesh()).shape_tuple != sharding.mesh.shape_tuple:
         raise mismatch("its sharding has an abstract mesh; load it under jax.set_mesh")
     return sharding.update(mesh=mesh)
+
+
+def _weakly_typed(array: Any) -> Any:
+    """That decides how it promotes. JAX's own conversion is a computation of all processes."""
+    shards = [shard.data for shard in array.addressable_shards]
+    return type(array)(array.aval.update(weak_type=True), array.sharding, shards, array.committed)
 
 
 def _aligned(shapes: list[list[int]], dtype: _dtypes.DType) -> list[Array]:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from anyshard._documents.catalog import DEFAULT_OPTIMIZER, TensorInfo
+from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, TensorInfo
 from anyshard._documents.tags import MASTER_SLOT
 from anyshard._formats.importing.inventory import dotted, is_average
 from anyshard._formats.orbax.leaf_notes import leaf_notes, path_of
@@ -14,7 +14,6 @@ from anyshard._formats.orbax.naming import COUNT, PARAMETER_KEYS, LeafPath, Nami
 from anyshard._formats.orbax.saved_leaves import common_step
 from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import ABSENT
-from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._state.matching import mismatch
 
 _WRAPPERS = {*PARAMETER_KEYS, "state", "train_state"}  # keys that do not say which model it is
@@ -25,13 +24,11 @@ class SavedModel:
         self._names, self._catalog, self._naming = names, names.catalog, naming
         self._notes = leaf_notes(self._catalog)
         self.is_pytree = bool(self._notes)
+        self._parameters = [n.name for n in naming.tensors.values() if n.role == "parameter"]
         self._label = tuple(key for key in naming.root if key not in _WRAPPERS)
         self._prefix = self._likeliest_prefix()
-        self._is_the_trees = self._is_same_model()
-        self._optimizers = defaultdict[str | None, set[str | None]](set)  # by parameter
-        states = [(key, name) for key, o in self._catalog.optimizers.items() for name in o.state]
-        for optimizer, parameter in [*self._catalog.slots, *states]:
-            self._optimizers[parameter].add(optimizer)
+        self._goes_by_name = self._is_same_model()
+        self._optimizers = _optimizers_by_parameter(self._catalog)
         self._preferred = names.renamed(DEFAULT_OPTIMIZER)
 
     def is_renamed(self, path: LeafPath) -> bool:
@@ -44,7 +41,7 @@ class SavedModel:
         if not is_renamed:
             if (whole := self._catalog.find(dotted(path))) and whole.role == "other":
                 return whole
-            if not self._is_the_trees:
+            if not self._goes_by_name:
                 return ABSENT
         if named.parameter is not None:
             return self._slot(self._owners(named.parameter), named.slot) or ABSENT
@@ -67,8 +64,8 @@ class SavedModel:
         return self._names.owners([self._full(parameter)])
 
     def _optimizer_of(self, owner: str) -> str:
-        own = self._optimizers[owner] - {None}
-        return str(own.pop()) if len(own) == 1 else self._preferred
+        own = self._optimizers.get(owner, ())
+        return min(own) if len(own) == 1 else self._preferred
 
     def _slot(self, owners: Iterable[str], slot: str | None) -> TensorInfo | None:
         found = (self._catalog.find_state(self._optimizer_of(o), o, slot) for o in owners)
@@ -79,7 +76,7 @@ class SavedModel:
         if path in self._naming.counts:
             parameters = self._naming.counts[path]
         elif path[-1] == COUNT and in_optimizer(path) and not self.is_pytree:
-            parameters = [n.name for n in self._naming.tensors.values() if n.role == "parameter"]
+            parameters = self._parameters
         else:
             return ABSENT
         states = [
@@ -98,16 +95,13 @@ class SavedModel:
 
         PyTorch puts `teacher.` before a second model's, and Transformers `model.` before most.
         """
-        names = [n.name for n in self._naming.tensors.values() if n.role == "parameter"]
 
         def found(prefix: str) -> int:
-            infos = (self._catalog.find(prefix + name) for name in names)
-            return sum(info is not None and info.role in WEIGHT_ROLES for info in infos)
+            return sum(self._catalog.find(prefix + name) is not None for name in self._parameters)
 
         label = "".join(f"{key}." for key in self._label)
-        prefix = max(
-            [label, f"{label}model."] if "model" in self._naming.root else [label], key=found
-        )
+        inner = "model." if "model" in self._naming.root else ""
+        prefix = max(label, label + inner, key=found)
         if not prefix or (label and not self.is_pytree and found(prefix)):
             return prefix
         return max("", prefix, key=found)
@@ -123,6 +117,15 @@ class SavedModel:
             elif role == "other" and not is_average(path := path_of(note.route)):
                 has_rivals |= not {*PARAMETER_KEYS}.isdisjoint(path[:-1]) and not in_optimizer(path)
         return roots.issuperset(self._label) and (bool(self._label) or not has_rivals)
+
+
+def _optimizers_by_parameter(catalog: Catalog) -> dict[str, set[str]]:
+    stepped = [(key, name) for key, each in catalog.optimizers.items() for name in each.state]
+    found = defaultdict(set)
+    for optimizer, parameter in [*catalog.slots, *stepped]:
+        if optimizer is not None and parameter is not None:
+            found[parameter].add(optimizer)
+    return found
 
 
 def _may_take(role: str, saved_role: str) -> bool:

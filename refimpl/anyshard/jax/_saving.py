@@ -35,6 +35,7 @@ from anyshard.jax._shardings import DeviceRanks, box_of, boxes_by_device, slices
 class _HeldArray(StoredTensor):
     """What this process has of an array: each distinct shard once."""
 
+    name: str
     shards: dict[Box, Any]  # on their devices, until `fetch`
     sharding: Sharding | None  # None for one that each process has whole, by itself
 
@@ -47,7 +48,8 @@ class _HeldArray(StoredTensor):
         whole = np.empty(self.shape, self.dtype)
         if sum(shard.size for shard in self.shards.values()) < whole.size:
             cause = "other processes hold some of it, so this one cannot save it alone"
-            raise Error(Code.INVALID_ARGUMENT, cause)
+            advice = "" if self.shape else "; a step or a count must be in every process"
+            raise Error(Code.INVALID_ARGUMENT, cause + advice, tensor=self.name)
         for box, shard in self.shards.items():
             whole[slices_of(box)] = shard
         return whole
@@ -67,7 +69,9 @@ class TreeDescription:
                 if isinstance(leaf, jax.Array) and is_key(leaf):
                     flat.form.keys[path] = str(jax.random.key_impl(leaf))
                     leaf = jax.random.key_data(leaf)
-                leaves[path] = _held(leaf, number) if isinstance(leaf, ARRAYS) else leaf
+                leaves[path] = (
+                    _held(dotted(path), leaf, number) if isinstance(leaf, ARRAYS) else leaf
+                )
                 if isinstance(leaf, np.ndarray):
                     self._mutable.append(leaves[path])
         self._inventory = read_state(leaves, flat.form, warns=False, is_delta=is_delta)
@@ -128,7 +132,7 @@ class TreeDescription:
         return spread
 
 
-def _held(leaf: Any, number: int) -> _HeldArray:
+def _held(name: str, leaf: Any, number: int) -> _HeldArray:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise Error(Code.INVALID_ARGUMENT, "a ShapeDtypeStruct has no data; save real arrays")
     dtype = _dtypes.named(_dtypes.name_of(leaf.dtype.newbyteorder("=")))
@@ -136,7 +140,7 @@ def _held(leaf: Any, number: int) -> _HeldArray:
         raise Error(Code.INVALID_ARGUMENT, "its mask would be lost; save its data and its mask")
     if isinstance(leaf, np.ndarray):
         whole = {whole_box(leaf.shape): np.asarray(leaf, dtype)}
-        return _HeldArray(leaf.shape, dtype, (), shards=whole, sharding=None)
+        return _HeldArray(leaf.shape, dtype, (), name=name, shards=whole, sharding=None)
     if leaf.is_deleted():
         cause = "the array was deleted or donated; save the tree that the last step returned"
         raise Error(Code.INVALID_ARGUMENT, cause)
@@ -147,7 +151,7 @@ def _held(leaf: Any, number: int) -> _HeldArray:
     shards = {box_of(each.index, leaf.shape): each.data for each in own[turn:] + own[:turn]}
     for shard in shards.values():
         shard.copy_to_host_async()
-    return _HeldArray(leaf.shape, dtype, (), shards=shards, sharding=leaf.sharding)
+    return _HeldArray(leaf.shape, dtype, (), name=name, shards=shards, sharding=leaf.sharding)
 
 
 def _shares(

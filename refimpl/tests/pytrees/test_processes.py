@@ -1,5 +1,6 @@
 """Two processes under jax.distributed, with each row of the table of failures."""
 
+import signal
 import time
 
 import jax
@@ -28,6 +29,7 @@ def tree_on(mesh, offset=0):
             "stage": placed(WHOLE + offset + 2, mesh_of(devices[-2:], x=2), "x"),
             "local": placed(WHOLE + offset + 3, mesh_of(jax.local_devices()[:2], x=2), "x"),
             "plain": jnp.asarray(WHOLE + offset + 4),
+            "stage's copy": placed(WHOLE + offset + 5, mesh_of(devices[-2:], x=2)),
         },
         "step": placed(np.int32(offset), mesh),
         "key": jax.random.wrap_key_data(placed(np.uint32([offset, 1]), mesh)),
@@ -35,7 +37,7 @@ def tree_on(mesh, offset=0):
 
 
 def assert_holds(tree, offset):
-    for more, name in enumerate(["cut", "copied", "stage", "local", "plain"]):
+    for more, name in enumerate(["cut", "copied", "stage", "local", "plain", "stage's copy"]):
         for shard in tree["params"][name].addressable_shards:
             assert_same(np.asarray(shard.data), (WHOLE + offset + more)[shard.index])
     assert tree["step"].tolist() == offset
@@ -53,6 +55,10 @@ def run_and_resume(process, path):
         manager.save_async(2, tree_on(mesh_of(a=2, b=4), 20))
         manager.save(3, tree_on(mesh_of(interleaved, a=8), 30))
         assert_holds(manager.resume(tree_on(mesh_of(a=1, b=8)), step=2)[1], 20)
+        everywhere = tree_on(mesh_of(a=8))["step"].sharding
+        weak = jax.ShapeDtypeStruct((), np.int32, sharding=everywhere, weak_type=True)
+        step = manager.resume({"step": weak})[1]["step"]  # As a TrainState's is, after a step.
+        assert (step.tolist(), step.weak_type, step.sharding) == (30, True, everywhere)
     alone = {"w": jnp.full(2, process), "all": placed(WHOLE, mesh_of(a=8))}
     anyshard.jax.save(path.with_name(f"own{process}"), alone, distributed=False)
 
@@ -66,9 +72,28 @@ def test_checkpoints_pass_between_one_process_and_two(path):
     layout = anyshard.open(path / "step-2").tensors["cut"].layout
     assert layout == anyshard.Mesh(a=2, b=4).split("a", 0).split("b", 1)
     stored = sum(file.stat().st_size for n in range(8) for file in data_files(path / "step-2", n))
-    assert stored < 6 * WHOLE.nbytes
+    assert stored < 7 * WHOLE.nbytes
     expected = {"w": np.full(2, 1, np.int32), "all": WHOLE}
     assert_same_tree(anyshard.jax.load(path.with_name("own1")), expected)
+
+
+def stop_on_a_signal(process, path):
+    with anyshard.jax.Manager(path, stop_on=signal.SIGTERM) as manager:
+        for step in range(1, 1000):
+            if (process, step) == (1, 3):
+                signal.raise_signal(signal.SIGTERM)
+            if manager.should_save():
+                manager.save_async(step, tree_on(mesh_of(a=8), step))
+            if manager.should_stop:
+                break
+            time.sleep(0.02)
+    return step
+
+
+def test_a_signal_to_one_process_stops_both_after_one_save(path):
+    first, second = in_processes(stop_on_a_signal, path)
+    assert first == second >= 3 and anyshard.Manager(path).steps() == [first]
+    assert_holds(anyshard.jax.Manager(path).resume(tree_on(mesh_of(a=2)))[1], first)
 
 
 def outcome(call, *arguments, **options):
@@ -94,6 +119,7 @@ def make_mistakes(process, path):
         "hosts": save(good | {"own": jnp.full(2, process)}),
         "values": save(good | {"position": process}),
         "alone": save(good, distributed=False),
+        "steps": save(good | {"step": placed(np.int32(1), mesh_of(jax.devices()[-1:], a=1))}),
         "checks": outcome(anyshard.jax.load, path, {"w": np.zeros((8, 16 + process), np.int32)}),
         "paths": outcome(anyshard.jax.load, other if process else path, good),
     }
@@ -110,6 +136,7 @@ def test_all_processes_get_the_same_error_and_the_checkpoint_stays(path):
         "hosts": ["disagreement", "'own'", "process_allgather"],
         "values": ["disagreement", "'position'"],
         "alone": ["invalid_argument", "'w'", "other processes hold"],
+        "steps": ["invalid_argument", "'step'", "in every process"],
         "checks": ["mismatch", "(8, 17)"],
         "paths": ["conflict"],
         "hangs": ["missing_rank", "rank 1 did not"],

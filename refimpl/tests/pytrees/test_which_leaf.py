@@ -59,6 +59,14 @@ def test_each_of_pytorchs_models_gets_its_own_weights_and_optimizer(path):
     assert_same(np.asarray(average["params"]["bias"]), models["ema"].bias.detach().numpy())
 
 
+def test_a_second_model_in_a_pickle_is_not_the_first(tmp_path):
+    saved = {key: torch.nn.Linear(2, 2).state_dict() for key in ("model", "teacher")}
+    torch.save(saved, file := tmp_path / "both.pt")
+    like = {"teacher": {"params": like_linear()["params"]}}
+    loaded = anyshard.jax.load(file, like, format="auto")["teacher"]["params"]
+    assert_same(np.asarray(loaded["bias"]), saved["teacher"]["bias"].numpy())
+
+
 def test_two_optimizers_of_one_model_fill_a_multi_transform(path):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     first, second = map(trained, model)
@@ -79,7 +87,8 @@ def test_names_that_start_with_model_load_flat_and_nested(path, tmp_path):
     flat = {"model.norm.weight": full(1), "lm_head.weight": full(2)}
     tree = {"model": {"norm": {"weight": full(1)}}, "lm_head": {"weight": full(2)}}
     (folder := tmp_path / "hub").mkdir()
-    save_file(jax.device_get(flat), folder / "model.safetensors")
+    save_file(jax.device_get(flat), folder / "model.safetensors", {"format": "pt"})
+    assert_same_tree(anyshard.jax.load(folder, format="auto"), jax.device_get({"params": tree}))
     anyshard.jax.save(path, {"params": tree})
     for source in (folder, path):
         for like in (flat, tree, {"params": flat}, {"params": tree}):

@@ -22,10 +22,11 @@ from anyshard._formats.orbax.leaf_notes import (
     through_dicts,
 )
 from anyshard._formats.orbax.naming import COUNT, MOST_KEYS, SLOTS, LeafPath, field_above
+from anyshard._formats.safetensors.importer import METADATA_VALUE
 
 _FIELDS = {slot: field for field, slot in SLOTS.items()}
 _COLLECTIONS = {"parameter": "params", "buffer": "batch_stats"}
-_NO_LEAVES = (tags.OTHER_LEAVES, tags.METRIC, tags.HUGGINGFACE_FILES)
+_NO_LEAVES = (tags.OTHER_LEAVES, tags.METRIC, tags.HUGGINGFACE_FILES, METADATA_VALUE)
 _LONGEST_GAP = 2**10  # A sequence is padded up to an index, so a forged one must not be far.
 
 

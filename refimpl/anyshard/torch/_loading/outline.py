@@ -16,7 +16,7 @@ from anyshard._job.saved_trees import optimizer_state_dict, origin_route, saved_
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._state.snapshot import copy_of
 
-_INTERNAL = (tags.HUGGINGFACE_FILES, tags.METRIC)  # values that were not in the job's state
+_INTERNAL = (tags.HUGGINGFACE_FILES, tags.METRIC, tags.OTHER_LEAVES)  # not in the job's state
 
 
 class TreeOutline:
