@@ -43,10 +43,10 @@ class SavedLeaf(NamedTuple):
 def saved_leaves(catalog: Catalog) -> dict[LeafPath, SavedLeaf]:
     """None of their paths leads through another."""
     notes = {path_of(route): (route, kind) for route, kind in other_leaves(catalog)}
-    places = _Places(catalog)
+    routes = _TensorRoutes(catalog)
     found = [
-        *(SavedLeaf(places.route(info, name), info) for info, name in _names(catalog)),
-        *_counts(catalog, places, notes),
+        *(SavedLeaf(routes.route(info, name), info) for info, name in _names(catalog)),
+        *_counts(catalog, routes, notes),
         *_values(catalog, notes),
         *(SavedLeaf(*note) for note in notes.values() if not isinstance(note[1], str)),
     ]
@@ -108,7 +108,7 @@ def common_step(states: Iterable[Mapping[str, Any]]) -> int | None:
     return whole.pop() if len(whole) == 1 else None
 
 
-class _Places:
+class _TensorRoutes:
     """A tensor that has been renamed or made since the save goes where its like are."""
 
     def __init__(self, catalog: Catalog) -> None:
@@ -161,14 +161,14 @@ def _names(catalog: Catalog) -> list[tuple[TensorInfo, str]]:
 
 
 def _counts(
-    catalog: Catalog, places: _Places, notes: dict[LeafPath, tuple[Route, Any]]
+    catalog: Catalog, routes: _TensorRoutes, notes: dict[LeafPath, tuple[Route, Any]]
 ) -> Iterator[SavedLeaf]:
     """optax keeps one beside a transformation's slots, where the format has one per parameter."""
     owners: defaultdict[tuple[str, LeafPath], list[str]] = defaultdict(list)
     unnoted = {}
     for info in catalog.tensors.values():
         if info.optimizer and info.optimizer in catalog.optimizers and info.parameter:
-            above, box = places.around(info)
+            above, box = routes.around(info)
             route = [*above[: len(field_above(path_of(above))) - 1], ("dict", COUNT)]
             owners[info.optimizer, path_of(route)].append(info.parameter)
             if info.slot == SLOTS["mu"] and not notes:
