@@ -24,6 +24,7 @@ PATH, BYTES_IO = "path", "BytesIO"
 PAIRS = "pairs"  # a dict whose keys are enums or paths
 
 MODEL = "model"  # The one key of a state that does not prefix the names below it.
+OPTIMIZER_KEYS = frozenset(["opt_state", "optimizer", "optimizer_state"])  # those of a pytree
 MASTER_SLOT = "fp32_master"
 EXTRA_STATE = "_extra_state"  # ends the name of what a module or an optimizer keeps besides
 METRIC = f"{TAG}.metric"  # the value by which a manager ranks its steps

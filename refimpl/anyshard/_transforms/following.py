@@ -51,15 +51,15 @@ def transformed(
     if not with_optimizers:
         kept = {name: info for name, info in catalog.tensors.items() if info.optimizer is None}
         catalog = replace(catalog, tensors=kept, optimizers={})
-    follower = _Follower(source, catalog)
+    follower = _Follower(source, catalog, with_optimizers)
     before = follower.expressions()
     after = change(dict(before))
     return source if after == before and catalog == source.catalog else follower.source_of(after)
 
 
 class _Follower:
-    def __init__(self, source: Source, catalog: Catalog) -> None:
-        self._source, self._catalog = source, catalog
+    def __init__(self, source: Source, catalog: Catalog, has_optimizers: bool) -> None:
+        self._source, self._catalog, self._has_optimizers = source, catalog, has_optimizers
         self._everywhere = everywhere(catalog.world_size)
         self._owners = {name: i for name, i in catalog.tensors.items() if i.parameter is None}
         self._state: defaultdict[str, dict[_StateKey, TensorInfo]] = defaultdict(dict)
@@ -93,6 +93,7 @@ class _Follower:
         moved = {o for each, names in tied.items() if each.operands for o in origins[names[0]]}
         self._check_unowned_state(moved)
         self._check_flat_state(moved)
+        self._check_pytree_state(moved, {each.name for each in tied if isinstance(each, Stored)})
         tensors = {name: info for name, (info, _) in made.items()}
         optimizers = {
             name: self._regrouped(name, optimizer, origins)
@@ -132,6 +133,21 @@ class _Follower:
                 for info in self._state[names[0]].values():
                     if (info.optimizer, info.shape) == (label, (size,)):
                         raise _stranded(info, name, "it is one vector for all parameters")
+
+    def _check_pytree_state(self, moved: set[str], unmoved: set[str]) -> None:
+        """Of optax's state, what is no slot has only its last key or its size to go by."""
+        weights = [info for info in self._owners.values() if info.role == "parameter"]
+        gone = {(i.name.split(".")[-1], i.shape): i.name for i in weights if i.name in moved}
+        if not gone or not self._has_optimizers:
+            return
+        flat = (sum(info.size for info in weights),)
+        for info in map(self._owners.__getitem__, sorted(unmoved)):
+            *above, last = info.name.split(".")
+            is_state = info.role == "other" and not tags.OPTIMIZER_KEYS.isdisjoint(above)
+            weight = min(gone.values()) if info.shape == flat else gone.get((last, info.shape))
+            if weight and is_state and tags.LEAF in info.attributes:
+                cause = f"it may be state of {weight!r}, and is no slot, so it does not follow"
+                raise refused(f"{cause}; give it the same steps, or drop it", info.name)
 
     def _first_name(self, parameter: str) -> str:
         return self._catalog.names_of(parameter)[0]

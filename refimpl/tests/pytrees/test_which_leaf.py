@@ -198,3 +198,18 @@ def test_keys_that_jax_cannot_make_are_named(path, implementation):
     anyshard.save(path, {"key": shard})
     with refused("mismatch", "'key'", implementation):
         anyshard.jax.load(path)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: optax.chain(tx, tx), optax.flatten])
+def test_state_that_is_no_slot_is_not_left_behind_by_a_transform(path, wrap):
+    parameters, tx = {"w": jnp.arange(4.0).reshape(2, 2)}, wrap(optax.trace(0.5))
+    state = tx.update(parameters, tx.init(parameters))[1]
+    anyshard.jax.save(path, tree := {"params": parameters, "opt_state": state})
+    transpose = {"permute": "w", "dims": [1, 0]}
+    with refused("invalid_argument", "opt_state", "state of 'w'"):
+        anyshard.jax.load(path, tree, transform=transpose)
+    weights = anyshard.jax.load(path, parameters, transform=transpose)
+    assert_same_tree(weights, {"w": parameters["w"].T})
+    if wrap is not optax.flatten:
+        both = anyshard.jax.load(path, tree, transform=transpose | {"permute": "*w"})
+        assert_same_tree(both, jax.tree.map(jnp.transpose, tree))

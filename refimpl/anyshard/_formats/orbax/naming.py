@@ -12,6 +12,7 @@ from itertools import pairwise, takewhile
 from typing import NamedTuple
 
 from anyshard._documents.catalog import slot_name
+from anyshard._documents.tags import OPTIMIZER_KEYS
 from anyshard._formats.importing.inventory import dotted, is_average
 from anyshard._layout.integers import Shape
 
@@ -19,7 +20,6 @@ LeafPath = tuple[str, ...]
 
 PARAMETER_KEYS = ("params", "model")
 BUFFER_KEYS = ("buffers", "batch_stats")
-OPTIMIZER_KEYS = frozenset(["opt_state", "optimizer", "optimizer_state"])
 SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "trace": "momentum_buffer"}
 COUNT = "count"
 MOST_KEYS = 24  # of one leaf, so that a value at that depth can be stored
