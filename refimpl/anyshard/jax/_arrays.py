@@ -17,7 +17,7 @@ from anyshard._layout.region import Box
 from anyshard._state.matching import mismatch
 from anyshard._state.shards import Shard
 from anyshard.jax._leaves import is_key
-from anyshard.jax._shardings import box_of, boxes_by_device, slices_of, whole_box
+from anyshard.jax._shardings import box_of, boxes_by_device, region_of, slices_of, whole_box
 
 
 class NewArray:
@@ -49,7 +49,7 @@ class NewArray:
                 raise mismatch(f"its sharding does not fit its shape: {error}") from None
         shapes = [[stop - start for start, stop in box] for box in boxes]
         self._shards = dict(zip(boxes, _aligned(shapes, self.dtype), strict=True))
-        return [Shard(a, self.shape, region=slices_of(box)) for box, a in self._shards.items()]
+        return [Shard(a, self.shape, region=region_of(box)) for box, a in self._shards.items()]
 
     def start_from_like(self) -> bool:
         """False if that has no data."""

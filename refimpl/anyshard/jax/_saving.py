@@ -28,7 +28,14 @@ from anyshard._layout.region import Box
 from anyshard._state.shards import Shard
 from anyshard._state.snapshot import SnapshotBuffer
 from anyshard.jax._leaves import ARRAYS, FlatTree, is_key
-from anyshard.jax._shardings import DeviceRanks, box_of, boxes_by_device, slices_of, whole_box
+from anyshard.jax._shardings import (
+    DeviceRanks,
+    box_of,
+    boxes_by_device,
+    region_of,
+    slices_of,
+    whole_box,
+)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -166,7 +173,7 @@ def _shares(
     storers = {everywhere[each]: each for each in sorted(everywhere, key=lambda d: -d.id)}
     for box, device in storers.items():
         if device.process_index == jax.process_index():
-            yield ranks.of[device], _shard(info, array.shards[box], region=slices_of(box))
+            yield ranks.of[device], _shard(info, array.shards[box], region=region_of(box))
 
 
 def _shard(info: TensorInfo, data: Array, **place: Any) -> Shard:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from jax.sharding import NamedSharding, Sharding
 from anyshard._errors import Error
 from anyshard._layout.integers import Shape
 from anyshard._layout.layout import Layout, Mesh, interned
-from anyshard._layout.region import Box
+from anyshard._layout.region import Box, Region
 from anyshard._layout.steps import Split
 
 
@@ -36,6 +37,11 @@ def whole_box(shape: Shape) -> Box:
 
 def slices_of(box: Box) -> tuple[slice, ...]:
     return tuple([slice(*span) for span in box])
+
+
+@lru_cache(maxsize=4096)
+def region_of(box: Box) -> Region:
+    return Region(box)
 
 
 class DeviceRanks:
