@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from functools import partial
 from typing import Any
 
 import click
@@ -14,7 +15,11 @@ from anyshard._documents.manifest import VERSION
 from anyshard._errors import Error, for_command
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+def _show_warning(shown: set[str], message: Warning | str, *_: Any, **__: Any) -> None:
+    """Each only once, though several ranks' files may give the same."""
+    if str(message) in shown:
+        return
+    shown.add(str(message))
     given = message.args[0] if isinstance(message, UserWarning) and message.args else message
     say(f"warning: {for_command(given) if isinstance(given, str) else given}", err=True)
 
@@ -23,7 +28,7 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("always", UserWarning)
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, set())
             try:
                 return super().invoke(ctx)
             except Error as error:

@@ -86,7 +86,9 @@ IMPORTERS = {
         stray_masters=1,  # A master is known only by its form, which other state may have.
     ),
     "safetensors": Importer("safetensors.importer", is_folder=False),
-    "torch": Importer("pytorch.importer", is_folder=False, refuses_by_name=True),
+    "torch": Importer(
+        "pytorch.importer", is_folder=False, takes_request=True, refuses_by_name=True
+    ),
     "orbax": Importer("orbax.importer"),
     "dcp": Importer("dcp.importer"),
 }
@@ -131,7 +133,8 @@ def open_foreign(
             path = _newest_save(path, format)
             found = format or detect_format(path)
             with versions.watching():
-                source = _open(path, found, request or Request())
+                request = replace(request or Request(), names_format=format is not None)
+                source = _open(path, found, request)
             check_surroundings(path, versions.opened)
         versions.check_all()  # So there was a moment at which all the files were as they were read.
     except Error as error:

@@ -146,6 +146,7 @@ class TrainerMixin(_base):  # type: ignore[misc]
         if "scaler" not in saved.values:
             state.pop("scaler", None)
         _load(_model_of(self), saved, state)
+        _rate_empty_groups(self.lr_scheduler, self.optimizer.param_groups)
 
     def _load_rng_state(self, checkpoint: Any) -> None:
         if self.__resumed:
@@ -174,6 +175,13 @@ def _training_state(trainer: Any) -> dict[str, Any]:
     scaler = trainer.accelerator.scaler
     state = {"optimizer": trainer.optimizer, "scheduler": trainer.lr_scheduler, "scaler": scaler}
     return {key: each for key, each in state.items() if each is not None}
+
+
+def _rate_empty_groups(scheduler: Any, groups: list[dict[str, Any]]) -> None:
+    """DeepSpeed drops a group with no parameters, so its run's scheduler has no rate for that."""
+    rates = list(getattr(scheduler, "base_lrs", ()))
+    if len(groups) > len(rates) == sum(bool(group["params"]) for group in groups):
+        scheduler.base_lrs = [rates.pop(0) if each["params"] else each["lr"] for each in groups]
 
 
 def _load(model: Any, saved: Checkpoint, others: dict[str, Any]) -> None:

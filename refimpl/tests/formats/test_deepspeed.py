@@ -10,7 +10,7 @@ import torch
 
 import anyshard
 from anyshard import Mesh, Optimizer, ParameterGroup, Shard
-from anyshard._formats.deepspeed import saving
+from anyshard._formats.pytorch import saving
 from support.foreign import (
     FIXTURES,
     as_numpy,
@@ -74,16 +74,33 @@ def assert_holds_weights(checkpoint, name):
 )
 def test_a_part_is_not_taken_for_the_model(tmp_path, path, name, file, words, given):
     file = FIXTURES / name / "checkpoint" / STEP / file
-    with refused("unsupported_source", words, "import the folder"):
-        imported(file, path, format=given)
-    with refused("unsupported_source", words):
-        imported(shutil.copy(file, tmp_path / "model.pt"), path)
+    is_sound = file.name in (LAYER, EXPERT)
+    for source in (file, shutil.copy(file, tmp_path / "model.pt"))[: 1 + (given != "deepspeed")]:
+        if given == "torch" or (is_sound and given is None):
+            with pytest.warns(UserWarning) as warned:
+                checkpoint = imported(source, path, format=given, overwrite=True)
+            assert any(words in str(each.message) for each in warned)
+            content = torch.load(file, weights_only=True) if is_sound else {}
+            for key, tensor in content.items():
+                assert_same(checkpoint.read(key), as_numpy(tensor))
+        else:
+            with refused("unsupported_source", words, "import the folder"):
+                imported(source, path, format=given)
+
+
+def test_float8_weights_are_their_masters_rounded(tmp_path, path):
+    source = FIXTURES / "deepspeed-zero2-bf16/checkpoint"
+    anyshard.export(source, tmp_path / "new", to="deepspeed-universal", cast="float8_e4m3fn")
+    master = "optimizer/embed.weight/fp32_master"
+    expected = anyshard.open(source, format="auto").read(master)
+    assert_same(imported(tmp_path / "new", path).read(master), expected)
 
 
 def test_the_one_file_of_a_run_without_zero_is_all_of_it(path):
     checkpoint = imported(FIXTURES / PLAIN / "checkpoint" / STEP / MODEL, path)
     assert assert_holds_expected(checkpoint, PLAIN) == {i.name for i in checkpoint.tensors.values()}
     assert checkpoint.tensors["scale"].role == "buffer"
+    assert sorted(checkpoint.values["buffer_names"]) == ["calls", "scale"]
 
 
 def test_a_model_file_with_a_strange_optimizer_is_still_a_torch_file(tmp_path, path):

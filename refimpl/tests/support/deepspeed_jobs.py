@@ -113,9 +113,7 @@ class Model(nn.Module):
         return _loss(self.head(self.blocks(self.embed(tokens) + self.position)), targets)
 
 
-def run(job, *, save=None, load=None):
-    """Train two steps, after the `load`, and two more after the `save`. Returns the live state
-    at the save or load, and at the end."""
+def prepare():
     os.environ.update(DS_ACCELERATOR="cpu", GLOO_SOCKET_IFNAME="lo", MASTER_ADDR="127.0.0.1")
     os.environ["TORCHDYNAMO_DISABLE"] = "1"
     import deepspeed.moe.layer
@@ -124,17 +122,27 @@ def run(job, *, save=None, load=None):
     # Without this faster all-reduce, which takes minutes to compile, DeepSpeed uses gloo's.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     torch.set_num_threads(1)
+
+
+def run(job, *, save=None, load=None):
+    """Train two steps, after the `load`, and two more after the `save`. Returns the live state
+    at the save or load, and at the end."""
+    prepare()
     with tempfile.TemporaryDirectory() as scratch:
         arguments = (job, Path(scratch), save, load)
         torch.multiprocessing.start_processes(_rank, arguments, job.ranks, start_method="fork")
         return pickle.loads(Path(scratch, "result").read_bytes())
 
 
-def _rank(rank, job, scratch, save, load):
+def join(rank, ranks, scratch):
     faulthandler.dump_traceback_later(DEADLINE, exit=True)  # A pipeline can wait for ever.
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.ranks))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     store, timeout = dist.FileStore(str(scratch / "store"), -1), timedelta(seconds=DEADLINE)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=job.ranks, timeout=timeout)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
+
+
+def _rank(rank, job, scratch, save, load):
+    join(rank, job.ranks, scratch)
     engine = _engine(job, is_resumed=load is not None)
     if load:
         client_state = engine.load_checkpoint(load)[1]

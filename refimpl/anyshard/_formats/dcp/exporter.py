@@ -4,20 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.tags import TreePath
-from anyshard._dtypes import Array
 from anyshard._formats.dcp.items import DATA_SUFFIX, METADATA, files_listed
-from anyshard._formats.dcp.state_dict import SmallTensor, flat_state
+from anyshard._formats.dcp.state_dict import flat_state
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
 from anyshard._formats.importing.groups import check_members_are_known
-from anyshard._formats.importing.inventory import children
 from anyshard._formats.pytorch.archive import ArchiveWriter
 from anyshard._formats.pytorch.inert import Call, Global, Instance
 from anyshard._formats.pytorch.pickling import (
@@ -26,6 +23,7 @@ from anyshard._formats.pytorch.pickling import (
     torch_dtype,
     torch_size,
 )
+from anyshard._formats.pytorch.saving import SmallTensor, with_storages
 from anyshard._layout.boxes import box_at, box_shape, grid_indexes, runs
 from anyshard._layout.integers import Shape, ceil_div
 from anyshard._layout.region import Region, whole
@@ -48,9 +46,8 @@ class _Zip(NamedTuple):
 
     @property
     def info(self) -> TensorInfo:
-        if isinstance(self.item, TensorInfo):
-            return self.item
-        return TensorInfo(self.keys[0], self.item.array.shape, self.item.array.dtype, None)
+        item: TensorInfo | SmallTensor = self.item
+        return item if isinstance(item, TensorInfo) else item.info
 
     @property
     def nbytes(self) -> int:
@@ -90,14 +87,6 @@ def write_folder(
         write_whole(os.path.join(folder, METADATA), pickled(metadata))
         for name, write_beside in beside.items():
             write_beside(os.path.join(folder, name))
-
-
-def write_saved(path: str, value: Any) -> None:
-    """What `torch.save` would write of a value."""
-    with open(path, "xb") as file:
-        _add_value(archive := ArchiveWriter(file.fileno(), 0), value)
-        _finish(archive)
-        sync(file.fileno())
 
 
 def _records(flat: dict[str, tuple[TreePath, Any]]) -> Iterator[_Zip]:
@@ -151,36 +140,20 @@ def _write_file(path: str, records: Sequence[_Zip], job: ExportJob, meter: Meter
                 archive.add("data.pkl", [pickled(call)])
                 is_small = isinstance(item, SmallTensor)
                 archive.add("data/0", [item.array.tobytes()] if is_small else batches(item, region))
-            lengths.append(_finish(archive))
+            archive.add("byteorder", [b"little"])
+            archive.add("version", [b"3\n"])
+            lengths.append(archive.finish())
             end += lengths[-1]
         sync(file.fileno())
     return lengths
 
 
 def _add_value(archive: ArchiveWriter, value: Any) -> None:
-    """Each SmallTensor in it gets a storage of its own."""
-    arrays: list[Array] = []
-
-    def with_calls(tree: Any) -> Any:
-        if isinstance(tree, SmallTensor):
-            info = TensorInfo("", tree.array.shape, tree.array.dtype, None)
-            function, (storage, *args) = tensor_call(info.shape, info, info.nbytes)
-            arrays.append(tree.array)
-            return Call(function, (replace(storage, key=str(len(arrays) - 1)), *args))
-        if isinstance(tree, Instance):
-            return replace(tree, state=with_calls(tree.state))
-        made = {key: with_calls(child) for key, child in children(tree)}
-        return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
-
-    archive.add("data.pkl", [pickled(with_calls(value))])
-    for number, array in enumerate(arrays):
-        archive.add(f"data/{number}", [array.tobytes()])
-
-
-def _finish(archive: ArchiveWriter) -> int:
-    archive.add("byteorder", [b"little"])
-    archive.add("version", [b"3\n"])
-    return archive.finish()
+    pickle, keys = with_storages(value)
+    archive.add("data.pkl", [pickle])
+    for tensor, key in keys.items():
+        assert isinstance(tensor, SmallTensor)
+        archive.add(f"data/{key}", [tensor.array.tobytes()])
 
 
 def _metadata(

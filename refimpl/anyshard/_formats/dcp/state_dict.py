@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,11 +23,11 @@ from anyshard._documents.tags import (
     origin_of,
     tag_of,
 )
-from anyshard._dtypes import Array
 from anyshard._errors import option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.importing.inventory import children, dotted
 from anyshard._formats.pytorch.inert import Call, Global, Instance
+from anyshard._formats.pytorch.saving import SmallTensor
 from anyshard._sources.problems import refused, report
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._state.trees import decode_tree
@@ -46,13 +45,6 @@ _TORCH_DTYPES = {
 }
 
 _FlatItems = Iterator[tuple[TreePath, Any]]
-
-
-@dataclass(frozen=True, eq=False)
-class SmallTensor:
-    """A value that PyTorch keeps as a tensor, such as a step count."""
-
-    array: Array
 
 
 def flat_state(job: ExportJob) -> dict[str, tuple[TreePath, Any]]:
@@ -80,8 +72,7 @@ def flat_state(job: ExportJob) -> dict[str, tuple[TreePath, Any]]:
     of_model = set(model_extra_state(catalog))
     for name, value in untagged(catalog.values).items():
         add(_leaves((*path_of(job.model_key if name in of_model else ""), name), value, holders))
-    if catalog.value_ranks:
-        report(f"DCP has no per-rank values, so those of {catalog.value_ranks} ranks are left out")
+    job.report_rank_values("DCP")
     return flat
 
 

@@ -22,14 +22,14 @@ from anyshard._formats.deepspeed.folder import (
     kind_of_file,
 )
 from anyshard._formats.deepspeed.parameter_files import ParameterFiles, as_object
-from anyshard._formats.deepspeed.saving import StreamedTensor, save, streamed_in
 from anyshard._formats.deepspeed.universal import COMMON_FILE
-from anyshard._formats.deepspeed.values import STRUCTURE, WRAPPER
+from anyshard._formats.deepspeed.values import LISTS, STRUCTURE, WRAPPER
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import staged_folder, write_whole
 from anyshard._formats.exporting.workspace import files_in
 from anyshard._formats.importing.markers import read_marker
 from anyshard._formats.pytorch.pickling import torch_size
+from anyshard._formats.pytorch.saving import StreamedTensor, save, streamed_in
 from anyshard._options import Meter
 from anyshard._sources.problems import report
 from anyshard._sources.selection import WEIGHT_ROLES
@@ -37,7 +37,6 @@ from anyshard._storage.files import sync_directory
 from anyshard._threads import map_threads
 
 _VERSION = "0.20.3"  # the DeepSpeed whose form this is
-_STEP_NAMES = ("global_steps", "global_step", "step", "iteration")
 _OF_THE_OLD_RANKS = {
     *(WRAPPER, EXPERT_PARALLELISM, "num_experts", "ds_autoep_layers"),
     *("checkpoint_parallel_dimensions", "universal_checkpoint_info"),
@@ -47,7 +46,7 @@ _SCALER = "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler"
 
 def export(job: ExportJob) -> list[TensorInfo]:
     catalog, parameters = job.source.catalog, ParameterFiles(job.source)
-    model = _model_file(catalog, parameters)
+    model = _model_file(catalog, parameters, job.step("global_steps"))
     buffers = {name: model["module"][name] for name in model["buffer_names"]}
     files = {
         MODEL_FILE: model,
@@ -58,6 +57,7 @@ def export(job: ExportJob) -> list[TensorInfo]:
     tag = f"global_step{model['global_steps']}_universal"
     files = {f"{tag}/{path}": content for path, content in files.items()}
     left_out = _report_losses(catalog, parameters)
+    job.report_rank_values("a Universal Checkpoint")
     nbytes = sum(tensor.nbytes for each in files.values() for tensor in {*streamed_in(each)})
     meter = Meter(job.progress, nbytes)
     with staged_folder(job, _earlier, [UNIVERSAL_MARKER, *files]) as folder:
@@ -73,7 +73,7 @@ def export(job: ExportJob) -> list[TensorInfo]:
     return left_out
 
 
-def _model_file(catalog: Catalog, parameters: ParameterFiles) -> dict[str, Any]:
+def _model_file(catalog: Catalog, parameters: ParameterFiles, step: int) -> dict[str, Any]:
     values = untagged({k: v for k, v in catalog.values.items() if k not in _OF_THE_OLD_RANKS})
     extras = values.pop("module") if isinstance(values.get("module"), dict) else {}
     module = extras | {name: values.pop(name) for name in model_extra_state(catalog)}
@@ -82,9 +82,8 @@ def _model_file(catalog: Catalog, parameters: ParameterFiles) -> dict[str, Any]:
             module |= dict.fromkeys((info.name, *info.aliases), StreamedTensor(info.shape, (info,)))
         elif info.role == "other":
             values[info.name] = StreamedTensor(info.shape, (info,))
-    if taken := sorted(STRUCTURE & values.keys()):
-        report(f"DeepSpeed has its own use for the names {list_some(taken)}; those are left out")
-    steps = [values[name] for name in _STEP_NAMES if type(values.get(name)) is int]
+    if taken := sorted((STRUCTURE - LISTS) & catalog.values.keys() & values.keys()):
+        report(f"the values {list_some(map(repr, taken))} are left out: DeepSpeed uses those names")
     infos = catalog.tensors.values()
     return (
         {"lr_scheduler": values.get("scheduler"), "skipped_steps": 0}
@@ -100,7 +99,7 @@ def _model_file(catalog: Catalog, parameters: ParameterFiles) -> dict[str, Any]:
             "frozen_param_shapes": None,
             "frozen_param_fragments": None,
             "shared_params": {a: i.name for i in infos if i.role == "parameter" for a in i.aliases},
-            "global_steps": steps[0] if steps else parameters.step,
+            "global_steps": step,
             "dp_world_size": catalog.world_size,
             "mp_world_size": 1,
             "ds_version": _VERSION,
@@ -150,9 +149,6 @@ def _report_losses(catalog: Catalog, parameters: ParameterFiles) -> list[TensorI
             f"DeepSpeed restores only what it trains. If {list_some(frozen)} must be loaded too,"
             f" take that from 'module' in {MODEL_FILE}"
         )
-    if catalog.value_ranks:
-        cause = "a Universal Checkpoint has no per-rank values"
-        report(f"{cause}, so those of {catalog.value_ranks} ranks are left out")
     left_out = [
         info
         for info in infos

@@ -21,7 +21,7 @@ STAGE_3_FILE = f"{STAGE_3_PREFIX}0_{MODEL_FILE}"
 MODEL, OPTIMIZER, LAYER = "model", "optimizer", "layer"
 EXPERT, EXPERT_OPTIMIZER = "expert", "experts' optimizer"
 
-_MARKERS = ("latest", UNIVERSAL_MARKER)
+MARKERS = ("latest", UNIVERSAL_MARKER)
 _NUMBER, _MP = "(?P<number>[0-9]{1,6})", "(?P<mp>[0-9]{1,6})"
 _RANK = f"(?:(?:bf16_)?zero_pp_rank_{_NUMBER}_)?mp_rank_{_MP}"
 _NAMES = {
@@ -125,13 +125,13 @@ def kind_of_file(name: str) -> str | None:
 def is_checkpoint(path: str) -> bool:
     if _has_rank_files(path):
         return True
-    is_marked = any(os.path.isfile(os.path.join(path, name)) for name in _MARKERS)
+    is_marked = any(os.path.isfile(os.path.join(path, name)) for name in MARKERS)
     return is_marked and not newest_step(path, is_finished)  # Scripts that use DCP keep one too.
 
 
 def find_step(path: str) -> StepFolder:
     if not _has_rank_files(path):
-        markers = [os.path.join(path, name) for name in _MARKERS]
+        markers = [os.path.join(path, name) for name in MARKERS]
         if marker := next(filter(os.path.isfile, markers), None):
             path = step_folder(marker, read_marker(marker))
     return StepFolder(path, names_in(path))

@@ -59,7 +59,7 @@ def open_source(path: str, request: Request | None = None) -> Source:
         return _read(StepFolder(folder, [name]), request, is_lone=True)
     except Error as error:
         report(f"it is read as any other file of torch.save's, and not as DeepSpeed's: {error}")
-        return torch_importer.open_source(path)
+        return torch_importer.open_source(path, request)
 
 
 def _read(folder: StepFolder, request: Request, *, is_lone: bool) -> Source:
@@ -86,7 +86,7 @@ def _read(folder: StepFolder, request: Request, *, is_lone: bool) -> Source:
             if info.role in ("parameter", "buffer"):  # A job may ask for it by its key in the file.
                 inventory.change(name, attributes={**info.attributes, ROOT: "module"})
         files = [saved for model in models for saved in model.ranks]
-        by_rank = add_values(inventory, files, reader.wrapper, is_cut=tp > 1)
+        by_rank = add_values(inventory, files, reader.wrapper, is_cut=tp > 1, is_lone=is_lone)
         return _with_rounded(inventory.source(mesh.size, by_rank))
 
 

@@ -16,7 +16,9 @@ from anyshard._formats.deepspeed.folder import (
 )
 from anyshard._formats.pytorch.allow_list import TensorView
 from anyshard._formats.pytorch.saved import Saved, read_saved
-from anyshard._sources.problems import unsupported
+from anyshard._sources.problems import report, unsupported
+
+_ADVICE = "this file of a DeepSpeed checkpoint holds {}; import the folder that it is in"
 
 
 def is_model_file(path: str) -> bool:
@@ -31,18 +33,30 @@ def is_model_file(path: str) -> bool:
 
 def refuse_a_part(saved: Saved) -> None:
     """Refuse a file that looks like a whole model, and holds only a part of one."""
-    if part := _part_in(saved):
-        cause = f"this file of a DeepSpeed checkpoint holds {part}; import the folder that it is in"
-        raise unsupported(cause, file=saved.path)
+    if part := _unit_in(saved) or _share_in(saved):
+        raise unsupported(_ADVICE.format(part), file=saved.path)
 
 
-def _part_in(saved: Saved) -> str | None:
-    names = (os.path.basename(saved.path), f"{saved.name}.pt")  # It may have been renamed.
-    for name in names:
-        if (kind := kind_of_file(name)) in (LAYER, EXPERT):
-            return f"only one {kind}"
-        if kind == MODEL and STAGE_3_PREFIX in name:
-            return "no weights, which ZeRO stage 3 spreads over the ranks"
+def check_a_torch_file(saved: Saved, *, is_named: bool) -> None:
+    """A layer's or an expert's file is a sound state dict. The others are read only by request."""
+    if part := _unit_in(saved) or (is_named and _share_in(saved)):
+        report(f"{saved.path}: {_ADVICE.format(part)}")
+    else:
+        refuse_a_part(saved)
+
+
+def _names_of(saved: Saved) -> tuple[str, str]:
+    return os.path.basename(saved.path), f"{saved.name}.pt"  # It may have been renamed.
+
+
+def _unit_in(saved: Saved) -> str | None:
+    kinds = (kind for kind in map(kind_of_file, _names_of(saved)) if kind in (LAYER, EXPERT))
+    return next((f"only one {kind}" for kind in kinds), None)
+
+
+def _share_in(saved: Saved) -> str | None:
+    if any(kind_of_file(name) == MODEL and STAGE_3_PREFIX in name for name in _names_of(saved)):
+        return "no weights, which ZeRO stage 3 spreads over the ranks"
     match saved.content:
         case {"module": None, "dp_world_size": _}:
             return "no weights, which a pipeline saves by layer"

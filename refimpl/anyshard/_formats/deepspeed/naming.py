@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -17,8 +17,8 @@ from anyshard._errors import list_some
 from anyshard._formats.deepspeed.expert_names import ep_size_of, parse_expert
 from anyshard._formats.deepspeed.samples import sample
 from anyshard._formats.importing.file_source import StoredTensor
-from anyshard._formats.importing.inventory import as_values, tensors_in
-from anyshard._formats.pytorch.optimizers import OptimizerState
+from anyshard._formats.importing.inventory import as_values
+from anyshard._formats.pytorch.optimizers import OptimizerState, first_and_last_fit
 from anyshard._layout.copies import Placement
 from anyshard._layout.integers import Shape, c_strides
 from anyshard._layout.region import whole
@@ -52,8 +52,7 @@ def name_parameters(
                 for name, mark in offered.items()
                 if name not in taken and of_experts in (None, bool(parse_expert(name)))
             ]
-            marks = [wanted[key] for key in keys]
-            earliest, latest = _in_order(marks, free), _in_order(marks[::-1], free[::-1])[::-1]
+            earliest, latest = first_and_last_fit([wanted[key] for key in keys], free)
             if len(earliest) < len(keys):
                 if must:
                     raise mixed(
@@ -134,20 +133,13 @@ def _marks(state: OptimizerState, weights: Mapping[str, StoredTensor]) -> tuple[
         raise malformed("its optimizer has state for a parameter that is in no group")
     if not all(isinstance(held.get(MASTER_SLOT), StoredTensor) for held in entries.values()):
         shapes: _Marks = {name: weight.shape for name, weight in weights.items()}
-        return {key: _shape_of(held) for key, held in entries.items()}, shapes
+        return {key: state.shape_of(key) for key in entries}, shapes
     offered: _Marks = {name: (w.shape, sample(w).tobytes()) for name, w in weights.items()}
     dtypes, known, wanted = {w.dtype for w in weights.values()}, set(offered.values()), _Marks()
     for key, held in entries.items():
         marks = [(held[MASTER_SLOT].shape, _rounded(held[MASTER_SLOT], each)) for each in dtypes]
         wanted[key] = next(filter(known.__contains__, marks), key)
     return wanted, offered
-
-
-def _shape_of(entries: dict[Any, Any]) -> Shape | None:
-    """The parameter's, where all of its slots agree on one."""
-    shapes = {held.shape for path, held in tensors_in(entries) if path != ("step",)}
-    shapes = shapes - {()} or shapes
-    return shapes.pop() if len(shapes) == 1 else None
 
 
 def _are_distinct(marks: _Marks) -> bool:
@@ -172,12 +164,3 @@ def _sequences(state: OptimizerState) -> list[tuple[list[str], bool | None]]:
         )
         for of, run in groupby(range(len(members)), kind)
     ]
-
-
-def _in_order(marks: Sequence[object], model: Sequence[tuple[str, object]]) -> list[str]:
-    """The earliest parameters that have these marks in this order, as far as there are any."""
-    names: list[str] = []
-    for name, mark in model:
-        if len(names) < len(marks) and marks[len(names)] in (None, mark):
-            names.append(name)
-    return names

@@ -12,13 +12,12 @@ from anyshard import _dtypes
 from anyshard._documents.catalog import Optimizer, ParameterGroup, TensorInfo
 from anyshard._documents.tags import CLASS_KEY, MASTER_SLOT, PART
 from anyshard._errors import list_some, option
-from anyshard._formats.dcp.state_dict import SmallTensor
 from anyshard._formats.deepspeed.expert_names import count_experts, place_of
 from anyshard._formats.deepspeed.experts import unfold_groups
-from anyshard._formats.deepspeed.saving import ZEROS, StreamedTensor
 from anyshard._formats.deepspeed.universal import COMMON_FILE, CUT, CUT_KEYS, MASTER_FILE, STEP_FILE
 from anyshard._formats.importing.markers import is_inside
 from anyshard._formats.pytorch.inert import Global, Instance
+from anyshard._formats.pytorch.saving import ZEROS, SmallTensor, StreamedTensor
 from anyshard._sources.adapted import AdaptedSource, is_float
 from anyshard._sources.problems import refused, report
 from anyshard._sources.source import Source

@@ -34,8 +34,8 @@ def checksum(stored: StoredTensor) -> tuple[object, ...]:
 
 def is_rounded(master: StoredTensor, weight: StoredTensor, region: Region | None = None) -> bool:
     """Whether, at the start of `region`, the weight is its master rounded."""
-    if not (is_float(master.dtype) and is_float(weight.dtype)):
-        return True
+    if not (is_float(master.dtype) and is_float(weight.dtype)) or weight.dtype.itemsize == 1:
+        return True  # For float8, the check that every importer gets must do.
     region = region or whole(weight.shape)
     start = subrange(region, 0, min(region.size, SAMPLE_ELEMENTS))
     with np.errstate(all="ignore"):

@@ -13,17 +13,21 @@ from anyshard._formats.pytorch.saved import Saved
 from anyshard._sources.problems import as_source
 
 WRAPPER = "zero_optimizer"  # the value with the loss scale, and what else DeepSpeed's wrapper keeps
-STRUCTURE = {
-    *("module", "buffer_names", "param_shapes", "shared_params", "optimizer"),
-    *("frozen_param_shapes", "frozen_param_fragments"),
-}
+LISTS = {"buffer_names", "param_shapes", "shared_params", "frozen_param_shapes"}
+STRUCTURE = {"module", "optimizer", "frozen_param_fragments", *LISTS}
 
 
 def add_values(
-    inventory: Inventory, files: Sequence[Saved], wrapper: dict[str, Any], *, is_cut: bool
+    inventory: Inventory,
+    files: Sequence[Saved],
+    wrapper: dict[str, Any],
+    *,
+    is_cut: bool,
+    is_lone: bool,
 ) -> list[dict[str, Any]]:
     """Returns, by file, the values that are not the same in all. They become per-rank values."""
     used = STRUCTURE | ({RECORDS} if is_cut else set())
+    used -= LISTS if is_lone else set()  # Whoever opens one file may want any of its entries.
     trees = [
         to_plain_tree({key: held for key, held in saved.content.items() if key not in used}, saved)
         for saved in files

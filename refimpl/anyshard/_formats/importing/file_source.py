@@ -71,6 +71,12 @@ class StoredTensor:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    @property
+    def identity(self) -> object:
+        """Equal for two that are the very same bytes, which is a tie. None if it has no bytes."""
+        places = [(each.path, each.placement, each.signs) for each in self.pieces]
+        return (self.dtype, *places) if places and all(self.shape) else None
+
     def _read(self, region: Region, pieces: Sequence[FilePiece]) -> Array:
         if self.parts:
             raise unsupported("a tensor subclass stands where only a plain tensor can be read")

@@ -44,6 +44,7 @@ class Request:
     selection: set by a conversion, which has to be complete in all that it selects.
     config: the model's config.json, if the caller has named one.
     has_groups: whether the caller names the members of the optimizer's groups.
+    names_format: whether the caller has named the format, which was then not detected.
     used_rules: the numbers of the rules that have matched.
     """
 
@@ -59,6 +60,7 @@ class Request:
     selection: Selection | None = None
     config: Location | None = None
     has_groups: bool = False
+    names_format: bool = False
     used_rules: set[int] = field(default_factory=set)
 
     @property

@@ -9,14 +9,13 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from itertools import product
 from typing import Any
 
 from anyshard._documents.catalog import Catalog, Optimizer, TensorInfo
 from anyshard._documents.tags import EXTRA_STATE, MASTER_SLOT
 from anyshard._errors import list_some, option
-from anyshard._formats.dcp.exporter import write_folder, write_saved
+from anyshard._formats.dcp.exporter import write_folder
 from anyshard._formats.dcp.state_dict import untagged
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.exporting.staging import write_whole
@@ -24,6 +23,8 @@ from anyshard._formats.importing.groups import check_members_are_known
 from anyshard._formats.megatron import keys
 from anyshard._formats.megatron.groups import GroupSettings, chain_of
 from anyshard._formats.megatron.values import lay_in_a_value, pickled_values
+from anyshard._formats.pytorch.saving import save
+from anyshard._options import Meter
 from anyshard._sources.problems import refused, report
 
 _BACKENDS = {"sharded_backend": "torch_dist", "sharded_backend_version": 1}
@@ -33,7 +34,6 @@ _VERSION = 3.0  # Without it, Megatron-LM would reorder QKV as for its oldest ch
 _UNPLACED = re.compile(
     rf"(?:{keys.OBJECTS_VALUE}\.)?{keys.OF_OPTIMIZER.pattern}(?:distributed|state)\."
 )
-_STEP_VALUES = ("iteration", "global_steps", "global_step", "step")
 
 
 def export(job: ExportJob) -> None:
@@ -56,10 +56,9 @@ def export(job: ExportJob) -> None:
         metadata = common.get("content_metadata")
         metadata = metadata if isinstance(metadata, dict) else {}
         common["content_metadata"] = metadata | {"distrib_optim_sharding_type": _FORM}
-    steps = [common[name] for name in _STEP_VALUES if isinstance(common.get(name), int)]
-    common = {"iteration": steps[0] if steps else 0, "checkpoint_version": _VERSION} | common
+    common = {"iteration": job.step("iteration"), "checkpoint_version": _VERSION} | common
     beside: dict[str, Callable[[str], None]] = {
-        keys.COMMON: partial(write_saved, value=common),
+        keys.COMMON: lambda path: save(path, common, job.source, job.batch_bytes, Meter()),
         keys.CONFIG: lambda path: write_whole(path, json.dumps(_BACKENDS).encode()),
     }
     write_folder(job, {key: ((key,), item) for key, item in items.items()}, beside)
@@ -80,10 +79,7 @@ def _check(job: ExportJob) -> None:
         report(
             "Megatron has no model with these names; try " + option("transform", "hf-to-megatron")
         )
-    if catalog.value_ranks:
-        report(
-            f"Megatron has no per-rank values, so those of {catalog.value_ranks} ranks are left out"
-        )
+    job.report_rank_values("Megatron")
 
 
 def _groups_in(catalog: Catalog) -> bool:

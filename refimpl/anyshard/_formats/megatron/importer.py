@@ -31,6 +31,7 @@ from anyshard._formats.megatron.keys import (
     OBJECTS_VALUE,
     OF_OPTIMIZER,
     SLOT_KEY,
+    is_slot_of,
 )
 from anyshard._formats.pytorch.inert import expect
 from anyshard._formats.pytorch.plain import to_plain_tree
@@ -77,9 +78,14 @@ def open_source(path: str, request: Request) -> FileSource:
         optimizers.gather_ranks_objects(objects, common)
         state = {key: tensors.pop(key) for key in list(tensors) if OF_OPTIMIZER.match(key)}
         roles = {key: role_by_looks(key, stored) for key, stored in tensors.items()}
-        for key, stored in tensors.items():
-            inventory.add(key, stored, role=roles[key])
-        weights = {key: stored for key, stored in tensors.items() if roles[key] == "parameter"}
+        owners: dict[object, str] = {}
+        for key, stored in tensors.items():  # An export has a tied tensor under each of its names.
+            if (owner := owners.setdefault(stored.identity or key, key)) == key:
+                inventory.add(key, stored, role=roles[key])
+            else:
+                inventory.add_alias(owner, key)
+                state = {k: each for k, each in state.items() if not is_slot_of(k, key)}
+        weights = {key: tensors[key] for key in owners.values() if roles[key] == "parameter"}
         slots, rest, ambiguous = optimizers.find_slots(_unflattened(state, folder), weights)
         if not request.excludes_state:
             optimizers.report_unplaced(rest, ambiguous, objects)

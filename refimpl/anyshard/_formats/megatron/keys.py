@@ -26,6 +26,10 @@ def slot_named(key: str) -> str:
     return MASTER_SLOT if key in MASTER_KEYS else key
 
 
+def is_slot_of(key: str, parameter: str) -> bool:
+    return (match := SLOT_KEY.fullmatch(key)) is not None and match[2] == parameter
+
+
 def stacked_axes(key: str) -> int:
     """How many leading axes count layers and experts, which a live parameter does not have."""
     return len(_STACK.findall(key))

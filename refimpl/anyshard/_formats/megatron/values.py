@@ -12,10 +12,11 @@ from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.routes import is_route, with_leaf
 from anyshard._documents.tags import CLASS_KEY, ROUTE
 from anyshard._errors import blame, list_some
-from anyshard._formats.dcp.state_dict import SmallTensor, untagged
+from anyshard._formats.dcp.state_dict import untagged
 from anyshard._formats.importing.file_source import MOST_VALUE_BYTES
 from anyshard._formats.importing.inventory import children
 from anyshard._formats.pytorch.inert import Call, Global, Instance
+from anyshard._formats.pytorch.saving import SmallTensor
 from anyshard._sources.problems import report
 from anyshard._sources.source import Source, read_whole
 

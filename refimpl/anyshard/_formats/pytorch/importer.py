@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from anyshard._formats.deepspeed.lone_file import refuse_a_part
+from anyshard._formats.deepspeed.lone_file import check_a_torch_file
 from anyshard._formats.huggingface.folder import check_listed, config_values, read_weight_map
 from anyshard._formats.importing.file_source import FileSource
 from anyshard._formats.importing.markers import names_in
+from anyshard._formats.importing.request import Request
 from anyshard._formats.pytorch.inert import Instance, expect
 from anyshard._formats.pytorch.plain import to_plain_tree
 from anyshard._formats.pytorch.saved import is_saved, read_saved
@@ -29,20 +30,20 @@ def only_refuses(path: str) -> bool:
     return os.path.isdir(path) and (_entry_point(path) or "").endswith(".ot")
 
 
-def open_source(path: str) -> FileSource:
+def open_source(path: str, request: Request) -> FileSource:
     values = {}
     if os.path.isdir(path):
         values = config_values(path)
         path = _entry_point(path) or os.path.join(path, _ENTRY_POINTS[1])
     with as_source(path):
-        inventory = read_state(read_file(path))
+        inventory = read_state(read_file(path, is_named=request.names_format))
         inventory.add_rest(values)
         return inventory.source(1)
 
 
-def read_file(path: str) -> Any:
+def read_file(path: str, *, is_named: bool = False) -> Any:
     """The tree in a torch.save file, or in those that an index lists."""
-    return _read_index(path) if path.endswith(".json") else _read_tree(path)
+    return _read_index(path) if path.endswith(".json") else _read_tree(path, is_named)
 
 
 def _entry_point(folder: str) -> str | None:
@@ -51,9 +52,9 @@ def _entry_point(folder: str) -> str | None:
     return next(filter(os.path.lexists, paths), None) or next(archives, None)
 
 
-def _read_tree(path: str) -> Any:
+def _read_tree(path: str, is_named: bool = False) -> Any:
     saved = read_saved(path)
-    refuse_a_part(saved)
+    check_a_torch_file(saved, is_named=is_named)
     match saved.content:
         case Instance(kind=kind, state={"_modules": _}):
             cause = f"it holds a whole {kind}, which takes code to rebuild"

@@ -61,7 +61,7 @@ class OptimizerState:
     @property
     def shapes(self) -> set[Shape]:
         """Those of its parameters, as far as their state shows."""
-        return {shape for shape in map(self._shape, self.state) if shape is not None}
+        return {shape for shape in map(self.shape_of, self.state) if shape is not None}
 
     def given_names(self) -> dict[str, str] | None:
         """Each key's name, unless the parameters are only numbered."""
@@ -81,9 +81,8 @@ class OptimizerState:
         names: dict[str, str] = {}
         model = list(parameters.items())
         for keys in self.members:
-            shapes = [self._shape(key) for key in keys]
-            earliest = _matched(shapes, model)
-            if len(earliest) < len(keys) or earliest != _matched(shapes[::-1], model[::-1])[::-1]:
+            earliest, latest = first_and_last_fit([*map(self.shape_of, keys)], model)
+            if len(earliest) < len(keys) or earliest != latest:
                 return None
             names |= zip(keys, earliest, strict=True)
         return self._if_whole(names)
@@ -92,7 +91,7 @@ class OptimizerState:
         """With no order known, if the names of each shape differ only in their layers' numbers."""
         names: dict[str, str] = {}
         for keys in self.members:
-            shapes = {key: self._shape(key) for key in keys}
+            shapes = {key: self.shape_of(key) for key in keys}
             for shape in set(shapes.values()):
                 ours = [key for key in keys if shapes[key] == shape]
                 theirs = [name for name in parameters if parameters[name] == shape]
@@ -140,7 +139,7 @@ class OptimizerState:
         is_whole = len(set(names.values())) == len(names) and self.state.keys() <= names.keys()
         return names if is_whole else None
 
-    def _shape(self, key: str) -> Shape | None:
+    def shape_of(self, key: str) -> Shape | None:
         """The parameter's shape, where all of its slots agree on one."""
         entries = {slot: held for slot, held in self.state.get(key, {}).items() if slot != "step"}
         by_slot = {path[-1]: stored.shape for path, stored in tensors_in(entries)}
@@ -232,13 +231,20 @@ def _are_keys(keys: Any) -> bool:
     return isinstance(keys, list) and all(isinstance(key, str | int) for key in keys)
 
 
-def _matched(shapes: Sequence[Shape | None], model: Sequence[tuple[str, Shape]]) -> list[str]:
-    """The earliest parameters that have these shapes in this order, as far as there are any."""
-    names: list[str] = []
-    for name, shape in model:
-        if len(names) < len(shapes) and shapes[len(names)] in (None, shape):
-            names.append(name)
-    return names
+def first_and_last_fit(
+    marks: Sequence[object], model: Sequence[tuple[str, object]]
+) -> tuple[list[str], list[str]]:
+    """The earliest and the latest parameters that have these marks in this order, as far as there
+    are any. A mark is a shape or the like, and None fits every parameter."""
+
+    def earliest(step: int) -> list[str]:
+        names, wanted = list[str](), marks[::step]
+        for name, mark in model[::step]:
+            if len(names) < len(wanted) and wanted[len(names)] in (None, mark):
+                names.append(name)
+        return names[::step]
+
+    return earliest(1), earliest(-1)
 
 
 def _unflatten(tree: dict[Any, Any]) -> bool:

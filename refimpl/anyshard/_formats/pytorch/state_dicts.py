@@ -147,8 +147,7 @@ def add_tensors(
             others.append((path, stored))
             continue
         name = dotted(path[len(root) :] if len(models) == 1 else path)
-        place = (stored.dtype, *[(each.path, each.placement, each.signs) for each in stored.pieces])
-        if all(stored.shape) and stored.pieces and by_bytes.setdefault(place, name) != name:
+        if (place := stored.identity) and by_bytes.setdefault(place, name) != name:
             owners[name] = by_bytes[place]
             inventory.add_alias(owners[name], name)
         else:

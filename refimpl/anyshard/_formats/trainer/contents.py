@@ -8,11 +8,12 @@ from typing import Any
 
 from anyshard._documents.packed import is_fp4
 from anyshard._formats.dcp.importer import read_tree
-from anyshard._formats.importing.file_source import StoredTensor
+from anyshard._formats.importing.file_source import FileSource, StoredTensor
 from anyshard._formats.importing.inventory import tensors_in
 from anyshard._formats.pytorch.importer import read_file
 from anyshard._formats.pytorch.rank_trees import RankTrees, in_rank_order, is_cut, read_own
 from anyshard._formats.safetensors import importer as safetensors
+from anyshard._formats.safetensors.importer import METADATA_VALUE
 from anyshard._formats.trainer.folder import SavedObject
 from anyshard._sources.problems import as_source, malformed, report
 
@@ -24,11 +25,13 @@ def is_safetensors(path: str) -> bool:
 class Contents:
     """Attributes:
     size: the number of ranks that wrote shards.
+    metadata: that of the first safetensors file that has any.
     """
 
     def __init__(self) -> None:
         self.tree: dict[str, Any] = {}
         self.size = 1
+        self.metadata: Any = None
         self._unjoined: dict[str, dict[str, Any]] = {}
 
     def whole(self) -> dict[str, Any]:
@@ -45,8 +48,11 @@ class Contents:
                 self.join(entry.key, [read_own(each, n) for n, each in enumerate(paths)], paths)
             elif os.path.isdir(path):
                 self._add_dcp(entry.key, path)
+            elif is_safetensors(path):
+                self.tree[entry.key] = _weights(source := safetensors.open_source(path))
+                self.metadata = self.metadata or source.catalog.values.get(METADATA_VALUE)
             else:
-                self.tree[entry.key] = _weights(path) if is_safetensors(path) else read_file(path)
+                self.tree[entry.key] = read_file(path)
 
     def join(self, key: str, trees: Sequence[Any], paths: Sequence[str]) -> None:
         """From each rank's own."""
@@ -72,8 +78,7 @@ class Contents:
         (self.tree[key],), self.size = job.tree.values(), max(self.size, job.size)
 
 
-def _weights(path: str) -> dict[str, StoredTensor]:
-    source = safetensors.open_source(path)
+def _weights(source: FileSource) -> dict[str, StoredTensor]:
     return {
         name: StoredTensor(info.shape, info.dtype, tuple(source.pieces[name]), is_fp4=is_fp4(info))
         for name, info in source.catalog.tensors.items()

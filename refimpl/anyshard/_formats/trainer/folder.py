@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 import re
 from collections import defaultdict
+from contextlib import suppress
 from typing import NamedTuple
 
 from anyshard._documents import keys
+from anyshard._errors import Error
+from anyshard._formats.deepspeed.folder import MARKERS
 from anyshard._formats.huggingface.folder import ADAPTER_CONFIG
-from anyshard._formats.importing.markers import is_step_name, names_in
+from anyshard._formats.importing.markers import is_step_name, names_in, read_marker
 from anyshard._transforms.sizes import CONFIG
 
 STATE_FILE, ARGUMENTS_FILE = "trainer_state.json", "training_args.bin"
@@ -37,6 +40,7 @@ _PATTERNS = {
     ),
 }
 _ANY_WEIGHTS = re.compile(r"(?!.*-of-[0-9]).*\.safetensors(\.index\.json)?|adapter_model\.bin")
+_USUAL_TAG = re.compile(r"global_step[0-9]+|pytorch_model(_[0-9]+)?")
 # Those of XLA's FSDP and of SageMaker's model parallelism.
 _OF_OTHER_ENGINES = re.compile(r"rank[0-9]+-of-[0-9]+-optimizer\.pt|optimizer\.pt_[0-9_]+")
 
@@ -100,10 +104,14 @@ def _lone_weights(folder: str) -> str | None:
 
 
 def deepspeed_tags(folder: str) -> list[str]:
-    """Trainer's is named for the step, and each of Accelerate's for a model."""
-    tags = (re.fullmatch(r"global_step[0-9]+|pytorch_model(_[0-9]+)?", n) for n in names_in(folder))
-    paths = (os.path.join(folder, tag[0]) for tag in tags if tag)
-    return [path for path in paths if os.path.isdir(path)]
+    """Trainer's is named for the step, and each of Accelerate's for a model. Any other, such as
+    a Universal Checkpoint, is known by DeepSpeed's marker."""
+    names = list(filter(_USUAL_TAG.fullmatch, names_in(folder)))
+    for marker in MARKERS:
+        if not names and os.path.isfile(path := os.path.join(folder, marker)):
+            with suppress(Error):
+                names = [name for name in names_in(folder) if name == read_marker(path)]
+    return list(filter(os.path.isdir, (os.path.join(folder, name) for name in names)))
 
 
 def has_weights(folder: str) -> bool:

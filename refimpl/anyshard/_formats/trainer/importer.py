@@ -12,6 +12,7 @@ from typing import Any
 from anyshard._documents.tags import FOLDER, HUGGINGFACE_FILES, MODEL
 from anyshard._errors import Code, Error, list_some, option
 from anyshard._formats.dcp.ownership import lay_out
+from anyshard._formats.deepspeed import importer as deepspeed
 from anyshard._formats.huggingface.carried import OTHER, Carried, outline_of, shapes_of
 from anyshard._formats.huggingface.folder import config_values
 from anyshard._formats.importing.inventory import Inventory
@@ -22,6 +23,7 @@ from anyshard._formats.pytorch.inert import Instance, get
 from anyshard._formats.pytorch.rank_trees import in_rank_order, read_own
 from anyshard._formats.pytorch.saved import read_saved
 from anyshard._formats.registry import IMPORTERS
+from anyshard._formats.safetensors.importer import METADATA_VALUE
 from anyshard._formats.trainer import folder as files
 from anyshard._formats.trainer.contents import Contents, is_safetensors
 from anyshard._formats.trainer.folder import STATE_FILE, entries_in, has_weights, is_finished
@@ -52,28 +54,31 @@ class _WithValues(AdaptedSource):
 
 
 def recognises(path: str) -> bool:
-    """A run's folder with the final weights in it stands for those."""
+    """A run's folder with the final weights stands for those. ZeRO-3 saves them as a tag."""
     if not os.path.isdir(path):
         return False
     if _is_save(path):
         return True
     is_run = newest_step(_run_in(path), is_finished) is not None
-    return is_run and not any(IMPORTERS[name].recognises(path) for name in _OF_WEIGHTS)
+    has_final = any(IMPORTERS[name].recognises(path) for name in _OF_WEIGHTS)
+    return is_run and not has_final and not files.deepspeed_tags(path)
 
 
 def open_source(path: str, request: Request) -> Source:
     folder = path if _is_save(path) else chosen_step(_run_in(path), is_finished)
     tags = files.deepspeed_tags(folder)
     if request.is_for_first_model or request.as_model_folder:
-        for name in ("deepspeed",) * bool(tags) + _OF_WEIGHTS:
+        if tags and deepspeed.recognises(folder):
+            return _with_configs(deepspeed.open_source(folder, request), folder)
+        for name in _OF_WEIGHTS:
             if IMPORTERS[name].recognises(folder):
                 return IMPORTERS[name].open(folder, request)
     if tags:
         further = [os.path.basename(tag) for tag in tags[1:]]
         leave_out(further, "it is another DeepSpeed checkpoint, to import by itself", file=folder)
-        is_marked = not further and IMPORTERS["deepspeed"].recognises(folder)
-        source = IMPORTERS["deepspeed"].open(folder if is_marked else tags[0], request)
-        return _beside_deepspeed(source, folder)
+        is_marked = not further and deepspeed.recognises(folder)
+        source = deepspeed.open_source(folder if is_marked else tags[0], request)
+        return _with_configs(_beside_deepspeed(source, folder), folder)
     with as_source(folder):
         return _read_save(folder, request)
 
@@ -118,6 +123,8 @@ def _read_save(folder: str, request: Request) -> Source:
     inventory = read_training_state(contents.whole(), orderings, trains)
     if with_state and not request.skips_state:
         _check_is_one_step(inventory, folder)
+    if contents.metadata:
+        inventory.values[METADATA_VALUE] = contents.metadata
     if carried.configs:
         shapes = shapes_of(inventory.source(1).catalog)
         outline = outline_of(shapes) if carried.origin == FOLDER else ""
@@ -142,11 +149,21 @@ def _beside_deepspeed(source: Source, folder: str) -> Source:
     cause = "DeepSpeed's checkpoint has no place for an object's tensors"
     leave_out(list(inventory.tensors), cause, file=folder)
     values = {**source.catalog.values, **inventory.values}
-    if configs := config_values(folder):
-        values[HUGGINGFACE_FILES] = Carried(configs[HUGGINGFACE_FILES]).value()
+    ours, theirs = inventory.values.get("step"), values.get("global_steps")
+    if type(ours) is type(theirs) is int and ours != theirs:
+        report(f"DeepSpeed counts {theirs} steps, and {STATE_FILE} {ours}; one is of another save")
     ranks = max(source.catalog.value_ranks, len(added))
     catalog = replace(source.catalog, values=values, value_ranks=ranks)
     return _WithValues(source, catalog, catalog.tensors, added)
+
+
+def _with_configs(source: Source, folder: str) -> Source:
+    """DeepSpeed's tensors are the live model's, and not yet packed as the folder's are."""
+    if not (configs := config_values(folder)):
+        return source
+    value = Carried(configs[HUGGINGFACE_FILES]).value()
+    catalog = replace(source.catalog, values={**source.catalog.values, HUGGINGFACE_FILES: value})
+    return AdaptedSource(source, catalog, catalog.tensors)
 
 
 def _add_state(contents: Contents, folder: str, size: int = 0) -> list[dict[str, Any]]:

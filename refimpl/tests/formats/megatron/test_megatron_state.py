@@ -238,3 +238,13 @@ def test_state_that_megatron_has_no_place_for_is_refused(path):
         anyshard.export(FIXTURES / "orbax-nnx/checkpoint", path, to="megatron")
     anyshard.export(FIXTURES / "orbax-nnx/checkpoint", path, to="megatron", exclude="*optimizer*")
     assert "optimizer" not in torch.load(path / "common.pt")
+
+
+def test_a_tie_survives_an_export(tmp_path, path):
+    source = FIXTURES / "deepspeed-zero2-bf16/checkpoint"
+    with pytest.warns(UserWarning, match="objects of deepspeed"):
+        anyshard.export(source, tmp_path / "megatron", to="megatron")
+    checkpoint = imported(tmp_path / "megatron", path)
+    assert checkpoint.tensors["embed.weight"].aliases == ("head.weight",)
+    assert anyshard.diff(source, path, tensors_only=True) == []
+    assert "head.weight" not in checkpoint.optimizers["optimizer"].state

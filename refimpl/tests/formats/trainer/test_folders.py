@@ -168,13 +168,47 @@ def test_each_rank_gets_the_random_state_of_its_own_gpu(step, path):
         imported(step, path, overwrite=True)
 
 
-def test_deepspeeds_checkpoint_gains_the_trainers_state(step, path, tmp_path):
-    source = FIXTURES / "deepspeed-zero2-bf16/checkpoint"
-    shutil.copytree(source, step, dirs_exist_ok=True)
-    for name in ("optimizer.pt", "training_args.bin"):
-        (step / name).unlink()
+def with_deepspeed(step, name="deepspeed-zero2-bf16"):
+    shutil.copytree(source := FIXTURES / name / "checkpoint", step, dirs_exist_ok=True)
+    for file in ("optimizer.pt", "training_args.bin"):
+        (step / file).unlink(missing_ok=True)
+    return source
+
+
+@pytest.mark.parametrize("name", ["deepspeed-zero2-bf16", "deepspeed-universal-zero2"])
+def test_deepspeeds_checkpoint_gains_the_trainers_state(step, path, tmp_path, name):
+    source = with_deepspeed(step, name)
     checkpoint = imported(step.parent, path)
     assert anyshard.diff(path, source, tensors_only=True) == []
     assert checkpoint.values["step"] == checkpoint.values["scheduler"]["last_epoch"] == 3
     assert checkpoint.optimizers == imported(source, tmp_path / "alone").optimizers
     assert "rng" in checkpoint.rank_values(0, 1)
+
+
+def test_faults_beside_deepspeed_are_named_once(step, path):
+    with_deepspeed(step)
+    (step / "trainer_state.json").write_text('{"global_step": 2}')
+    assert "DeepSpeed counts 3 steps, and trainer_state.json 2" in said(imported, step, path)
+    next(step.glob("*/*rank_1_*optim_states.pt")).unlink()
+    with pytest.raises(anyshard.Error, match="rank 1") as caught:
+        imported(step, path, overwrite=True)
+    assert str(caught.value).count("For the weights alone") == 1
+    assert not imported(step, path, exclude="optimizer/*", overwrite=True).optimizers
+
+
+def test_a_run_stands_for_the_final_model_that_zero_3_saved_in_it(run, path):
+    source = with_deepspeed(run, "deepspeed-zero3-bf16")
+    imported(run, path)
+    assert anyshard.diff(path, source, tensors_only=True) == []
+
+
+def test_the_weights_metadata_is_kept(step, path):
+    assert imported(step, path).values["safetensors_metadata"] == {"format": "pt"}
+
+
+@pytest.mark.parametrize(
+    ("to", "value"), [("megatron", "iteration"), ("deepspeed-universal", "global_steps")]
+)
+def test_without_a_step_an_export_takes_the_optimizers(tmp_path, path, to, value):
+    anyshard.export(FIXTURES / "trainers/hf-accelerate/checkpoint", tmp_path / "theirs", to=to)
+    assert imported(tmp_path / "theirs", path).values[value] == 3

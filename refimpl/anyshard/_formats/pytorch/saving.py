@@ -5,13 +5,14 @@ from __future__ import annotations
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
-from anyshard._formats.dcp.state_dict import SmallTensor
+from anyshard._dtypes import Array
 from anyshard._formats.importing.inventory import children
+from anyshard._formats.pytorch.inert import Instance
 from anyshard._formats.pytorch.pickling import pickled, tensor_call
 from anyshard._layout.integers import Shape
 from anyshard._options import Meter
@@ -23,6 +24,17 @@ ZEROS = ""  # as the name of a part that is not read; no tensor has it
 _ALIGNMENT = 64  # as torch.save has it, since DeepSpeed maps these files into memory
 _HEADER_BYTES, _FIELD_BYTES, _ZIP64_BYTES = 30, 4, 20
 _MOST_PLAIN_BYTES = 2**30
+
+
+@dataclass(frozen=True, eq=False)
+class SmallTensor:
+    """A value that PyTorch keeps as a tensor, such as a step count."""
+
+    array: Array
+
+    @property
+    def info(self) -> TensorInfo:
+        return TensorInfo("", self.array.shape, self.array.dtype, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,19 +56,25 @@ def streamed_in(content: Any) -> Iterator[StreamedTensor]:
         yield from streamed_in(child)
 
 
-def save(path: str, content: Any, source: Source, batch_bytes: int, meter: Meter) -> None:
+def with_storages(content: Any) -> tuple[bytes, dict[StreamedTensor | SmallTensor, str]]:
+    """Its pickle, and the key under which that looks for each tensor's bytes."""
     keys: dict[StreamedTensor | SmallTensor, str] = {}
 
     def as_calls(tree: Any) -> Any:
-        if isinstance(tree, SmallTensor):
-            info = TensorInfo("", tree.array.shape, tree.array.dtype, None)
-            return tensor_call(info.shape, info, info.nbytes, keys.setdefault(tree, str(len(keys))))
-        if isinstance(tree, StreamedTensor):
+        if isinstance(tree, SmallTensor | StreamedTensor):
             key = keys.setdefault(tree, str(len(keys)))
+            if isinstance(tree, SmallTensor):
+                return tensor_call(tree.array.shape, tree.info, tree.array.nbytes, key)
             return tensor_call(tree.shape, tree.parts[0], tree.nbytes, key)
+        if isinstance(tree, Instance):
+            return replace(tree, state=as_calls(tree.state))
         made = {key: as_calls(child) for key, child in children(tree)}
         return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
 
+    return pickled(as_calls(content)), keys
+
+
+def save(path: str, content: Any, source: Source, batch_bytes: int, meter: Meter) -> None:
     def batches(tensor: StreamedTensor) -> Iterator[memoryview]:
         for part in tensor.parts:
             for reads in in_batches([part], batch_bytes):
@@ -77,7 +95,7 @@ def save(path: str, content: Any, source: Source, batch_bytes: int, meter: Meter
             for buffer in buffers:
                 target.write(buffer)
 
-    scratch, pickle = Scratch(), pickled(as_calls(content))
+    scratch, (pickle, keys) = Scratch(), with_storages(content)
     with open(path, "xb") as file:
         with zipfile.ZipFile(file, "w") as archive:
             for record, data in {
