@@ -212,8 +212,15 @@ def test_a_universal_checkpoint_needs_no_map_for_what_it_trains(tmp_path, path):
 def test_a_parameter_too_many_in_a_universal_checkpoint(tmp_path, path):
     zero = copy_of("deepspeed-universal-pipeline", tmp_path) / f"{STEP}_universal/zero"
     shutil.copytree(zero / "3.bias", zero / "4.bias")
-    with refused("invalid_source", "4.bias", "from another save"):
+    with refused("unsupported_source", "from another save", "exclude='4.bias'"):
         imported(zero.parent, path)
+    with pytest.warns(UserWarning, match="'4.bias'.*not imported"):
+        assert "4.bias" not in imported(zero.parent, path, exclude="4.bias").tensors
+
+
+def test_a_warning_that_each_rank_gives_is_shown_once(cli, path):
+    result = cli("import", FIXTURES / TP / "checkpoint", path)
+    assert result.stderr.count("only numbers its parameters") == 1
 
 
 def test_state_that_two_parameters_could_own(tmp_path, path):
