@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -105,6 +105,12 @@ def children(tree: Any) -> list[tuple[Any, Any]]:
     if isinstance(tree, dict):
         return list(tree.items())
     return list(enumerate(tree)) if type(tree) in (list, tuple) else []
+
+
+def map_children(change: Callable[[Any], Any], tree: Any) -> Any:
+    """A container like `tree`, of its changed children. A leaf stays as it is."""
+    made = {key: change(child) for key, child in children(tree)}
+    return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
 
 
 def tree_from_leaves(leaves: Iterable[tuple[TreePath, Any]]) -> dict[Any, Any]:

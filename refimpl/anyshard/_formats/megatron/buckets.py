@@ -21,6 +21,7 @@ from anyshard._dtypes import DType
 from anyshard._formats.importing.file_source import FilePiece, StoredTensor
 from anyshard._formats.megatron.flattened import FlatTensor
 from anyshard._formats.megatron.keys import OF_OPTIMIZER, slot_named
+from anyshard._layout.integers import round_up
 from anyshard._layout.region import Region, subrange, whole
 from anyshard._sources.adapted import is_float
 
@@ -134,7 +135,9 @@ class _ChunkSearch:
         while at < masters.size:
             found = list(self._chunks_at(masters, at))
             if is_edge(at):  # In the middle of a chunk lies the second half of a gated weight.
-                found = [chunk for chunk in found if at + chunk.region.size > _aligned(at)]
+                found = [
+                    chunk for chunk in found if at + chunk.region.size > round_up(at, _ALIGNMENT)
+                ]
             for chunk in found:
                 # Another buffer may hold a replica, but no buffer holds a parameter twice.
                 is_repeated = any(other.buffer == bucket.buffer for other, _ in chunk.places)
@@ -211,10 +214,6 @@ def _rest(bucket: _Bucket, used: list[tuple[int, int]]) -> Iterator[tuple[str, S
             continue
         start = 0
         for stop, after in sorted([*used, (flat.size, flat.size)]):
-            if stop > _aligned(start):
+            if stop > round_up(start, _ALIGNMENT):
                 yield f"{bucket.key}.{key}[{start}:{stop}]", flat.cut(start, stop)
             start = after
-
-
-def _aligned(position: int) -> int:
-    return position + -position % _ALIGNMENT

@@ -27,6 +27,7 @@ from anyshard._formats.megatron.flattened import flattened_shapes, unflattened
 from anyshard._formats.megatron.keys import (
     COMMON,
     CONFIG,
+    LATEST,
     MASTER_KEYS,
     OBJECTS_VALUE,
     OF_OPTIMIZER,
@@ -39,7 +40,6 @@ from anyshard._formats.pytorch.saved import read_saved
 from anyshard._formats.pytorch.state_dicts import mark_trained, role_by_looks
 from anyshard._sources.problems import as_source, unsupported
 
-_LATEST = "latest_checkpointed_iteration.txt"
 _LEGACY_RANKS = ("mp_rank_00", "mp_rank_00_000")
 
 
@@ -53,7 +53,7 @@ def _is_step(folder: str) -> bool:
 
 def _has_signs(path: str) -> bool:
     names = set(os.listdir(path))
-    if names & {_LATEST, COMMON, *_LEGACY_RANKS}:
+    if names & {LATEST, COMMON, *_LEGACY_RANKS}:
         return True
     if not os.path.isfile(config := os.path.join(path, CONFIG)):
         return False
@@ -107,7 +107,7 @@ def open_source(path: str, request: Request) -> FileSource:
 
 
 def _step_folder(path: str) -> str:
-    marker = os.path.join(path, _LATEST)
+    marker = os.path.join(path, LATEST)
     if not os.path.exists(marker):
         return path if _has_signs(path) else chosen_step(path, _is_step)
     name = read_marker(marker)

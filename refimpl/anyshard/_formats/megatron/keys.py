@@ -7,6 +7,7 @@ import re
 from anyshard._documents.tags import MASTER_SLOT
 
 CONFIG, COMMON = "metadata.json", "common.pt"
+LATEST = "latest_checkpointed_iteration.txt"  # verl marks its runs so too
 OBJECTS_VALUE = "sharded_objects"
 
 # The distributed optimizer's name for a master copy, and that of the others.

@@ -14,7 +14,7 @@ from anyshard._documents.tags import CLASS_KEY, ROUTE
 from anyshard._errors import blame, list_some
 from anyshard._formats.dcp.state_dict import untagged
 from anyshard._formats.importing.file_source import MOST_VALUE_BYTES
-from anyshard._formats.importing.inventory import children
+from anyshard._formats.importing.inventory import map_children
 from anyshard._formats.pytorch.inert import Call, Global, Instance
 from anyshard._formats.pytorch.saving import SmallTensor
 from anyshard._sources.problems import report
@@ -56,8 +56,7 @@ def pickled_values(source: Source, inside: Sequence[TensorInfo]) -> dict[str, An
                 return Call(_global(kind), (member,))
             case dict() if CLASS_KEY in tree:
                 unknown[str(tree[CLASS_KEY])] = None
-        made = {key: revived(child) for key, child in children(tree)}
-        return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
+        return map_children(revived, tree)
 
     made = {name: revived(value) for name, value in values.items()}
     if unknown:

@@ -16,7 +16,7 @@ import msgpack
 from anyshard import _dtypes
 from anyshard._documents.values import check_text
 from anyshard._errors import blame
-from anyshard._formats.importing.file_source import FilePiece, StoredTensor
+from anyshard._formats.importing.file_source import MOST_VALUE_BYTES, FilePiece, StoredTensor
 from anyshard._formats.importing.inventory import dotted
 from anyshard._formats.orbax.naming import MOST_KEYS
 from anyshard._layout.copies import packed_placement
@@ -33,7 +33,6 @@ _MAPS, _LISTS = {*range(0x80, 0x90), 0xDE, 0xDF}, {*range(0x90, 0xA0), 0xDC, 0xD
 # By a first byte, how many bytes of length follow it.
 _EXTENSIONS = {0xC7: 1, 0xC8: 2, 0xC9: 4} | dict.fromkeys(range(0xD4, 0xD9), 0)
 _BINARIES = {0xC4: 1, 0xC5: 2, 0xC6: 4}
-_MOST_VALUE_BYTES = 2**24
 
 
 def is_aggregate(path: str) -> bool:
@@ -136,7 +135,7 @@ class _Walker:
 
     def _take(self, method: str) -> Any:
         start = self._file.tell()
-        unpacker = msgpack.Unpacker(self._file, read_size=256, max_buffer_size=_MOST_VALUE_BYTES)
+        unpacker = msgpack.Unpacker(self._file, read_size=256, max_buffer_size=MOST_VALUE_BYTES)
         taken = getattr(unpacker, method)()
         self._file.seek(start + unpacker.tell())
         return taken

@@ -19,6 +19,7 @@ from anyshard._formats.importing.inventory import (
     as_values,
     children,
     dotted,
+    map_children,
     notes_on_tensors,
     take_tensors,
     tensors_in,
@@ -223,8 +224,7 @@ def inlined(tree: Any) -> Any:
     """`tree` as a value, with its tensors read and tagged."""
     if isinstance(tree, StoredTensor):
         return tags.tagged(tags.TENSOR, tree.read())
-    made = {key: inlined(child) for key, child in children(tree)}
-    return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
+    return map_children(inlined, tree)
 
 
 def _are_keys(keys: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import Array
-from anyshard._formats.importing.inventory import children
+from anyshard._formats.importing.inventory import children, map_children
 from anyshard._formats.pytorch.inert import Instance
 from anyshard._formats.pytorch.pickling import pickled, tensor_call
 from anyshard._layout.integers import Shape
@@ -68,8 +68,7 @@ def with_storages(content: Any) -> tuple[bytes, dict[StreamedTensor | SmallTenso
             return tensor_call(tree.shape, tree.parts[0], tree.nbytes, key)
         if isinstance(tree, Instance):
             return replace(tree, state=as_calls(tree.state))
-        made = {key: as_calls(child) for key, child in children(tree)}
-        return made if isinstance(tree, dict) else type(tree)(made.values()) if made else tree
+        return map_children(as_calls, tree)
 
     return pickled(as_calls(content)), keys
 

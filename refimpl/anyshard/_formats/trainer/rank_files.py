@@ -16,6 +16,7 @@ from anyshard._formats.huggingface.folder import config_values
 from anyshard._formats.importing.markers import chosen_step, names_in, newest_step, read_marker
 from anyshard._formats.importing.ranks import rank_label
 from anyshard._formats.importing.request import Request
+from anyshard._formats.megatron.keys import LATEST
 from anyshard._formats.pytorch.importer import read_file
 from anyshard._formats.pytorch.rank_trees import in_rank_order, join_job, read_own
 from anyshard._formats.pytorch.state_dicts import read_state
@@ -28,7 +29,6 @@ from anyshard._sources.source import Source
 
 _VERL_FILE = re.compile(r"(model|optim|extra_state)_world_size_([0-9]{1,6})_rank_([0-9]{1,6})\.pt")
 _VERL_STEP = re.compile(r"global_step_([0-9]+)")
-_LATEST = "latest_checkpointed_iteration.txt"
 _FIRST_ROLE = "actor"
 _SHARDED = re.compile(rb"torch\.distributed\.[\w.]*\W{1,4}(DTensor|ShardedTensor)")
 _HEAD_BYTES = 2**20  # The pickle is the first record of its zip.
@@ -37,7 +37,7 @@ _HEAD_BYTES = 2**20  # The pickle is the first record of its zip.
 def recognises(path: str) -> bool:
     if not os.path.isdir(path):
         return False
-    if os.path.isfile(os.path.join(path, _LATEST)):
+    if os.path.isfile(os.path.join(path, LATEST)):
         return newest_step(path, _is_verls) is not None
     if _is_verls(path):
         return True
@@ -46,7 +46,7 @@ def recognises(path: str) -> bool:
 
 
 def open_source(path: str, request: Request) -> Source:
-    if os.path.isfile(marker := os.path.join(path, _LATEST)):
+    if os.path.isfile(marker := os.path.join(path, LATEST)):
         if not os.path.isdir(path := os.path.join(path, f"global_step_{read_marker(marker)}")):
             raise malformed(f"it names {os.path.basename(path)}, which is not there", file=marker)
     elif not _is_verls(path) and not _by_stem(path):

@@ -52,7 +52,7 @@ def resume(
     step: int | None = None,
     fallback: bool = False,
 ) -> int | None:
-    for name in options.keys() & TransformOptions.__annotations__:
+    if name := next(filter(options.__contains__, TransformOptions.__annotations__), None):
         raise Error(
             Code.INVALID_ARGUMENT,
             f"resume takes no {name}=, as it would transform the run's own saves at every restart;"
