@@ -18,6 +18,7 @@ INDEX_BYTES = 2**28
 CHUNK_BYTES = 2**26
 CHUNKS_PER_OBJECT = 2**20
 REGION_CORNERS = 2**22
+CHAIN_DEPTH = 256
 
 
 def check(what: str, value: int, limit: int) -> None:

@@ -94,8 +94,14 @@ def _opened(path: str, base: str | None) -> tuple[Source, Object, list[tuple[str
     if not is_foreign(path):
         reader = SaveReader(open_store(path), base=base)
         root, link = reader.root, reader.manifest.base
-        head = {"id": root.save_id, "version": root.version, "features": sorted(root.features)}
-        return reader, head | {"base": link and vars(link)}, list(_identity(reader))
+        head: Object = {
+            "id": root.save_id,
+            "version": root.version,
+            "features": sorted(root.features),
+        }
+        base_of_it = link and {k: v for k, v in vars(link).items() if v or k != "depth"}
+        head |= {"patched": sorted(reader.manifest.patched)} if reader.has_patches else {}
+        return reader, head | {"base": base_of_it}, list(_identity(reader))
     from anyshard._formats.importing.file_source import has_checksums
     from anyshard._formats.importing.request import Request
 
@@ -114,6 +120,9 @@ def _identity(reader: SaveReader) -> Iterator[tuple[str, str]]:
     yield "format", ", ".join([reader.root.version, *sorted(reader.root.features)])
     if (base := reader.manifest.base) is not None:
         yield "base", f"{base.locator or '(no locator)'}, manifest {base.manifest_sha256[:12]}"
+    if reader.has_patches:
+        patched = counted(len(reader.manifest.patched), "tensor")
+        yield "patches", f"{patched}, at depth {reader.manifest.depth}"
 
 
 def _summary(catalog: Catalog) -> Iterator[tuple[str, str]]:

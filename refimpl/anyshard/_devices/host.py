@@ -132,9 +132,16 @@ def run_copy(source: Array, target: Array, copy: Copy) -> None:
             copy.source : copy.source + copy.width
         ]
         return
+    taken, filled = ends_of(source, target, copy)
+    filled[...] = taken
+
+
+def ends_of(source: Array, target: Array, copy: Copy) -> tuple[Array, Array]:
+    """What `copy` reads of one uint8 array and writes of another, as two views of one shape."""
     # NumPy's inner loop is slow over a few bytes, so a narrow run moves as one word.
     word = _WORDS.get(copy.width, _WORDS[1])
     shape = (*copy.shape, copy.width // word.itemsize)
-    np.ndarray(shape, word, target, copy.target, (*copy.target_strides, word.itemsize))[...] = (
-        np.ndarray(shape, word, source, copy.source, (*copy.source_strides, word.itemsize))
+    return (
+        np.ndarray(shape, word, source, copy.source, (*copy.source_strides, word.itemsize)),
+        np.ndarray(shape, word, target, copy.target, (*copy.target_strides, word.itemsize)),
     )

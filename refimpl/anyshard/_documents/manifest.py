@@ -7,17 +7,26 @@ import json
 import re
 from dataclasses import dataclass, replace
 
+from anyshard import _limits
 from anyshard._documents import envelope, keys
 from anyshard._documents.catalog import Catalog
 from anyshard._documents.contents import encode_catalog, parse_catalog
 from anyshard._documents.conventions import check_conventions
-from anyshard._documents.envelope import Object, digest, expect_pattern, invalid, list_of, optional
+from anyshard._documents.envelope import (
+    Object,
+    count,
+    digest,
+    expect_pattern,
+    invalid,
+    list_of,
+    optional,
+)
 from anyshard._documents.values import check_text
 from anyshard._errors import Code, Error
 
-VERSION = "1.0"
-COMPRESSION, BASE = "compression", "base"
-FEATURES = frozenset({COMPRESSION, BASE})
+FIRST_VERSION, VERSION = "1.0", "1.1"
+COMPRESSION, BASE, PATCH = "compression", "base", "patch"
+FEATURES = frozenset({COMPRESSION, BASE, PATCH})
 TOMBSTONE = envelope.wrap("tombstone", {})
 
 _MOST_SPACES = 3500
@@ -30,7 +39,11 @@ class Root:
     save_id: str
     manifest_sha256: str
     features: frozenset[str]
-    version: str = VERSION
+    version: str = FIRST_VERSION
+
+    @classmethod
+    def of(cls, save_id: str, manifest_sha256: str, features: frozenset[str]) -> Root:
+        return cls(save_id, manifest_sha256, features, _version_for(features))
 
     def encode(self) -> bytes:
         body = {"save": self.save_id, "manifest_sha256": self.manifest_sha256}
@@ -54,10 +67,11 @@ class Root:
 
 @dataclass(frozen=True)
 class Base:
-    """The checkpoint that supplies the tensors which a delta lists but does not store."""
+    """The checkpoint that supplies the tensors which a delta patches, or does not store."""
 
     manifest_sha256: str
     locator: str | None
+    depth: int | None = None  # how many bases lie below the delta; only with the feature `patch`
 
 
 @dataclass(frozen=True)
@@ -67,9 +81,26 @@ class Manifest:
     parts: tuple[str, ...]  # each part's SHA-256, by rank
     replaces: str | None  # the SHA-256 of the only root that this save may replace
     base: Base | None = None
+    # Not in the catalog, so that nothing which copies a tensor's description can take this along.
+    patched: frozenset[str] = frozenset()
 
     def __post_init__(self) -> None:
         check_conventions(self.catalog)
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.base is None else self.base.depth or 1
+
+    def needs_base(self, name: str) -> bool:
+        return name in self.patched or self.catalog.tensors[name].layout is None
+
+    def check_supplied_by(self, base: Catalog, file: str) -> None:  # READ-4, READ-8, COM-15
+        for name, info in self.catalog.tensors.items():
+            if self.needs_base(name):
+                theirs = base.tensors.get(name)
+                if not theirs or (theirs.shape, theirs.dtype) != (info.shape, info.dtype):
+                    cause = "the base does not have it with this shape and dtype"
+                    raise Error(Code.BASE_MISMATCH, cause, tensor=name, file=file)
 
     def encode(self) -> bytes:
         body: Object = {"save": self.save_id}
@@ -77,9 +108,8 @@ class Manifest:
             body["replaces"] = self.replaces
         if self.base is not None:
             body["base"] = {key: value for key, value in vars(self.base).items() if value}
-        return envelope.wrap(
-            "manifest", body | encode_catalog(self.catalog) | {"parts": self.parts}
-        )
+        body |= _encode_content(self.catalog, self.patched)
+        return envelope.wrap("manifest", body | {"parts": self.parts})
 
     def says_the_same_as(self, other: Manifest) -> bool:  # COM-9
         """Whatever the order of the tensors, the tables and JSON's keys."""
@@ -93,7 +123,7 @@ class Manifest:
             optimizers={name: optimizers[name] for name in sorted(optimizers)},
         )
         content = json.dumps(encode_catalog(ordered), sort_keys=True)
-        return self.parts, self.replaces, self.base, content
+        return self.parts, self.replaces, self.base, self.patched, content
 
     @classmethod
     def parse(cls, data: bytes, root: Root) -> Manifest:
@@ -103,13 +133,16 @@ class Manifest:
             parse_catalog(body),
             tuple(digest(each, "a part's digest") for each in list_of(body, "parts", str)),
             _parse_replaces(body),
-            _parse_base(optional(body, "base", dict)),
+            _parse_base(optional(body, "base", dict), PATCH in root.features),
+            _parse_patched(body, root.version, root.features),
         )
         if manifest.save_id != root.save_id:  # DOC-3
             raise invalid(f"it is the manifest of save {manifest.save_id}, not {root.save_id}")
         if len(manifest.parts) != manifest.catalog.world_size:  # DOC-3
             raise invalid(f"{len(manifest.parts)} parts for {manifest.catalog.world_size} ranks")
         if manifest.base is None:
+            if PATCH in root.features:  # DOC-5
+                raise invalid(f"the root lists the feature {PATCH!r}, but it has no base")
             _check_all_stored(manifest.catalog)
         elif BASE not in root.features:  # DOC-4
             raise invalid(f"it has a base, but the root does not list the feature {BASE!r}")
@@ -122,9 +155,10 @@ class Declaration:
 
     catalog: Catalog
     features: frozenset[str]
+    patched: frozenset[str] = frozenset()
 
     def encode(self) -> bytes:
-        body = _encode_format(self.features) | encode_catalog(self.catalog)
+        body = _encode_format(self.features) | _encode_content(self.catalog, self.patched)
         return envelope.wrap("declaration", body)
 
     @classmethod
@@ -133,7 +167,7 @@ class Declaration:
         features = _parse_format(body)
         catalog = parse_catalog(body)
         _check_all_stored(catalog)
-        return cls(catalog, features)
+        return cls(catalog, features, _parse_patched(body, body["version"], features))
 
 
 @dataclass(frozen=True)
@@ -169,14 +203,47 @@ def seal_of(data: bytes) -> Seal | None:
     return Seal(body.get("save"), _parse_replaces(body))
 
 
+def features_for(manifest: bytes) -> frozenset[str]:
+    """All that a manifest may need, where no root says which."""
+    base = envelope.unwrap(manifest, "manifest").get("base")
+    return FEATURES if isinstance(base, dict) and "depth" in base else FEATURES - {PATCH}
+
+
 def _kind_of(group: object) -> object:
     for name in ("attributes", "anyshard", "document"):
         group = group.get(name) if isinstance(group, dict) else None
     return group
 
 
+def _version_for(features: frozenset[str]) -> str:  # VER-4
+    return VERSION if PATCH in features else FIRST_VERSION
+
+
 def _encode_format(features: frozenset[str]) -> Object:
-    return {"version": VERSION, "features": sorted(features)}
+    return {"version": _version_for(features), "features": sorted(features)}
+
+
+def _encode_content(catalog: Catalog, patched: frozenset[str]) -> Object:
+    body = encode_catalog(catalog)
+    for entry in body["tensors"] if patched else ():
+        if entry["name"] in patched:
+            entry["patch"] = True
+    return body
+
+
+def _parse_patched(body: Object, version: str, features: frozenset[str]) -> frozenset[str]:
+    if version == FIRST_VERSION and PATCH not in features:  # VER-3: it is an unknown field there.
+        return frozenset()
+    entries = [entry for entry in body["tensors"] if optional(entry, "patch", bool)]
+    for entry in entries:
+        if PATCH not in features:  # DOC-5
+            cause = f"it is a patch, but the feature {PATCH!r} is not listed"
+        elif "layout" not in entry:  # MOD-13
+            cause = "it is a patch, but has no layout"
+        else:
+            continue
+        raise Error(Code.INVALID_DOCUMENT, cause, tensor=entry["name"])
+    return frozenset(entry["name"] for entry in entries)
 
 
 def _parse_format(body: Object) -> frozenset[str]:
@@ -199,13 +266,17 @@ def _parse_replaces(body: Object) -> str | None:
     return digest(body["replaces"], "'replaces'") if "replaces" in body else None
 
 
-def _parse_base(body: Object | None) -> Base | None:
+def _parse_base(body: Object | None, has_depth: bool) -> Base | None:
     if body is None:
         return None
     locator = optional(body, "locator", str)
     if locator is not None:
         check_text(expect_pattern(locator, _LOCATOR, "the base's locator"), "the base's locator")
-    return Base(digest(body.get("manifest_sha256"), "the base's 'manifest_sha256'"), locator)
+    pinned = digest(body.get("manifest_sha256"), "the base's 'manifest_sha256'")
+    if not has_depth:
+        return Base(pinned, locator)
+    depth = count(body.get("depth"), "the base's 'depth'", 1, _limits.CHAIN_DEPTH)  # DOC-5, LIM-1
+    return Base(pinned, locator, depth)
 
 
 def _check_all_stored(catalog: Catalog) -> None:

@@ -234,7 +234,7 @@ def files_of(source: Source, versions: FileVersions) -> list[str]:
     """The files that it reads, and folders all of whose files it may read."""
     if not isinstance(source, SaveReader):
         return versions.paths
-    saves = filter(None, (source, source.base()))
+    saves = source.chain()
     return [each.store.locate(key) for each in saves for key in (keys.ROOT, each.root.save_id)]
 
 

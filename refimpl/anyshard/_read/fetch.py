@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from anyshard._devices.device import CopyIn, Device, Receiver
+from anyshard._devices.xor import scatter_xor
 from anyshard._errors import Error, list_some
 from anyshard._options import BATCH_BYTES, Meter, Progress
 from anyshard._read.windows import Window, plan_windows
@@ -26,6 +27,7 @@ class Fetch:
     window_bytes: int = BATCH_BYTES
     progress: Progress | None = None
     large_chunks: LargeChunks | None = None  # With it, no chunk is held that exceeds a window.
+    xor: bool = False  # Whether what is read is XORed into the targets, which must not overlap.
     touched: set[str] = field(default_factory=set)
 
     def run(self, plan: ReadPlan) -> None:
@@ -64,10 +66,18 @@ class Fetch:
     def _read(self, array: _Chunked, window: Window, receiver: Receiver, is_host: bool) -> None:
         start = window.chunks.start * array.metadata.chunk_bytes
         staging = receiver.buffer(_nbytes(array, window))
-        direct = _in_place(window.moves, start, staging) if is_host else None
+        direct = _in_place(window.moves, start, staging) if is_host and not self.xor else None
         array.read(window.chunks, direct or [staging], verify=self.verify)
         if direct is None:
-            receiver.scatter([CopyIn(m.copy.shifted(-start, 0), *m[1:]) for m in window.moves])
+            moves = [CopyIn(m.copy.shifted(-start, 0), *m[1:]) for m in window.moves]
+            self.put(receiver, staging, moves)
+
+    def put(self, receiver: Receiver, buffer: memoryview, moves: Sequence[CopyIn]) -> None:
+        """Run copies out of the receiver's last buffer."""
+        if self.xor:
+            scatter_xor(receiver, buffer, moves)
+        else:
+            receiver.scatter(moves)
 
 
 def _nbytes(array: _Chunked, window: Window) -> int:

@@ -109,12 +109,13 @@ def twin_faults(
 
 def _plan_reads(source: Source, targets: Iterable[Target]) -> Callable[[Fetch], None]:
     """A checkpoint of our own goes straight from its chunks. Its documents are checked here."""
-    if isinstance(source, SaveReader):
-        plan = source.plan(targets)
+    if isinstance(source, SaveReader) and not source.has_patches:
+        plan = source.plan_stored(targets)
         return lambda fetch: fetch.run(plan)
     targets = list(targets)
     if isinstance(source, TransformedSource) and (inner := _stored_targets(source, targets)):
         return _plan_reads(source.inner, inner)
+    # Patches are put together in a buffer: in place, two targets that are one array would cancel.
     return partial(stream_into, source, targets)
 
 

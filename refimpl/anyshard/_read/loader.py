@@ -38,7 +38,7 @@ class Loader:
     ) -> Loader:
         reader = SaveReader(open_store(path), base=base)
         store, found = reader.store, reader.root.save_id
-        reader.base()
+        list(reader.chain())  # A broken link is found before any array changes.
         return cls(reader, store.location, found, reading_threads(store, threads), verify)
 
     def fetch(self, progress: Progress | None = None) -> Fetch:

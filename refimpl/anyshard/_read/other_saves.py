@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from anyshard._documents import keys
 from anyshard._documents.envelope import sha256
-from anyshard._documents.manifest import FEATURES, TOMBSTONE, Root
+from anyshard._documents.manifest import TOMBSTONE, Root, features_for
 from anyshard._errors import Error, log
 from anyshard._read.documents import read_if_present
 from anyshard._storage.store import Store
@@ -18,7 +18,7 @@ def kept_save(store: Store, root: Root, manifest_sha256: str) -> Root | None:
     """A root for a save that an overwrite has left in place, since deltas need it."""
     for save_id, manifest in _manifests(store, root):
         if sha256(manifest) == manifest_sha256:
-            return Root(save_id, manifest_sha256, FEATURES)
+            return Root.of(save_id, manifest_sha256, features_for(manifest))
     return None
 
 

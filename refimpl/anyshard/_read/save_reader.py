@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy as shallow_copy
 from operator import itemgetter
@@ -18,24 +18,25 @@ from anyshard._documents import keys
 from anyshard._documents.catalog import Explicit, TensorInfo
 from anyshard._documents.envelope import parsing
 from anyshard._documents.index import StoredPiece
-from anyshard._documents.manifest import COMPRESSION, Manifest, Root
+from anyshard._documents.manifest import COMPRESSION, PATCH, Manifest, Root
 from anyshard._documents.part import Part
-from anyshard._errors import Code, Error, blame, option
+from anyshard._errors import Code, Error, blame
 from anyshard._layout.copies import Copy, Placement, packed_placement, plan_copies
 from anyshard._layout.coverage import check_cover
 from anyshard._layout.finder import Finder
 from anyshard._layout.holders import pieces_near
 from anyshard._layout.region import Region
 from anyshard._options import BATCH_BYTES
+from anyshard._read.bases import open_base
 from anyshard._read.documents import read_pinned, require_root
 from anyshard._read.fetch import Fetch, ReadPlan
-from anyshard._read.other_saves import kept_save, warn_of_newer_save
+from anyshard._read.other_saves import warn_of_newer_save
 from anyshard._read.part_reader import PartReader
 from anyshard._read.whole_pieces import plan_whole_pieces
 from anyshard._sources.source import Read
 from anyshard._state.matching import Target
 from anyshard._storage.large_chunks import LargeChunks
-from anyshard._storage.locations import Location, follow_locator, is_url, open_store
+from anyshard._storage.locations import Location, is_url
 from anyshard._storage.objects import ArrayReader
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
@@ -97,10 +98,30 @@ class SaveReader:
 
     def base(self) -> SaveReader | None:
         if self._base is None and self.manifest.base is not None:
-            self._base = self._open_base(
-                self.manifest.base.manifest_sha256, self.manifest.base.locator
-            )
+            self._base = open_base(self, self._base_location)
         return self._base
+
+    def chain(self) -> Iterator[SaveReader]:
+        """This save, its base, and so on. Each is opened only when it is asked for."""
+        link: SaveReader | None = self
+        while link is not None:
+            yield link
+            link = link.base()
+
+    @property
+    def has_patches(self) -> bool:
+        """Whether any tensor may be the XOR of what several saves store."""
+        return PATCH in self.root.features
+
+    def layers(self, name: str) -> list[SaveReader]:
+        """The saves that store patches of a tensor, and last the one that stores it whole."""
+        found = []
+        for link in self.chain():
+            if link.catalog.tensors[name].layout is not None:
+                found.append(link)
+                if name not in link.manifest.patched:
+                    break
+        return found
 
     def part(self, rank: int) -> PartReader:
         if rank not in self._parts:
@@ -113,8 +134,11 @@ class SaveReader:
             self._parts.setdefault(rank, reader)
         return self._parts[rank]
 
-    def plan(self, targets: Iterable[Target]) -> ReadPlan:
-        """Read and check every document that the targets need. No array changes yet."""
+    def plan_stored(self, targets: Iterable[Target]) -> ReadPlan:
+        """Read and check every document that the targets need. No array changes yet.
+
+        The plan gives what the tensor's first layer stores, which may be only a patch.
+        """
         known: _Geometry = {}
         overlaps: list[_PieceOverlap] = []
         for name, (wanted, offset, strides), memory in targets:
@@ -157,25 +181,23 @@ class SaveReader:
         return pieces[0]
 
     def read_regions(self, reads: Sequence[Read], buffer: memoryview) -> None:
-        memory, targets, offset = memory_of(np.asarray(buffer)), [], 0
+        if self.has_patches:
+            return read_layers(self.layers, reads, buffer)
         if len(reads) >= _MANY_READS and self.store.lookups == 1:
             with suppress(Error):  # The long way says better which tensors a fault touches.
-                return self._read_many(reads, memory, min(len(buffer), BATCH_BYTES))
-        for info, region in reads:
-            targets.append(
-                Target(info.name, packed_placement(region, info.dtype.itemsize, offset), memory)
-            )
-            offset += region.size * info.dtype.itemsize
-        return self.fetch_within(min(len(buffer), BATCH_BYTES), targets)
+                return self._read_many(reads, buffer)
+        return read_layers(lambda _: [self], reads, buffer)
 
-    def _read_many(self, reads: Sequence[Read], memory: Memory, window_bytes: int) -> None:
+    def _read_many(self, reads: Sequence[Read], buffer: memoryview) -> None:
+        memory, window_bytes = memory_of(np.asarray(buffer)), min(len(buffer), BATCH_BYTES)
         plan, others = plan_whole_pieces(self.catalog, self.part, reads, memory)
-        for array, moves in self.plan(others).items():
+        for array, moves in self.plan_stored(others).items():
             plan.setdefault(array, []).extend(moves)
         Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks).run(plan)
 
-    def fetch_within(self, window_bytes: int, targets: Iterable[Target]) -> None:
-        Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks).run(self.plan(targets))
+    def fetch_stored(self, window_bytes: int, targets: Iterable[Target], xor: bool = False) -> None:
+        fetch = Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks, xor=xor)
+        fetch.run(self.plan_stored(targets))
 
     def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
         pieces = self._explicit_pieces(self.catalog.tensors[info.name])
@@ -218,47 +240,22 @@ class SaveReader:
             self._explicit[info.name] = {piece.region: (rank, piece) for rank, piece in found}
         return self._explicit[info.name]
 
-    def _open_base(self, manifest_sha256: str, locator: str | None) -> SaveReader:  # READ-4
-        refused = self._mismatch
-        location = self._base_location or (locator and follow_locator(self.store, locator))
-        if not location:
-            raise refused(
-                "it is a delta, and needs " + option("base") + " to say where its base is"
-            )
-        store = open_store(location)
-        try:
-            base = SaveReader(store)
-        except Error as error:
-            if error.code not in (Code.NOT_FOUND, Code.NOT_A_CHECKPOINT):
-                raise
-            raise refused(
-                f"its base is not at {store.location}; give it as " + option("base")
-            ) from None
-        if base.root.manifest_sha256 != manifest_sha256:
-            if (kept := kept_save(store, base.root, manifest_sha256)) is None:
-                cause = f"{store.location} is not the base that it was saved against; if its"
-                raise refused(f"{cause} tensors are the same, `rebase` moves the delta onto it")
-            if not self._base_location:
-                cause = f"its base at {store.location} has been replaced. To read the replaced save"
-                cause += ", which is still there, give that path as " + option("base")
-                raise refused(cause + "; `rebase` moves the delta onto the new one")
-            base = SaveReader(store, root=kept)
-        if base.manifest.base is not None:
-            raise refused(f"its base, {store.location}, is a delta too")
-        self.check_supplies(base)
-        return base
 
-    def check_supplies(self, base: SaveReader) -> None:  # READ-4
-        for info in self.catalog.tensors.values():
-            theirs = base.catalog.tensors.get(info.name)
-            if info.layout is None and (
-                not theirs or (theirs.shape, theirs.dtype) != (info.shape, info.dtype)
-            ):
-                cause = "the base does not have it with this shape and dtype"
-                raise self._mismatch(cause, info.name)
-
-    def _mismatch(self, cause: str, tensor: str | None = None) -> Error:
-        return Error(Code.BASE_MISMATCH, cause, tensor=tensor, file=self.store.location)
+def read_layers(
+    layers_of: Callable[[str], Sequence[SaveReader]], reads: Sequence[Read], buffer: memoryview
+) -> None:  # MOD-13
+    """Fill `buffer` with the XOR of what each tensor's layers store. With none, it is zeros."""
+    memory, offset = memory_of(np.asarray(buffer)), 0
+    work: defaultdict[tuple[bool, SaveReader], list[Target]] = defaultdict(list)
+    for info, region in reads:
+        target = Target(info.name, packed_placement(region, info.dtype.itemsize, offset), memory)
+        start, offset = offset, offset + region.size * info.dtype.itemsize
+        if not (layers := layers_of(info.name)):
+            memory.span[start:offset] = 0
+        for number, layer in enumerate(layers):
+            work[number > 0, layer].append(target)
+    for xor, layer in sorted(work, key=itemgetter(0)):
+        layer.fetch_stored(min(len(buffer), BATCH_BYTES), work[xor, layer], xor=xor)
 
 
 def _copies_from(

@@ -29,7 +29,7 @@ def stream_into(source: Source, targets: Sequence[Target], fetch: Fetch) -> None
                 for parts in taken:
                     batch = [(own[number][0], part) for number, part in parts]
                     fetch.touched.update([target.name for target, _ in batch])
-                    _read_batch(source, reads := reads_of(batch), batch, receiver)
+                    _read_batch(source, reads := reads_of(batch), batch, receiver, fetch)
                     meter.advance(nbytes_of(reads))
 
         share_out(cut_into_batches(reads_of(own), fetch.window_bytes), worker, fetch.threads)
@@ -42,19 +42,26 @@ def stream_into(source: Source, targets: Sequence[Target], fetch: Fetch) -> None
         run_on(device, own)
 
 
-def _read_batch(source: Source, reads: list[Read], batch: _Batch, receiver: Receiver) -> None:
+def _read_batch(
+    source: Source, reads: list[Read], batch: _Batch, receiver: Receiver, fetch: Fetch
+) -> None:
     buffered, moves, at = [], [], 0
     for read, ((name, placement, memory), region) in zip(reads, batch, strict=True):
         itemsize = read[0].dtype.itemsize
         copies = plan_copies(packed_placement(region, itemsize), placement, itemsize)
         nbytes, start = region.size * itemsize, copies[0].target
         is_worth_a_call = nbytes >= _LEAST_DIRECT_BYTES or len(reads) == 1
-        if copies[0].width == nbytes and memory.device.is_host and is_worth_a_call:
+        if (
+            copies[0].width == nbytes
+            and memory.device.is_host
+            and is_worth_a_call
+            and not fetch.xor
+        ):
             source.read_regions([read], memory.span.data[start : start + nbytes])
         else:
             buffered.append(read)
             moves += [CopyIn(copy.shifted(at, 0), memory, name) for copy in copies]
             at += nbytes
     if buffered:
-        source.read_regions(buffered, receiver.buffer(at))
-        receiver.scatter(moves)
+        source.read_regions(buffered, buffer := receiver.buffer(at))
+        fetch.put(receiver, buffer, moves)

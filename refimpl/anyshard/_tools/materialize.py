@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import islice
 from typing import Unpack
 
 from anyshard._documents.catalog import Catalog, TensorInfo, everywhere
@@ -13,6 +14,7 @@ from anyshard._layout.steps import Member
 from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings, listing_options
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store, relative_locator
+from anyshard._storage.store import Store
 from anyshard._tools.reshard.relayout import Resize, relayout
 from anyshard._tools.rewrite import Conversion
 
@@ -27,7 +29,7 @@ def materialize(
     overwrite: bool = False,
     **options: Unpack[WriteOptions],
 ) -> str:
-    """Write a delta again with all that it takes from its base, and return the save id.
+    """Write a delta again with all that it takes from its bases, and return the save id.
 
     An inherited tensor keeps the base's layout, resized to the delta's world size. Where that would
     take a choice (several axes, owners, explicit sizes), it is listed as replicated instead, which
@@ -40,31 +42,29 @@ def materialize(
     settings = WriteSettings.of(options)
     reader = SaveReader(open_store(source), base=base)
     store = open_store(destination, fsync=settings.fsync)
-    catalog = reader.catalog
-    if (base_reader := reader.base()) is not None:
-        if relative_locator(store, base_reader.store) == ".":
-            cause = "this is the delta's base, which other deltas may need"
-            raise Error(Code.INVALID_ARGUMENT, cause, file=store.location)
-        inherited = _laid_out(catalog, base_reader.catalog)
-        catalog = replace(catalog, tensors={**catalog.tensors, **inherited})
-    conversion = Conversion(reader, catalog, settings, max_memory)
+    conversion = Conversion(reader, standing_alone(reader, store), settings, max_memory)
     return conversion.write(store, overwrite=overwrite, progress=options.get("progress"))
 
 
-def _laid_out(delta: Catalog, base: Catalog) -> dict[str, TensorInfo]:
-    """The inherited tensors, each with a layout over the delta's ranks."""
-    tensors, replicated = {}, everywhere(delta.world_size)
-    alike: defaultdict[object, dict[str, TensorInfo]] = defaultdict(dict)
-    for name, info in delta.tensors.items():
+def standing_alone(delta: SaveReader, store: Store) -> Catalog:
+    """Its catalog, with a layout over its ranks for each inherited tensor, for `store`."""
+    for base in islice(delta.chain(), 1, None):
+        if relative_locator(store, base.store) == ".":
+            cause = "this is the delta's base, which other deltas may need"
+            raise Error(Code.INVALID_ARGUMENT, cause, file=store.location)
+    tensors, size = dict(delta.catalog.tensors), delta.catalog.world_size
+    alike: defaultdict[tuple[int, object], dict[str, TensorInfo]] = defaultdict(dict)
+    for name, info in delta.catalog.tensors.items():
         if info.layout is None:
-            tensors[name] = replace(info, layout=replicated)
-            if isinstance(layout := base.tensors[name].layout, Layout):
+            tensors[name], stored = replace(info, layout=everywhere(size)), delta.layers(name)[0]
+            if isinstance(layout := stored.catalog.tensors[name].layout, Layout):
                 buffers = [step.buffer for step in layout.steps if isinstance(step, Member)]
-                alike[buffers[0] if buffers else layout][name] = replace(info, layout=layout)
-    for group in alike.values():
+                kind = stored.catalog.world_size, buffers[0] if buffers else layout
+                alike[kind][name] = replace(info, layout=layout)
+    for (saved_size, _), group in alike.items():
         try:
-            tensors |= relayout(Catalog(base.world_size, group), Resize(delta.world_size)).tensors
+            tensors |= relayout(Catalog(saved_size, group), Resize(size)).tensors
         except Error as error:
             if error.code not in (Code.RESIZE_REFUSED, Code.INVALID_LAYOUT):
                 raise
-    return tensors
+    return replace(delta.catalog, tensors=tensors)

@@ -39,9 +39,12 @@ def rebase(
     reader, new = SaveReader(store), open_as_base(new_base)
     if reader.manifest.base is None:
         raise Error(Code.INVALID_ARGUMENT, "it is not a delta", file=store.location)
+    if reader.has_patches:
+        cause = "it is part of a chain of patches, which cannot be moved; materialize it"
+        raise Error(Code.INVALID_ARGUMENT, cause, file=store.location)
     inherited = tuple(info for info in reader.catalog.tensors.values() if info.layout is None)
     inheritance = Inheritance.of(new, store, inherited)
-    reader.check_supplies(new)
+    reader.manifest.check_supplied_by(new.catalog, store.location)
     if not unchecked and new.root.manifest_sha256 != reader.manifest.base.manifest_sha256:
         locator = reader.manifest.base.locator
         _check_equal(reader, base or (locator and follow_locator(store, locator)), new, settings)

@@ -48,7 +48,7 @@ def verify(
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> None:
-    """Check the documents, and every stored byte against its checksum, a delta's base included.
+    """Check the documents, and every stored byte against its checksum, a delta's bases included.
 
     Raises an Error whose `problems` names each damaged tensor.
 
@@ -105,16 +105,16 @@ def _run(task: _VerifyTask) -> list[Error]:
 
 
 def _audits(path: Location, base: Location | None, findings: _Findings) -> list[_Audit]:
-    """The checkpoint and its base, with what spans their parts already checked."""
+    """The checkpoint and its bases, with what spans their parts already checked."""
     reader = SaveReader(open_store(path), base=base)
     reader.look_for_newer_save()
-    audits = [_Audit(reader, findings)]
+    audits, needed = [], list(reader.catalog.tensors)
     try:
-        if (base_reader := reader.base()) is not None:
-            audits.append(_Audit(base_reader, findings))
+        for link in reader.chain():
+            audits.append(_Audit(link, findings))
+            needed = list(filter(link.manifest.needs_base, needed))
     except Error as error:
-        inherited = [name for name, info in reader.catalog.tensors.items() if info.layout is None]
-        findings.note(error, inherited if error.tensor is None else ())
+        findings.note(error, needed if error.tensor is None else ())
     for audit in audits:
         audit.check_explicit_regions()
     return audits

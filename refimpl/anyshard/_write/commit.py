@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from anyshard._documents import keys
 from anyshard._documents.catalog import check_catalog
 from anyshard._documents.envelope import parsing, sha256
-from anyshard._documents.manifest import BASE, FEATURES, Manifest, Root, seal_of, sized_unlike
+from anyshard._documents.manifest import BASE, PATCH, Manifest, Root, seal_of, sized_unlike
 from anyshard._errors import Advice, Code, Error, Hint, advise, list_some, option
 from anyshard._read.documents import current_root, is_save, read_if_present, read_pinned
 from anyshard._storage.locations import Location, open_store
@@ -45,7 +45,8 @@ def commit(
     keys.check_save_id(save_id)
     store = open_store(path, fsync=fsync)
     given = None if receipts is None else list(receipts)
-    commit_save(store, save_id, given, inherit_from(base, inherit, store), overwrite=overwrite)
+    inheritance = inherit_from(base, inherit, store, may_patch=True)
+    commit_save(store, save_id, given, inheritance, overwrite=overwrite)
 
 
 def commit_save(
@@ -73,19 +74,24 @@ def commit_save(
             replaces = seal.replaces
 
     try:
-        catalog, part_digests, features, objects = assemble(store, save_id, receipts)
+        catalog, part_digests, features, patched, objects = assemble(store, save_id, receipts)
     except Error as error:
         advise(error, advice)
         raise
     if inheritance is not None:
+        inheritance = inheritance.for_patches() if PATCH in features else inheritance.for_delta()
         catalog, features = inheritance.added_to(catalog), features | {BASE}
+    elif PATCH in features:  # COM-15
+        cause = "its parts are patches, so the commit needs " + option("base")
+        raise Error(Code.INVALID_ARGUMENT, cause, file=store.locate(save_id))
     check_catalog(catalog)  # COM-11
     base = inheritance.base if inheritance else None
+    ours = Manifest(save_id, catalog, part_digests, replaces or None, base, patched)
     if inheritance is not None and not is_committed:
-        inheritance.secure(store)
+        inheritance.secure(store, ours)
     if old is not None and is_committed:  # COM-9: it changes nothing, so it cannot mend this.
         read_pinned(store, key, old.manifest_sha256)
-    manifest = _claim(store, Manifest(save_id, catalog, part_digests, replaces or None, base))
+    manifest = _claim(store, ours, features)
     present = written_in(store, save_id)
     if not objects <= {entry.key for entry in present}:  # COM-7
         raise _lost(store, f"gc has removed save {save_id}")  # And its tombstone, meanwhile.
@@ -93,7 +99,7 @@ def commit_save(
     store.flush(() if receipts else [keys.part(save_id, rank) for rank in range(len(part_digests))])
 
     if not is_committed:
-        root = Root(save_id, sha256(manifest), features).encode()
+        root = Root.of(save_id, sha256(manifest), features).encode()
         publish(store, sized_unlike(root, old_bytes), old_bytes, overwrite)
     store.flush([keys.ROOT])
     with suppress(Error):  # The commit stands, and gc clears what is left.
@@ -136,13 +142,13 @@ def publish(store: Store, root: bytes, old: bytes | None, overwrite: bool) -> No
         raise _lost(store, "another save was committed first") if overwrite else _occupied(store)
 
 
-def _claim(store: Store, manifest: Manifest) -> bytes:  # COM-7, COM-9
+def _claim(store: Store, manifest: Manifest, features: frozenset[str]) -> bytes:  # COM-7, COM-9
     """Create the manifest, or take on one that says the same. Returns the bytes that are stored."""
     key, ours = keys.manifest(manifest.save_id), manifest.encode()
     if store.create(key, ours) or (theirs := read_if_present(store, key)) == ours:
         return ours
     with suppress(Error):
-        root = Root(manifest.save_id, "", FEATURES)
+        root = Root.of(manifest.save_id, "", features)
         if theirs and Manifest.parse(theirs, root).says_the_same_as(manifest):
             return theirs
     raise _lost(store, f"gc or a different commit has claimed save {manifest.save_id}")

@@ -13,6 +13,7 @@ from anyshard import _limits
 from anyshard._documents import keys
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo
 from anyshard._documents.envelope import parsing, sha256
+from anyshard._documents.manifest import Declaration
 from anyshard._documents.merge import merge
 from anyshard._documents.part import Part
 from anyshard._errors import Code, Error, Hint, blame, list_some
@@ -32,6 +33,7 @@ class Assembly(NamedTuple):
     catalog: Catalog
     part_digests: tuple[str, ...]
     features: frozenset[str]
+    patched: frozenset[str]
     objects: frozenset[str]  # the keys of the parts, and of all that they need
 
 
@@ -67,6 +69,7 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
         catalog = merge(
             list(zip((d.catalog for d in declarations), declarers.values(), strict=True))
         )
+        patched = _agreed_patches(declarations)
         needed = [keys.declaration(save_id, digest) for digest in declarers]
         for part in parts:
             needed += _checked_objects(store, part, sizes)
@@ -84,7 +87,7 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
     if not any(part.rank_values for part in parts):
         catalog = replace(catalog, value_ranks=0)
     features = frozenset[str]().union(*(each.features for each in declarations))
-    return Assembly(catalog, digests, features, frozenset(needed))
+    return Assembly(catalog, digests, features, patched, frozenset(needed))
 
 
 def objects_of(reader: SaveReader) -> dict[str, int]:
@@ -110,6 +113,15 @@ def _check_ranks(ranks: list[int], world_sizes: set[int]) -> None:
             f"rank {list_some(missing)} of {world_size} did not save its part",
             hint=Hint.PART_IS_ABSENT,
         )
+
+
+def _agreed_patches(declarations: Sequence[Declaration]) -> frozenset[str]:  # COM-2
+    patched = frozenset[str]().union(*(each.patched for each in declarations))
+    for each in declarations:
+        if whole := (patched - each.patched) & each.catalog.tensors.keys():
+            cause = "some ranks store it as a patch, and others whole"
+            raise Error(Code.DISAGREEMENT, cause, tensor=min(whole))
+    return patched
 
 
 def _check_receipts(

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from anyshard import _limits
 from anyshard._documents import keys
 from anyshard._documents.catalog import Catalog, TensorInfo, as_names
 from anyshard._documents.envelope import sha256
-from anyshard._documents.manifest import Base, is_locator
+from anyshard._documents.manifest import Base, Manifest, is_locator
 from anyshard._errors import Code, Error
-from anyshard._read.documents import read_if_present
+from anyshard._read.documents import has_root, read_if_present
 from anyshard._read.save_reader import SaveReader
 from anyshard._state.names import require_tensor
 from anyshard._storage.locations import Location, open_store, relative_locator
@@ -24,6 +25,7 @@ class Inheritance:
     tensors: tuple[TensorInfo, ...]
     reader: SaveReader
     leaves_note: bool = True
+    is_new: bool = False  # whether `tensors` are the base's own entries, and not a delta's
 
     @classmethod
     def of(cls, base: SaveReader, store: Store, tensors: tuple[TensorInfo, ...]) -> Inheritance:
@@ -36,8 +38,20 @@ class Inheritance:
             locator = None
         return cls(Base(base.root.manifest_sha256, locator), tensors, base)
 
-    def secure(self, store: Store) -> None:
+    def for_delta(self) -> Inheritance:
+        """Whatever the base's run trained, this one has left unchanged."""
+        _check_stands_alone(self.reader)
+        frozen = (replace(i, trainable=False) if i.trainable else i for i in self.tensors)
+        return replace(self, tensors=tuple(frozen)) if self.is_new else self
+
+    def for_patches(self) -> Inheritance:  # COM-15
+        depth = self.reader.manifest.depth + 1
+        _limits.check("the depth of the chain of patches", depth, _limits.CHAIN_DEPTH)
+        return replace(self, base=replace(self.base, depth=depth))
+
+    def secure(self, store: Store, ours: Manifest) -> None:
         """Just before the commit: see that the base is still there, and tell it of the delta."""
+        ours.check_supplied_by(self.reader.catalog, self.reader.store.location)
         manifest = read_if_present(self.reader.store, keys.manifest(self.reader.root.save_id))
         if manifest is None or sha256(manifest) != self.base.manifest_sha256:
             raise replaced_meanwhile(self.reader.store.location)
@@ -58,13 +72,13 @@ class Inheritance:
 
 
 def inherit_from(
-    base: Location | None, names: Iterable[str] | None, store: Store
+    base: Location | None, names: Iterable[str] | None, store: Store, *, may_patch: bool = False
 ) -> Inheritance | None:
     if base is None:
         if names is not None:
             raise Error(Code.INVALID_ARGUMENT, "inherit= needs base=")
         return None
-    reader = open_as_base(base)
+    reader = SaveReader(open_store(base)) if may_patch else open_as_base(base)
     if names is None:  # The optimizer state of another run is not this run's.
         tensors = [info for info in reader.catalog.tensors.values() if info.parameter is None]
     else:
@@ -72,17 +86,22 @@ def inherit_from(
             require_tensor(reader.catalog, name, reader.store.location)
             for name in as_names(names, "an inherited name")
         ]
-    # Whatever the base's run trained, this one has left unchanged.
-    frozen = [replace(info, trainable=False) if info.trainable else info for info in tensors]
-    return Inheritance.of(reader, store, tuple(frozen))
+    inheritance = Inheritance.of(reader, store, tuple(tensors))
+    if may_patch and reader.manifest.base and has_root(store):
+        for link in reader.chain():  # COM-14
+            Inheritance.of(link, store, ())
+    return replace(inheritance, is_new=True)
 
 
 def open_as_base(base: Location) -> SaveReader:
-    reader = SaveReader(open_store(base))
-    if reader.manifest.base is not None:  # MOD-8
-        cause = "it is a delta itself, so it cannot be a base; materialize it first"
-        raise Error(Code.BASE_MISMATCH, cause, file=reader.store.location)
+    _check_stands_alone(reader := SaveReader(open_store(base)))
     return reader
+
+
+def _check_stands_alone(base: SaveReader) -> None:  # MOD-8
+    if base.manifest.base is not None:
+        cause = "it is a delta itself, so it cannot be a base; materialize it first"
+        raise Error(Code.BASE_MISMATCH, cause, file=base.store.location)
 
 
 def replaced_meanwhile(base: str) -> Error:

@@ -13,7 +13,7 @@ from anyshard._documents.arrays import encode_index_metadata
 from anyshard._documents.catalog import Catalog
 from anyshard._documents.envelope import sha256
 from anyshard._documents.index import encode_index
-from anyshard._documents.manifest import COMPRESSION, Declaration
+from anyshard._documents.manifest import COMPRESSION, PATCH, Declaration
 from anyshard._documents.part import ArrayEntry, IndexEntry, Part
 from anyshard._errors import Code, Error, blame
 from anyshard._layout.layout import Layout
@@ -44,13 +44,17 @@ class PartContent:
     rank_values: Mapping[int, Mapping[str, Any]]
 
 
-def declare(catalog: Catalog, settings: WriteSettings) -> bytes:
+def declare(
+    catalog: Catalog, settings: WriteSettings, patched: frozenset[str] | None = None
+) -> bytes:
+    """With `patched`, even if that is empty, the save is the next link of a chain."""
     with blame() as culprit:
         for info in catalog.tensors.values():
             if isinstance(info.layout, Layout):
                 culprit.tensor = info.name
                 check_padded_size(info.shape, info.layout)  # LIM-2
-    return Declaration(catalog, frozenset([COMPRESSION] if settings.compression else [])).encode()
+    features = [COMPRESSION] * bool(settings.compression) + [PATCH] * (patched is not None)
+    return Declaration(catalog, frozenset(features), patched or frozenset()).encode()
 
 
 def write_part(

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,6 +66,20 @@ class ArrayFeed:
         return self.device.gather([_copy_out(piece) for piece in batch] for batch in batches)
 
 
+class Holdings(NamedTuple):
+    """What one rank has to save. None of it has been read, apart from its padding."""
+
+    rank: int
+    catalog: Catalog  # the tensors that its process knows of
+    stored: list[Piece]
+    compared: list[Piece]  # those whose CRCs the commit compares with other ranks' (WRI-5)
+    rank_values: Mapping[int, Mapping[str, Any]]
+
+    def content(self, declaration: bytes, crcs: Mapping[_PieceName, int]) -> PartContent:
+        own = {p.tensor.name: crcs[p.tensor.name, p.region] for p in self.compared}
+        return PartContent(self.rank, declaration, self.stored, own, self.rank_values)
+
+
 def prepare_parts(
     states: Mapping[int, State],
     world_size: int,
@@ -77,6 +91,23 @@ def prepare_parts(
     spread_replicas: bool = True,
 ) -> list[PartContent]:
     """For each rank of one process. Those that hold the same piece must give the same array."""
+    ranks = holdings_of(states, world_size, optimizers, values, rank_values, spread_replicas)
+    if not ranks:
+        return []
+    declaration = declare(ranks[0].catalog, settings)
+    distinct = {(p.tensor.name, p.region): p for each in ranks for p in each.compared}
+    crcs = replica_crcs([*distinct.values()], settings.threads)
+    return [each.content(declaration, crcs) for each in ranks]
+
+
+def holdings_of(
+    states: Mapping[int, State],
+    world_size: int,
+    optimizers: Optimizers | None,
+    values: Mapping[str, Any] | None,
+    rank_values: Mapping[str, Any] | None,
+    spread_replicas: bool = True,
+) -> list[Holdings]:
     held = {r: resolve_state(state, r, intake.readable, world_size) for r, state in states.items()}
     tensors: dict[str, TensorInfo] = {}
     for own in held.values():
@@ -92,27 +123,20 @@ def prepare_parts(
 
     pieces = {rank: _pieces(own, rank, catalog) for rank, own in held.items()}
     own_values = decode_named({"": encode_named(rank_values or {})}, "")  # A checked copy.
-    declaration = declare(catalog, settings)
 
     @cache
     def has_one_copy(layout: Any) -> bool:
         return len(states) > 1 and bool(np.isin(replica_sets(layout), [*states]).all())
 
-    compared = {  # WRI-5
-        rank: [p for p in own if p.tensor.name not in pinned and not has_one_copy(p.tensor.layout)]
-        for rank, (_, own) in pieces.items()
-    }
-    distinct = {(p.tensor.name, p.region): p for p in chain(*compared.values())}
-    crcs = _replica_crcs([*distinct.values()], settings.threads)
     return [
-        PartContent(
+        Holdings(
             rank,
-            declaration,
+            catalog,
             stored,
-            {p.tensor.name: crcs[p.tensor.name, p.region] for p in compared[rank]},
+            [p for p in own if p.tensor.name not in pinned and not has_one_copy(p.tensor.layout)],
             {rank: own_values} if own_values else {},
         )
-        for rank, (stored, _) in pieces.items()
+        for rank, (stored, own) in pieces.items()
     ]
 
 
@@ -177,7 +201,7 @@ def _copies_out(
     )
 
 
-def _replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:
+def replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:
     """Small pieces go together, as a GPU would otherwise be waited for once for each."""
     jobs: list[list[Piece]] = []
     filling: dict[Feed, tuple[list[Piece], int]] = {}

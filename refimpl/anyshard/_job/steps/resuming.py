@@ -121,7 +121,7 @@ def _damage(team: Team, path: str, base: Location | None, threads: int | None) -
         reader = SaveReader(open_store(path), base=base)
         if base is None and step_of(reader.manifest.base) is not None:
             damage.add(Code.BASE_MISMATCH)  # A base elsewhere may only have moved.
-        saves = filter(None, [reader, reader.base()])
+        saves = list(reader.chain())
         faults = [fault for save in saves for fault in faults_of(save, threads, Meter(), share)]
     except Error as error:
         faults = [error]

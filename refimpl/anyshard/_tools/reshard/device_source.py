@@ -24,7 +24,7 @@ def on_device(
 ) -> Source:
     """`reader`, working on the device `name` and holding at most `max_memory` there."""
     device = intake.device_named(name)
-    if not isinstance(device, Gpu):
+    if not isinstance(device, Gpu) or reader.has_patches:  # The host does the XOR.
         return reader
     _, batch_bytes = within_budget(max_memory, settings.threads, settings.chunk_bytes)
     return _DeviceSource(reader, device, batch_bytes)
@@ -53,7 +53,7 @@ class _DeviceSource:
                 Target(info.name, packed_placement(region, info.dtype.itemsize, offset), memory)
             )
             offset += region.size * info.dtype.itemsize
-        self._reader.fetch_within(self._step, targets)
+        self._reader.fetch_stored(self._step, targets)
 
         parts = [Copy(at, 0, min(self._step, offset - at)) for at in range(0, offset, self._step)]
         done = 0

@@ -14,6 +14,7 @@ from anyshard._layout.layout import Mesh
 from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings, listing_options
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store
+from anyshard._tools.materialize import standing_alone
 from anyshard._tools.reshard.device_source import on_device
 from anyshard._tools.reshard.order import OrderChoice, order_of
 from anyshard._tools.reshard.relayout import Resize, relayout
@@ -68,7 +69,7 @@ def reshard(
         align: the alignment that replaces a flat buffer's explicit offsets.
         transform, config: as for `import_checkpoint`. `layout` goes by the results' names.
         base: where a delta's base is, if it has moved. The result is a delta on the same base,
-            unless it is transformed.
+            unless it is transformed or has patches.
         max_memory: the most to hold in data buffers, however large a tensor is.
         device: "cuda" or "cuda:N" puts the pieces together on that GPU, within `max_memory` there.
         executor: write the ranks as its tasks, each within `max_memory`. Its workers must see
@@ -93,9 +94,10 @@ def reshard(
     size = _world_size(world_size, mesh, rules, changed.catalog)
     names = None if order is None else order_of(order)
     resize = Resize(size, mesh, rules, rebalance, split_rule, align, names)
-    catalog = relayout(changed.catalog, resize)
+    alone = standing_alone(reader, store) if reader.has_patches else None  # RES-5
+    catalog = relayout(alone if alone and changed is feed else changed.catalog, resize)
     inheritance = None
-    if (base_reader := reader.base()) is not None and changed is feed:
+    if (base_reader := reader.base()) is not None and changed is feed and not alone:
         inherited = tuple(info for info in catalog.tensors.values() if info.layout is None)
         inheritance = Inheritance.of(base_reader, store, inherited)
         # A base that no delta has written to, as in an archive, is only read by a reshard.
