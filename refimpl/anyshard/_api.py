@@ -18,6 +18,8 @@ from anyshard._formats.averaging import average
 from anyshard._formats.opening import open  # noqa: A004
 from anyshard._formats.operations import diff, export, import_checkpoint, zarr_view
 from anyshard._job.background import AsyncSaver, PendingSave
+from anyshard._job.publishing.follower import Follower
+from anyshard._job.publishing.publisher import Publisher
 from anyshard._job.steps.manager import Manager
 from anyshard._layout.buffer import FlatBuffer
 from anyshard._layout.layout import Layout, Mesh

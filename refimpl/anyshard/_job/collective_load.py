@@ -20,9 +20,7 @@ from anyshard._job.job_names import JobNames, keys_of, whole_name
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
 from anyshard._options import check_keywords
-from anyshard._read.fill import fill
 from anyshard._read.loader import Loader, check_policy
-from anyshard._read.new_elements import keeping_new_elements
 from anyshard._sources.origins import report_leaving_ruda
 from anyshard._sources.source import Source
 from anyshard._state.matching import LoadReport, Matching, require_match
@@ -53,11 +51,17 @@ def open_checkpoint(path: Location, options: Options) -> Loader:
 
 
 def load_from(
-    framework: Framework[AnyTeam], team: AnyTeam, loader: Loader, state: Any, options: Options
+    framework: Framework[AnyTeam],
+    team: AnyTeam,
+    loader: Loader,
+    state: Any,
+    options: Options,
+    transform: Transform | None = None,
 ) -> LoadReport:
-    loader, stranded = _as_the_job_needs_it(framework, loader, state, options)
+    transform = transform or Transform.of(options.get("transform"), options.get("config"))
+    loader, stranded = _as_the_job_needs_it(framework, loader, state, transform)
     names = JobNames(loader.source.catalog, options.get("rename"))
-    is_transformed = bool(options.get("transform"))
+    is_transformed = bool(transform.steps)
     with blame(file=loader.path):
         own = framework.repacking(state, names, is_transformed=is_transformed)
         if repacking := _open_together(team, loader, own):
@@ -89,8 +93,7 @@ def load_from(
         report_leaving_ruda(plan.sources.values())
     sharing = framework.share_reading(team, plan, options)
     wanted = [each for each in matching.wanted if each.name not in sharing.received]
-    with keeping_new_elements(loader.source, wanted, plan.own):
-        fill(loader.source, wanted, matching.padding, loader.fetch(options.get("progress")))
+    loader.fill(wanted, matching.padding, options.get("progress"), plan.own)
     team.barrier("read its share")  # What follows may run collectives, which a failure would hang.
     sharing.send()
     for step in plan.afterwards:
@@ -108,10 +111,9 @@ def load_from(
 
 
 def _as_the_job_needs_it(
-    framework: Framework[Any], loader: Loader, state: Any, options: Options
+    framework: Framework[Any], loader: Loader, state: Any, transform: Transform
 ) -> tuple[Loader, Error | None]:
     """And why its optimizers were left out, if they were. Only a job that has one need know."""
-    transform = Transform.of(options.get("transform"), options.get("config"))
     if transform.steps and transform.config is None:
         transform = replace(transform, config=framework.config_in(state))
     return _changed(loader, partial(transform.apply, loader.source))

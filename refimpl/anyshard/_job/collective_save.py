@@ -18,6 +18,7 @@ from anyshard._job.team import CalledOff, Team
 from anyshard._options import WriteOptions, WriteSettings
 from anyshard._state.snapshot import SnapshotBuffer
 from anyshard._storage.locations import Location, open_store
+from anyshard._storage.store import Store
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import inherit_from, replaced_meanwhile
 from anyshard._write.garbage import remove_save
@@ -42,6 +43,17 @@ def save_async(
     team = framework.team("save", options)
     with team.reporting():
         return CollectiveSave(framework, team, path, state, options).start()
+
+
+def gather_receipts(team: Team, store: Store, save_id: str, own: list[Receipt]) -> list[Receipt]:
+    """The first rank gets those of all parts, and the others none."""
+    try:
+        gathered = team.gather("write its part", [each[1:] for each in own])
+    except CalledOff:  # So it will never be committed.
+        with suppress(Error):
+            remove_save(store, save_id)
+        raise
+    return [Receipt(save_id, *each) for each in sorted(chain.from_iterable(gathered))]
 
 
 class CollectiveSave:
@@ -107,8 +119,8 @@ class CollectiveSave:
                 for state, name in product(states, self._inherit):
                     state.pop(name, None)
             save_id: str = team.ask_first("begin writing", lambda: self._begin(clearing_up))
-            digests = self._write(save_id, described)
-            team.ask_first("finish the commit", lambda: self._commit(save_id, digests))
+            receipts = self._write(save_id, described)
+            team.ask_first("finish the commit", lambda: self._commit(save_id, receipts))
         team.leave()
         if team.rank == 0 and self._after:
             self._after()
@@ -118,7 +130,7 @@ class CollectiveSave:
         clearing_up.enter_context(self._around())
         return clearing_up.enter_context(new_save(self._store, overwrite=self._overwrite))
 
-    def _write(self, save_id: str, described: Described) -> list[str]:
+    def _write(self, save_id: str, described: Described) -> list[Receipt]:
         contents = prepare_parts(
             described.states(self._team.rank),
             described.device_count or self._team.size,
@@ -127,19 +139,11 @@ class CollectiveSave:
             described.values,
             described.rank_values,
         )
-        receipts = write_parts(
-            self._store, save_id, contents, self._settings, self._options.get("progress")
-        )
-        try:
-            gathered = self._team.gather("write its part", [each[1:] for each in receipts])
-            return [digest for _, digest in sorted(chain.from_iterable(gathered))]
-        except CalledOff:  # So it will never be committed.
-            with suppress(Error):
-                remove_save(self._store, save_id)
-            raise
+        progress = self._options.get("progress")
+        own = write_parts(self._store, save_id, contents, self._settings, progress)
+        return gather_receipts(self._team, self._store, save_id, own)
 
-    def _commit(self, save_id: str, digests: list[str]) -> None:
-        receipts = [Receipt(save_id, rank, digest) for rank, digest in enumerate(digests)]
+    def _commit(self, save_id: str, receipts: list[Receipt]) -> None:
         inheritance = inherit_from(self._base, self._inherit, self._store)
         if inheritance and inheritance.reader.root.save_id != self._base_id:
             raise replaced_meanwhile(inheritance.reader.store.location)

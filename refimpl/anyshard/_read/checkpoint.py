@@ -127,13 +127,14 @@ class Checkpoint:
                 second copy of the targets on the host.
         """
         matching = self._match(state, rank, rename, cast, reduce)
-        report, fetch = matching.report(self.tensors), self._loader.fetch(progress)
+        report = matching.report(self.tensors)
         require_match(report, matching.problems, strict=strict, partial=partial, file=self.path)
-        with keeping_new_elements(self._source, matching.wanted):
-            if atomic:
-                deliver_staged(read_staged(self._source, matching.wanted, fetch), matching.padding)
-            else:
-                fill(self._source, matching.wanted, matching.padding, fetch)
+        if atomic:
+            with keeping_new_elements(self._source, matching.wanted):
+                staged = read_staged(self._source, matching.wanted, self._loader.fetch(progress))
+                deliver_staged(staged, matching.padding)
+        else:
+            self._loader.fill(matching.wanted, matching.padding, progress)
         return report
 
     def check(

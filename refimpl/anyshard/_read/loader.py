@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ from anyshard._errors import Code, Error
 from anyshard._layout.integers import integer
 from anyshard._options import Progress
 from anyshard._read.fetch import Fetch
-from anyshard._read.fill import twin_faults
+from anyshard._read.fill import fill, twin_faults
+from anyshard._read.new_elements import keeping_new_elements
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import Source
-from anyshard._state.matching import Matching
+from anyshard._state.matching import Matching, Padding, Wanted
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import reading_threads
 
@@ -43,6 +44,17 @@ class Loader:
 
     def fetch(self, progress: Progress | None = None) -> Fetch:
         return Fetch(self.threads, self.verify, progress=progress)
+
+    def fill(
+        self,
+        wanted: Sequence[Wanted],
+        padding: Sequence[Padding],
+        progress: Progress | None,
+        own: Container[str] | None = None,
+    ) -> None:
+        """`own` is as for `keeping_new_elements`."""
+        with keeping_new_elements(self.source, wanted, own):
+            fill(self.source, wanted, padding, self.fetch(progress))
 
     def check_twins(self, matching: Matching) -> None:
         """The one check that has to read tensors."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -53,6 +53,17 @@ def cut_into_batches(reads: Sequence[Read], batch_bytes: int) -> list[list[tuple
             batches[-1].append((number, subrange(region, done, done + count)))
             done, room = done + count, room - count * info.dtype.itemsize
     return batches
+
+
+def split_by_read(reads: Iterable[Read], buffers: Iterable[memoryview]) -> Iterator[Array]:
+    """Each read's bytes, from buffers that have them end to end. Any that lie in two are copied."""
+    waiting, rest = map(np.asarray, buffers), np.empty(0, np.uint8)
+    for info, region in reads:
+        nbytes = region.size * info.dtype.itemsize
+        while len(rest) < nbytes:
+            rest = np.concatenate([rest, next(waiting)]) if len(rest) else next(waiting)
+        yield rest[:nbytes]
+        rest = rest[nbytes:]
 
 
 def read_whole(source: Source, info: TensorInfo) -> Array:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 
-from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo, check_catalog
 from anyshard._errors import option
 from anyshard._layout.holders import replica_number, replica_sets
@@ -24,7 +23,7 @@ from anyshard._options import (
     within_budget,
 )
 from anyshard._read.save_reader import SaveReader
-from anyshard._sources.source import Source, nbytes_of
+from anyshard._sources.source import Source
 from anyshard._storage.locations import is_url, open_store
 from anyshard._storage.store import LEAST_UPLOAD_BYTES, UPLOAD_BYTES, Store
 from anyshard._threads import map_threads
@@ -33,21 +32,9 @@ from anyshard._write.delta import Inheritance
 from anyshard._write.packing import LEAST_OBJECT_BYTES, Piece
 from anyshard._write.part_writer import PartContent, Receipt, declare, write_part
 from anyshard._write.replicas import spread_over_replicas
+from anyshard._write.source_feed import SourceFeed
 
 _FEW_RANKS = 4
-
-
-@dataclass(frozen=True, eq=False)
-class _SourceFeed:
-    source: Source
-    may_change = False
-
-    def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
-        scratch = Scratch()
-        for batch in batches:
-            reads = [piece[:2] for piece in batch]
-            self.source.read_regions(reads, buffer := scratch.take(nbytes_of(reads)).data)
-            yield [buffer]
 
 
 class Conversion:
@@ -84,7 +71,11 @@ class Conversion:
         return dict(stored)
 
     def _pieces_of(self, rank: int) -> list[Piece]:
-        feed, pieces, known = _SourceFeed(self._source), [], dict[object, Region | None]()
+        feed, pieces, known = (
+            SourceFeed(self._source.read_regions),
+            [],
+            dict[object, Region | None](),
+        )
         for _, info in sorted([*self._by_storer.get(None, ()), *self._by_storer.get(rank, ())]):
             if not isinstance(layout := info.layout, Layout):
                 regions = self._regions.get((info.name, rank), ())

@@ -85,19 +85,19 @@ def over(inner: Source, catalog: Catalog, expressions: Expressions) -> Transform
 
 def grown_in(source: Source) -> Expressions:
     """The tensors with elements that nothing stored supplies."""
-    moved = ((n, e) for n, e in _expressions_of(source).items() if e.operands)
+    moved = ((n, e) for n, e in expressions_of(source).items() if e.operands)
     return {n: e for n, e in moved if any(isinstance(each, Blank) for each in e.nodes())}
 
 
 def made_of_any(source: Source, stored: set[str]) -> set[str]:
-    return {n for n, e in _expressions_of(source).items() if stored.intersection(e.stored_names())}
+    return {n for n, e in expressions_of(source).items() if stored.intersection(e.stored_names())}
 
 
 def digest_of_changes(source: Source) -> str:
-    return sha256(ascii(_expressions_of(source)).encode())
+    return sha256(ascii(expressions_of(source)).encode())
 
 
-def _expressions_of(source: Source) -> Mapping[str, Expression]:
+def expressions_of(source: Source) -> Mapping[str, Expression]:
     return source.expressions if isinstance(source, TransformedSource) else {}
 
 

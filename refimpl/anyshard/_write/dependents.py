@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import errno
 import posixpath
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import compress
@@ -44,10 +44,13 @@ def notes_in(base: SaveReader) -> list[str]:
     return [key for key in notes if read_if_present(base.store, key) is not None]
 
 
-def deltas_on(store: Store, save_id: str, entries: Iterable[StoredObject]) -> list[str]:
+def deltas_on(
+    store: Store, save_id: str, entries: Iterable[StoredObject], known: Container[str] = ()
+) -> list[str]:
     """Where the deltas are that need the save whose objects are `entries`.
 
-    A place that cannot be read may hold one, and so is listed too.
+    A place that cannot be read may hold one, and so is listed too. Those that the caller has
+    `known` bases for are not looked at.
     """
     notes = [entry.key for entry in entries if keys.NOTE_OF_DELTAS.fullmatch(entry.key)]
     if not notes or (manifest := read_if_present(store, keys.manifest(save_id))) is None:
@@ -60,6 +63,7 @@ def deltas_on(store: Store, save_id: str, entries: Iterable[StoredObject]) -> li
         try:
             folder = open_store(place)
             places = [folder.locate(name) for name in folder.names() if name != "lost+found"]
+            places = [each for each in places if each not in known]
         except Error as error:
             found += [place] if _is_hidden(error) else []
         else:

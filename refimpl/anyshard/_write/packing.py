@@ -17,6 +17,7 @@ from anyshard._documents.catalog import TensorInfo
 from anyshard._layout.integers import ceil_div, round_up
 from anyshard._layout.region import Region, subrange
 from anyshard._options import MIB, WriteSettings
+from anyshard._sources.source import split_by_read
 
 LEAST_OBJECT_BYTES = 16 * MIB
 _OBJECT_BYTES = (LEAST_OBJECT_BYTES, 256 * MIB)
@@ -43,6 +44,13 @@ class Piece(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.region.size * self.tensor.dtype.itemsize
+
+
+def with_bytes(
+    batch: Sequence[Piece], buffers: Sequence[memoryview]
+) -> Iterator[tuple[Piece, _dtypes.Array]]:
+    """Each piece with its share of what a feed has given for the batch."""
+    return zip(batch, split_by_read([piece[:2] for piece in batch], buffers), strict=True)
 
 
 @dataclass(frozen=True)

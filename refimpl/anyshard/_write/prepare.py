@@ -202,20 +202,26 @@ def _copies_out(
 
 
 def replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:
+    crcs = zip(pieces, piece_crcs(pieces, threads), strict=True)
+    return {(piece.tensor.name, piece.region): crc for piece, crc in crcs}
+
+
+def piece_crcs(pieces: list[Piece], threads: int) -> list[int]:
     """Small pieces go together, as a GPU would otherwise be waited for once for each."""
-    jobs: list[list[Piece]] = []
-    filling: dict[Feed, tuple[list[Piece], int]] = {}
-    for piece in pieces:
+    jobs: list[list[int]] = []
+    filling: dict[Feed, tuple[list[int], int]] = {}
+    for number, piece in enumerate(pieces):
         job, room = filling.get(piece.feed, ([], 0))
         if piece.nbytes > room:
             job, room = [], BATCH_BYTES
             jobs.append(job)
-        job.append(piece)
+        job.append(number)
         filling[piece.feed] = job, room - piece.nbytes
-    return dict(chain.from_iterable(map_threads(_crcs_of, jobs, threads)))
+    found = map_threads(lambda job: _crcs_of([pieces[number] for number in job]), jobs, threads)
+    return [crc for _, crc in sorted(zip(chain(*jobs), chain(*found), strict=True))]
 
 
-def _crcs_of(pieces: list[Piece]) -> list[tuple[_PieceName, int]]:
+def _crcs_of(pieces: list[Piece]) -> list[int]:
     """For one piece of any size, or several that fit in a batch."""
     batches = [pieces]
     if pieces[0].nbytes > BATCH_BYTES:
@@ -231,7 +237,7 @@ def _crcs_of(pieces: list[Piece]) -> list[tuple[_PieceName, int]]:
             buffer = buffer or next(buffers)
             taken, buffer = buffer[:remaining], buffer[remaining:]
             crc, remaining = crc32c([taken], crc), remaining - len(taken)
-        crcs.append(((piece.tensor.name, piece.region), crc))
+        crcs.append(crc)
     return crcs
 
 

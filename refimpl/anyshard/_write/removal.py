@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from anyshard._documents import keys
 from anyshard._read.documents import is_save
 from anyshard._storage.store import Store
@@ -14,10 +16,10 @@ def saves_in(store: Store) -> list[str]:
     return [name for name in names if keys.NEW_SAVE_ID.fullmatch(name) or is_save(store, name)]
 
 
-def a_delta_on(store: Store) -> str | None:
+def a_delta_on(store: Store, known: Container[str] = ()) -> str | None:
     """The place of one that may need a save here, be it the current save or a replaced one."""
     for save in saves_in(store):
-        if places := deltas_on(store, save, written_in(store, save)):
+        if places := deltas_on(store, save, written_in(store, save), known):
             return places[-1]
     return None
 

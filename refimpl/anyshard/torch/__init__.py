@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from anyshard.torch._checkpoints import Manager, load, save, save_async
 from anyshard.torch._collectives import average_gradients, broadcast_parameters
 from anyshard.torch._live.entries import PerRank
+from anyshard.torch._publishing import Follower, Publisher
 from anyshard.torch._rng import RNG
 from anyshard.torch._trees import load_tree
 
@@ -14,8 +15,10 @@ if TYPE_CHECKING:
 
 __all__ = [
     "RNG",
+    "Follower",
     "Manager",
     "PerRank",
+    "Publisher",
     "StorageReader",
     "StorageWriter",
     "average_gradients",

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from anyshard._job.options import ReadOptions, TransformOptions
 from anyshard._options import WriteOptions
+from anyshard._state.names import Rename
 from anyshard._storage.locations import Location
 
 
@@ -57,3 +58,25 @@ class ResumeOptions(TeamOptions, ReadOptions, total=False):
 
 class LoadOptions(ResumeOptions, TransformOptions, total=False):
     """The options of a resume, and a transform."""
+
+
+class PublishOptions(TeamOptions, total=False):
+    """The options of the group, and this.
+
+    buffers: as for `anyshard.torch.save`.
+    """
+
+    buffers: str | None
+
+
+class UpdateOptions(TeamOptions, total=False):
+    """The options of the group, and these.
+
+    strict, partial, rename, cast, policy: as for `anyshard.torch.load`.
+    """
+
+    strict: bool
+    partial: bool
+    rename: Rename | None
+    cast: bool
+    policy: str | None

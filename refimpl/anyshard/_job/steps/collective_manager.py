@@ -17,6 +17,7 @@ from anyshard._job.options import TransformOptions
 from anyshard._job.steps.retention import metric_values
 from anyshard._job.steps.step_folders import StepFolders
 from anyshard._job.team import Team
+from anyshard._write.part_writer import Receipt
 
 
 class JobFolders(StepFolders):
@@ -115,7 +116,7 @@ class _StepSave(CollectiveSave):
     def _tidy_up(self) -> None:
         self._folders._after_commit(self._step, self._overwrite)
 
-    def _write(self, save_id: str, described: Described) -> list[str]:
+    def _write(self, save_id: str, described: Described) -> list[Receipt]:
         if self._team.rank == 0:
             described = described._replace(values=described.values | self._metric)
         return super()._write(save_id, described)

@@ -146,21 +146,26 @@ class Pruner:
 
     def _remove_unneeded(self, expired: dict[int, Commit], found: StepsFound) -> Iterator[int]:
         kept = [commit for number, commit in found.committed.items() if number not in expired]
+        # Or each step of a chain would have all the others' manifests read again.
+        links = {self._survey.step(n).location for n, c in found.committed.items() if c.is_link}
         # Deltas go before their bases, so that a crash here leaves none without its base.
-        for number in sorted(expired, key=lambda number: expired[number].base is None):
+        for number in sorted(expired, key=lambda number: -expired[number].depth):
             root, store = expired[number].root, self._survey.step(number)
-            if any(each.is_delta_on(root) for each in kept) or self._has_deltas(store, root):
+            if any(each.is_delta_on(root) for each in kept) or self._has_deltas(store, root, links):
+                kept.append(expired[number])
                 continue
             remove_checkpoint(store)
             self._survey.forget(number, is_gone=True)
             yield number
 
-    def _has_deltas(self, store: Store, root: Root | None = None) -> bool:
+    def _has_deltas(
+        self, store: Store, root: Root | None = None, links: Container[str] = ()
+    ) -> bool:
         """One is enough, so the one that was found last time is tried first."""
         digest = root.manifest_sha256 if root else ""
         if (known := self._needed_by.pop(digest, None)) and may_be_delta_on(digest, known):
             self._needed_by[digest] = known
             return True
-        if place := a_delta_on(store):
+        if place := a_delta_on(store, links):
             self._needed_by[digest] = place
         return bool(place)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anyshard._documents import keys
 from anyshard._documents.envelope import sha256
-from anyshard._documents.manifest import Base, Root
+from anyshard._documents.manifest import PATCH, Base, Root
 from anyshard._documents.tags import METRIC
 from anyshard._errors import Code, Error, log
 from anyshard._read.documents import current_root, read_if_present
@@ -29,6 +29,15 @@ class Commit(NamedTuple):
     root: Root
     base: Base | None
     mark: str
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.base is None else self.base.depth or 1
+
+    @property
+    def is_link(self) -> bool:
+        """Whether it is part of a chain of patches, other than its start."""
+        return PATCH in self.root.features
 
     def is_delta_on(self, root: Root) -> bool:
         return self.base is not None and self.base.manifest_sha256 == root.manifest_sha256

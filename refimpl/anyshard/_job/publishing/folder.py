@@ -1,0 +1,82 @@
+"""The folder that steps are published in, as the first rank of a publisher looks after it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from anyshard._errors import Code, Error, list_some, log
+from anyshard._job.steps.places import OWN, Places, SavedStep
+from anyshard._job.steps.pruning import Pruner
+from anyshard._job.steps.retention import Retention
+from anyshard._job.steps.survey import MARK, Survey, marked_steps, numbers_in
+from anyshard._read.save_reader import SaveReader
+from anyshard._storage.store import Store
+
+_CLAIM = "published-by-anyshard"
+_EXPLANATION = b"A Publisher writes to this folder. It replaces and prunes the steps here.\n"
+
+
+def live_steps(names: Sequence[str]) -> list[int]:
+    """Newest first, less the abandoned. A mark goes once its step has been published anew."""
+    abandoned = marked_steps(names)
+    return [number for number in numbers_in(names) if number not in abandoned]
+
+
+class PublishedFolder:
+    def __init__(self, store: Store, keep_last: int | None) -> None:
+        self._store, self._places = store, Places({OWN: store})
+        self._keep = Retention.of(keep_last, None, None, "min")
+        self._survey = Survey(store)
+        self._pruner = Pruner(self._survey, self._keep)
+        self._names: list[str] = []
+
+    def open_base(self, step: int, chain: Sequence[int], save_id: str) -> SaveReader | None:
+        """The end of the chain that `step` would continue, if all of that is as it was left."""
+        self._names = self._store.names()
+        live = live_steps(self._names)
+        if chain and {*chain} <= {*live} and live[0] < step:
+            with suppress(Error):
+                base = SaveReader(self._places.step(chain[-1]))
+                return base if base.root.save_id == save_id else None
+        return None
+
+    def has(self, step: int) -> bool:
+        return f"step-{step}" in self._names
+
+    def prepare_full(self, step: int) -> None:
+        """Whatever was going on in the folder before, a full step starts afresh."""
+        if _CLAIM not in self._names:
+            if others := [each.number for each in self._saved(numbers_in(self._names))]:
+                cause = f"it has checkpoints that were not published (step {list_some(others)}),"
+                cause += " and a publisher replaces and prunes steps; give it a folder of its own"
+                raise Error(Code.EXISTS, cause, file=self._store.location)
+            self._store.create(_CLAIM, _EXPLANATION)
+            self._store.flush()
+        if marks := list(filter(MARK.fullmatch, self._names)):
+            self._places.settle(marks)
+            self._names = self._store.names()
+        self._pruner.before_save(step, overwrite=True)
+
+    def abandon_after(self, step: int) -> None:
+        """Just before the commit, so that followers never take an earlier run's later step."""
+        if later := self._saved([number for number in live_steps(self._names) if number > step]):
+            steps = list_some(sorted(each.number for each in later))
+            log.warning("the run has gone back to step %d, and abandons step %s", step, steps)
+            self._places.abandon(each.mark for each in later)
+
+    def after_commit(self, step: int) -> None:
+        if marks := [name for name in self._names if marked_steps([name]) == {step}]:
+            self._store.delete(marks)
+        self._survey.forget(step)
+
+    def prune(self, step: int, depth: int) -> None:
+        """Once the kept steps all lie in the present chain, no more can go until the next."""
+        if depth < (self._keep.last or 1):
+            try:
+                self._pruner.after_commit(step, self._survey.numbers())
+            except Error as error:
+                log.warning("step %d is published, but pruning failed: %s", step, error)
+
+    def _saved(self, numbers: list[int]) -> list[SavedStep]:
+        return list(filter(None, map(self._places.saved, numbers)))
