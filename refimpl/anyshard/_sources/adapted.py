@@ -23,6 +23,10 @@ def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
 
+def report_overflow(cast: TensorInfo) -> None:
+    report(f"tensor {cast.name!r} has numbers that are too large for {cast.dtype}")
+
+
 @dataclass(frozen=True)
 class AdaptedSource:
     """`origins` has, for each tensor of `catalog`, the tensor of `inner` that it is read from."""
@@ -68,4 +72,4 @@ class AdaptedSource:
     def _cast(self, info: TensorInfo, saved: Array, target: Array) -> None:
         if not cast_into(target, saved) and info.name not in self._overflowed:
             self._overflowed.add(info.name)
-            report(f"tensor {info.name!r} has numbers that are too large for {target.dtype}")
+            report_overflow(info)

@@ -81,7 +81,7 @@ class Selection:
             rename = rename if callable(rename) else dict(rename or {})
         except (TypeError, ValueError):
             raise refused(f"rename= takes a dict or a function, not {rename!r}") from None
-        return cls(as_patterns(select), as_patterns(exclude), rename, _float_type(cast))
+        return cls(as_patterns(select), as_patterns(exclude), rename, float_type(cast, "cast"))
 
     @property
     def excludes_state(self) -> bool:
@@ -201,10 +201,10 @@ def as_patterns(given: Patterns) -> list[str]:
     return patterns
 
 
-def _float_type(cast: Any) -> _dtypes.DType | None:
+def float_type(cast: Any, argument: str) -> _dtypes.DType | None:
     if cast is None:
         return None
     name = _dtypes.spelled(cast)
     if name is None or name not in _FLOATS:
-        raise refused(option("cast") + f" {cast!r} is not one of {', '.join(_FLOATS)}")
+        raise refused(option(argument) + f" {cast!r} is not one of {', '.join(_FLOATS)}")
     return _dtypes.named(name)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -76,6 +76,7 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
             with parsing(store.locate(keys.part(save_id, part.rank))):
                 _check_part(part, catalog)
         readers = [PartReader(store, part) for part in parts]
+        replica_crcs = [part.replica_crcs for part in parts]
         if any(isinstance(info.layout, Explicit) for info in catalog.tensors.values()):
             map_threads(PartReader.index, readers, store.lookups)
         for info in catalog.tensors.values():
@@ -83,7 +84,7 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
                 if isinstance(info.layout, Explicit):
                     _check_explicit(info, [readers[rank] for rank in info.layout.ranks])
                 elif info.layout is not None and replica_count(info.layout) > 1:
-                    _check_replicas(info, info.layout, parts)
+                    check_replicas(info, info.layout, replica_crcs)
     if not any(part.rank_values for part in parts):
         catalog = replace(catalog, value_ranks=0)
     features = frozenset[str]().union(*(each.features for each in declarations))
@@ -167,9 +168,11 @@ def _check_explicit(info: TensorInfo, readers: list[PartReader]) -> None:  # COM
     check_cover(info.shape, regions)
 
 
-def _check_replicas(info: TensorInfo, layout: Layout, parts: Sequence[Part]) -> None:  # COM-4
+def check_replicas(
+    info: TensorInfo, layout: Layout, by_rank: Sequence[Mapping[str, int]]
+) -> None:  # COM-4
     sets = replica_sets(layout)
-    crcs = np.array([parts[rank].replica_crcs.get(info.name, -1) for rank in sets.ravel().tolist()])
+    crcs = np.array([by_rank[rank].get(info.name, -1) for rank in sets.ravel().tolist()])
     crcs = crcs.reshape(sets.shape)
     for row in np.flatnonzero((crcs != crcs[:, :1]).any(axis=1)):
         # In a flat buffer, replicas can be cut at different places; only like regions compare.

@@ -1,0 +1,1 @@
+"""Publish each step as a patch, and follow the steps."""
