@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
@@ -46,7 +45,7 @@ class Publisher(BasePublisher):
     def _describe(self, team: TorchTeam, state: JobState, options: Options) -> Described:
         check_keywords(options, PublishOptions.__annotations__)
         if self._transform.steps and self._transform.config is None:
-            self._converter.transform = replace(self._transform, config=pytorch().config_in(state))
+            self._size_transform_by(pytorch().config_in(state))
         return pytorch().describe(team, state, options).agree()
 
 

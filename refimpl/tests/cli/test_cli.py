@@ -162,7 +162,7 @@ def test_the_entry_point_leaves_the_collector_on():
         "atexit.register(lambda: print(gc.isenabled())); start()"
     )
     output = subprocess.check_output([sys.executable, "-c", code, "--version"], text=True)
-    assert output == f"anyshard {anyshard.__version__}, format 1.0\nTrue\n"
+    assert output == f"anyshard {anyshard.__version__}, format 1.1\nTrue\n"
 
 
 def test_the_public_names_load_on_first_use():

@@ -100,7 +100,7 @@ def test_versions_and_features(saved):
     with refused("unsupported_feature", "'sparse'"):
         anyshard.open(saved)
     rewrite(saved / "zarr.json", lambda root: root.update(version="2.0"))
-    with refused("unsupported_version", "2.0", "1.0"):
+    with refused("unsupported_version", "2.0", "1.1"):
         anyshard.open(saved)
 
 

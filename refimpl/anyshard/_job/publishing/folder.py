@@ -30,12 +30,17 @@ class PublishedFolder:
         self._survey = Survey(store)
         self._pruner = Pruner(self._survey, self._keep)
         self._names: list[str] = []
+        self._later: list[SavedStep] = []  # an earlier run's, from the present step on
 
     def open_base(self, step: int, chain: Sequence[int], save_id: str) -> SaveReader | None:
         """The end of the chain that `step` would continue, if all of that is as it was left."""
         self._names = self._store.names()
+        if not chain and (marks := list(filter(MARK.fullmatch, self._names))):
+            self._places.settle(marks)  # A kill may have left one whose step is new.
+            self._names = self._store.names()
         live = live_steps(self._names)
-        if chain and {*chain} <= {*live} and live[0] < step:
+        self._later = self._saved([number for number in live if number >= step])
+        if chain and {*chain} <= {*live} and not self._later:
             with suppress(Error):
                 base = SaveReader(self._places.step(chain[-1]))
                 return base if base.root.save_id == save_id else None
@@ -44,8 +49,7 @@ class PublishedFolder:
     def has(self, step: int) -> bool:
         return f"step-{step}" in self._names
 
-    def prepare_full(self, step: int) -> None:
-        """Whatever was going on in the folder before, a full step starts afresh."""
+    def make_way(self, step: int) -> None:
         if _CLAIM not in self._names:
             if others := [each.number for each in self._saved(numbers_in(self._names))]:
                 cause = f"it has checkpoints that were not published (step {list_some(others)}),"
@@ -53,14 +57,12 @@ class PublishedFolder:
                 raise Error(Code.EXISTS, cause, file=self._store.location)
             self._store.create(_CLAIM, _EXPLANATION)
             self._store.flush()
-        if marks := list(filter(MARK.fullmatch, self._names)):
-            self._places.settle(marks)
-            self._names = self._store.names()
-        self._pruner.before_save(step, overwrite=True)
+        if self.has(step):
+            self._pruner.before_save(step, overwrite=True)
 
     def abandon_after(self, step: int) -> None:
         """Just before the commit, so that followers never take an earlier run's later step."""
-        if later := self._saved([number for number in live_steps(self._names) if number > step]):
+        if later := [each for each in self._later if each.number > step]:
             steps = list_some(sorted(each.number for each in later))
             log.warning("the run has gone back to step %d, and abandons step %s", step, steps)
             self._places.abandon(each.mark for each in later)

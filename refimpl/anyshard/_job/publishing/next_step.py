@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
 
 import numpy as np
 
@@ -68,9 +67,9 @@ class NextStep:
             whole = set(self.plan.whole)
             self._patched = frozenset(catalog.tensors.keys() - whole - {*self.plan.unchanged})
             self._whole = [piece for piece in held.stored if piece.tensor.name in whole]
-            xor = cache(partial(_XorFeed, snapshot=snapshot))
+            xor = {feed: _XorFeed(feed, snapshot) for feed in {piece.feed for piece in held.stored}}
             self._patches = [
-                piece._replace(feed=xor(piece.feed))
+                piece._replace(feed=xor[piece.feed])
                 for piece in held.stored
                 if piece.tensor.name in self._patched
             ]

@@ -48,6 +48,6 @@ def _share_a_byte(*pair: Memory) -> bool:
         for each in pair
     )
     try:
-        return bool(np.shares_memory(first, second, max_work=_MOST_WORK))  # type: ignore[call-overload]
+        return bool(np.shares_memory(first, second, max_work=_MOST_WORK))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True

@@ -67,7 +67,7 @@ class BasePublisher:
         store = open_store(folder, fsync=self._settings.fsync)
         self.folder: str = store.location
         self._store, self._folder = store, PublishedFolder(store, keep_last)
-        self._transform = Transform.of(transform, config)
+        self._dtype, self._transform = dtype, Transform.of(transform, config)
         self._converter = Converter(dtype, self._transform)
         self._snapshot, self._saver = Snapshot(), AsyncSaver()
         self._chain: list[int] = []  # the steps that the snapshot's is made of, oldest first
@@ -87,6 +87,11 @@ class BasePublisher:
                 self.wait()
             finally:
                 self._snapshot = Snapshot()
+
+    def _size_transform_by(self, config: Mapping[str, Any] | None) -> None:
+        if config is not None:
+            self._transform = replace(self._transform, config=config)
+            self._converter = Converter(self._dtype, self._transform)
 
     def _publish(self, team: Team, step: int, describe: Callable[[], Described]) -> str:
         with self._saver._alone():
@@ -121,11 +126,11 @@ class BasePublisher:
 
         def begin() -> tuple[str, bool]:
             nonlocal base
-            if (base := self._folder.open_base(step, chain, base_id)) is None:
-                self._folder.prepare_full(step)
+            base = self._folder.open_base(step, chain, base_id)
+            self._folder.make_way(step)
             if overwrite := self._folder.has(step):
                 clearing_up.enter_context(without_damaged_root(store, step))
-            return clearing_up.enter_context(new_save(store, overwrite=overwrite)), bool(base)
+            return clearing_up.enter_context(new_save(store, overwrite=overwrite)), base is not None
 
         # A failure is reported before the clearing up, which would fail other ranks' writes too.
         with ExitStack() as clearing_up, team.reporting():

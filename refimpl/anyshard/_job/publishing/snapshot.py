@@ -11,7 +11,7 @@ from anyshard._documents.catalog import TensorInfo
 from anyshard._documents.merge import differences
 from anyshard._dtypes import Array
 from anyshard._job.publishing.comparing import Ballot, changed_bytes
-from anyshard._layout.region import Intervals, Region
+from anyshard._layout.region import Region
 from anyshard._sources.source import Read, nbytes_of, split_by_read
 from anyshard._state.snapshot import copy_of
 from anyshard._write.packing import Piece
@@ -29,7 +29,7 @@ class Snapshot:
         self.tensors: dict[str, TensorInfo] = {}
         self._crcs: Mapping[str, int] = {}
         self._arrays: dict[str, dict[Region, Array]] = {}
-        self._runs: dict[tuple[str, Intervals], list[tuple[int, int, Array]]] = {}
+        self._runs: dict[object, list[tuple[int, int, Array]]] = {}
 
     def ballot(self, held: Holdings, crcs: Mapping[str, int], threads: int) -> Ballot:
         """A tensor counts as changed if anything of it has, so that the commit checks it again."""

@@ -15,7 +15,6 @@ import numpy as np
 
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import Array, DType
-from anyshard._layout.region import Intervals
 from anyshard._options import MIB
 from anyshard._sources.source import Read, split_by_read
 from anyshard._storage.files import storage_errors
@@ -39,7 +38,7 @@ class Spool:
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._size = 0
-        self._records: defaultdict[tuple[str, Intervals], list[_Record]] = defaultdict(list)
+        self._records: defaultdict[object, list[_Record]] = defaultdict(list)
 
     def add(self, reads: Sequence[Read], buffers: Sequence[memoryview]) -> None:
         """`buffers` have the regions end to end, and are no more than a batch."""
