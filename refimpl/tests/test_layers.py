@@ -10,7 +10,7 @@ from support.helpers import REPOSITORY
 
 PACKAGE = REPOSITORY / "refimpl/anyshard"
 LAYERS = [
-    {"_errors", "_limits", "_dtypes", "_casting", "_threads"},
+    {"_errors", "_limits", "_dtypes", "_casting", "_memo", "_threads"},
     {"_layout"},
     {"_documents"},
     {"_storage", "_devices", "_options"},

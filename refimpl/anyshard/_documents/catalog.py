@@ -73,6 +73,32 @@ class TensorInfo:
         return self.size * self.dtype.itemsize
 
 
+class TensorTable(dict[str, TensorInfo]):
+    """Tensors that have passed the checks of a catalog, and that nothing may change afterwards.
+
+    Attributes:
+        world_size: the one that they were checked for.
+        identity: a short key for them. Tables that share it are equal.
+    """
+
+    world_size: int
+    identity: object
+
+    @classmethod
+    def checked(cls, tensors: Mapping[str, TensorInfo], world_size: int) -> TensorTable:
+        check_catalog(Catalog(world_size, tensors))
+        table = cls(tensors)
+        table.world_size, table.identity = world_size, object()
+        return table
+
+    def with_equals(self, equals: Mapping[str, TensorInfo]) -> TensorTable:
+        """A copy, in which some tensors are other objects with the same content."""
+        table = TensorTable(self)
+        table.update(equals)
+        table.world_size, table.identity = self.world_size, self.identity
+        return table
+
+
 def usual_name(state: TensorInfo) -> str:
     """That of an optimizer's slot or a gradient, going by its parameter."""
     if state.slot and state.optimizer:
@@ -162,7 +188,14 @@ def as_names(names: Iterable[str], what: str) -> tuple[str, ...]:
 
 def check_catalog(catalog: Catalog) -> None:
     """Enforce the data model. A parser reports these faults as those of its document."""
-    _limits.check("the world size", catalog.world_size, _limits.RANKS)
+    _limits.check("the world size", world_size := catalog.world_size, _limits.RANKS)
+    if not (isinstance(table := catalog.tensors, TensorTable) and table.world_size == world_size):
+        _check_tensors(catalog)
+    for name, optimizer in catalog.optimizers.items():
+        _check_optimizer(check_name(name, "an optimizer's name"), optimizer)
+
+
+def _check_tensors(catalog: Catalog) -> None:
     names = set(catalog.tensors)
     kinds = set()  # Thousands of tensors differ only in their names.
     for info in catalog.tensors.values():
@@ -175,8 +208,6 @@ def check_catalog(catalog: Catalog) -> None:
         except Error as error:
             error.tensor = error.tensor or info.name
             raise
-    for name, optimizer in catalog.optimizers.items():
-        _check_optimizer(check_name(name, "an optimizer's name"), optimizer)
 
 
 def _state_key(info: TensorInfo) -> tuple[str | None, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from operator import attrgetter
 
 from anyshard import _dtypes, _limits
@@ -34,19 +35,22 @@ _NONE_GIVEN = (None,) * len(_OPTIONAL)
 
 
 def encode_catalog(catalog: Catalog) -> Object:
-    layouts = LayoutTables()
-    tensors = [_encode_tensor(info, layouts) for info in catalog.tensors.values()]
     return {
         "world_size": catalog.world_size,
         "value_ranks": catalog.value_ranks,
-        **layouts.tables,
-        "tensors": tensors,
+        **encode_tables(catalog.tensors),
         "optimizers": [_encode_optimizer(*item) for item in catalog.optimizers.items()],
         "values": encode_named(catalog.values),
     }
 
 
-def parse_catalog(body: Object) -> Catalog:
+def encode_tables(tensors: Mapping[str, TensorInfo]) -> Object:
+    layouts = LayoutTables()
+    entries = [_encode_tensor(info, layouts) for info in tensors.values()]
+    return {**layouts.tables, "tensors": entries}
+
+
+def parse_tensors(body: Object) -> dict[str, TensorInfo]:
     layouts = parse_layouts(body)
     tensors = {}
     entries = _by_name(list_of(body, "tensors", dict, required=True), "tensor")
@@ -54,6 +58,12 @@ def parse_catalog(body: Object) -> Catalog:
         for name, each in entries.items():
             culprit.tensor = name
             tensors[name] = _parse_tensor(name, each, layouts)
+    return tensors
+
+
+def parse_catalog(body: Object, tensors: Mapping[str, TensorInfo] | None = None) -> Catalog:
+    """`tensors` are those of the body, if they have been parsed already."""
+    tensors = parse_tensors(body) if tensors is None else tensors
     optimizers = _by_name(list_of(body, "optimizers", dict), "optimizer")
     catalog = Catalog(
         count(body.get("world_size"), "'world_size'", 1, _limits.RANKS),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import NamedTuple
 
@@ -58,9 +58,20 @@ class Index:
         self._rows = np.column_stack([self._rows, ends + table_end * _WORD.itemsize])
         self._data = data
         self.crcs = np.split(words[crcs_start:], np.cumsum([a.chunks for a in part.arrays])[:-1])
-        self._numbers: dict[str, list[int]] = {}
-        for number, name in enumerate(part.pieces):
-            self._numbers.setdefault(name, []).append(number)
+        self._names = part.pieces
+        self._crcs_at = crcs_start * _WORD.itemsize
+
+    @property
+    def without_crcs(self) -> bytes:
+        """The tables that stay the same from one save of a state to the next."""
+        return self._data[: self._crcs_at]
+
+    @cached_property
+    def _numbers(self) -> dict[str, list[int]]:
+        numbers: dict[str, list[int]] = {}
+        for number, name in enumerate(self._names):
+            numbers.setdefault(name, []).append(number)
+        return numbers
 
     def place_of(self, tensor: str, region: tuple[int, int, bytes]) -> tuple[int, int] | None:
         """Its array and offset, if the tensor has just one piece here, of the `spelled` region."""

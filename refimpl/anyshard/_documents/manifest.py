@@ -21,6 +21,7 @@ from anyshard._documents.envelope import (
     list_of,
     optional,
 )
+from anyshard._documents.tables import unwrap_catalog, wrap_catalog
 from anyshard._documents.values import check_text
 from anyshard._errors import Code, Error
 
@@ -108,8 +109,7 @@ class Manifest:
             body["replaces"] = self.replaces
         if self.base is not None:
             body["base"] = {key: value for key, value in vars(self.base).items() if value}
-        body |= _encode_content(self.catalog, self.patched)
-        return envelope.wrap("manifest", body | {"parts": self.parts})
+        return _wrap("manifest", body, self.catalog, self.patched, {"parts": self.parts})
 
     def says_the_same_as(self, other: Manifest) -> bool:  # COM-9
         """Whatever the order of the tensors, the tables and JSON's keys."""
@@ -127,10 +127,10 @@ class Manifest:
 
     @classmethod
     def parse(cls, data: bytes, root: Root) -> Manifest:
-        body = envelope.unwrap(data, "manifest")
+        body, tensors = unwrap_catalog(data, "manifest")
         manifest = cls(
             expect_pattern(body.get("save"), keys.SAVE_ID, "'save'"),
-            parse_catalog(body),
+            parse_catalog(body, tensors),
             tuple(digest(each, "a part's digest") for each in list_of(body, "parts", str)),
             _parse_replaces(body),
             _parse_base(optional(body, "base", dict), PATCH in root.features),
@@ -158,14 +158,13 @@ class Declaration:
     patched: frozenset[str] = frozenset()
 
     def encode(self) -> bytes:
-        body = _encode_format(self.features) | _encode_content(self.catalog, self.patched)
-        return envelope.wrap("declaration", body)
+        return _wrap("declaration", _encode_format(self.features), self.catalog, self.patched, {})
 
     @classmethod
     def parse(cls, data: bytes) -> Declaration:
-        body = envelope.unwrap(data, "declaration")
+        body, tensors = unwrap_catalog(data, "declaration")
         features = _parse_format(body)
-        catalog = parse_catalog(body)
+        catalog = parse_catalog(body, tensors)
         _check_all_stored(catalog)
         return cls(catalog, features, _parse_patched(body, body["version"], features))
 
@@ -223,12 +222,16 @@ def _encode_format(features: frozenset[str]) -> Object:
     return {"version": _version_for(features), "features": sorted(features)}
 
 
-def _encode_content(catalog: Catalog, patched: frozenset[str]) -> Object:
+def _wrap(
+    kind: str, head: Object, catalog: Catalog, patched: frozenset[str], tail: Object
+) -> bytes:
+    if not patched:
+        return wrap_catalog(kind, head, catalog, tail)
     body = encode_catalog(catalog)
-    for entry in body["tensors"] if patched else ():
+    for entry in body["tensors"]:
         if entry["name"] in patched:
             entry["patch"] = True
-    return body
+    return envelope.wrap(kind, head | body | tail)
 
 
 def _parse_patched(body: Object, version: str, features: frozenset[str]) -> frozenset[str]:

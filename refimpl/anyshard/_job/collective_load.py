@@ -25,6 +25,7 @@ from anyshard._sources.origins import report_leaving_ruda
 from anyshard._sources.source import Source
 from anyshard._state.matching import LoadReport, Matching, require_match
 from anyshard._state.names import report_idle_renames
+from anyshard._state.rematching import match_state
 from anyshard._state.shards import State
 from anyshard._storage.locations import Location
 from anyshard._transforms.following import transformed
@@ -173,10 +174,16 @@ def _check_one_save(opened: list[Any]) -> None:
 
 
 def _match(team: Team, plan: LoadPlan, shards: State) -> Matching:
-    matching = Matching(team.rank, cast=plan.cast, reduce=True)
-    for name, shard, memory in matching.targets_in(shards):
-        matching.add(name, shard, memory, plan.sources[name])
-    return matching
+    def pair(matching: Matching, state: State) -> None:
+        for name, shard, memory in matching.targets_in(state):
+            matching.add(name, shard, memory, plan.sources[name])
+
+    saved, sources = plan.saved.tensors, plan.sources
+    are_as_saved = all(saved.get(info.name) is info for info in sources.values())
+    pairing = (list(sources), [info.name for info in sources.values()]) if are_as_saved else None
+    return match_state(
+        shards, plan.saved, pair, pairing, rank=team.rank, cast=plan.cast, reduce=True
+    )
 
 
 def _unused(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -20,6 +21,7 @@ from anyshard._read.new_elements import keeping_new_elements
 from anyshard._state.deliver import deliver_staged
 from anyshard._state.matching import LoadReport, Matching, Wanted, name_faults, require_match
 from anyshard._state.names import Rename, SavedNames, report_idle_renames, require_tensor
+from anyshard._state.rematching import match_state
 from anyshard._state.resolve import view_of
 from anyshard._state.shards import State
 
@@ -30,9 +32,14 @@ class _Tensors(Mapping[str, TensorInfo]):
     def __init__(self, catalog: Catalog, path: str) -> None:
         self._catalog = catalog
         self._path = path
+        self._given: dict[str, TensorInfo] = {}
 
     def __getitem__(self, name: str) -> TensorInfo:
-        return require_tensor(self._catalog, name, self._path)
+        """A copy, since a caller can change its attributes, and checkpoints share the original."""
+        info = require_tensor(self._catalog, name, self._path)
+        if info.name not in self._given:
+            self._given.setdefault(info.name, replace(info, attributes=dict(info.attributes)))
+        return self._given[info.name]
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self._catalog.find(name) is not None
@@ -86,7 +93,7 @@ class Checkpoint:
         A region is a Region, or slices as in `numpy.s_[2:4, :]`. Every dimension is kept.
         With `reduce`, the tensor is the sum or mean of an unreduced gradient's rows.
         """
-        info = self.tensors[name]
+        info = require_tensor(self._catalog, name, self.path)
         reduced = reduce and info.reduction is not None
         with blame(tensor=name):
             view = view_of(info.shape[1:] if reduced else info.shape, layout, region, rank)
@@ -163,12 +170,12 @@ class Checkpoint:
         """The optimizer's tensors for a parameter, by slot. Empty if it never had any."""
         owners = SavedNames(self._catalog).owners([parameter])
         found = (self._catalog.slots.get((optimizer, name), {}) for name in reversed(owners))
-        return {slot: info for slots in found for slot, info in slots.items()}
+        return {slot: self.tensors[info.name] for slots in found for slot, info in slots.items()}
 
     @cached_property
     def quantized(self) -> Mapping[str, tuple[Quantized, Mapping[str, TensorInfo]]]:
         """By name, each quantized weight and its tensors by component."""
-        return quantized_weights(self._catalog.tensors.values())
+        return quantized_weights(self.tensors.values())
 
     def gradient_norm(self) -> float:
         """The L2 norm of all pending gradients together, reduced, and with their loss scale."""
@@ -187,8 +194,16 @@ class Checkpoint:
     def _match(
         self, state: State, rank: int | None, rename: Rename | None, cast: bool, reduce: bool
     ) -> Matching:
-        matching = Matching(rank, cast=cast or False, reduce=reduce)
-        matching.add_state(state, names := SavedNames(self._catalog, rename))
+        names = SavedNames(self._catalog, rename)
+        matching = match_state(
+            state,
+            self._catalog,
+            lambda matching, state: matching.add_state(state, names),
+            None if rename else "by name",
+            rank=rank,
+            cast=cast or False,
+            reduce=reduce,
+        )
         report_idle_renames(key for key, matched in names.rename_keys().items() if not matched)
         self._loader.check_twins(matching)
         return matching

@@ -50,6 +50,9 @@ class PartReader:
             self._arrays[number] = ArrayReader(self._store, self._group, entry, metadata, crcs)
         return self._arrays[number]
 
+    def opened_arrays(self) -> list[tuple[int, ArrayReader]]:
+        return list(self._arrays.copy().items())
+
     def pieces(self, info: TensorInfo) -> list[StoredPiece]:
         """The pieces of a tensor that this part stores."""
         index = self.index()

@@ -151,6 +151,11 @@ class SaveReader:
             map_threads(_moves, [[each] for each in needed.values()], self.store.lookups)
         return _moves(overlaps)
 
+    def opened_arrays(self) -> dict[ArrayReader, tuple[int, int]]:
+        """The rank and number of each array of this save that has been asked for."""
+        parts = self._parts.copy().items()
+        return {array: (rank, n) for rank, part in parts for n, array in part.opened_arrays()}
+
     def check_claims(self) -> None:
         """Refuse a manifest that claims far more data than the indexes have chunks for.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import NamedTuple
 
 from anyshard import _dtypes
@@ -137,19 +138,25 @@ class Matching:
                 error.cause += "; it has one row per addend, which reduce=True adds up"
             self._note(error, name)
             return None
-        wanted = Wanted(name, info, view, memory, reduced)
-        if view.region.size:
-            first = self._places.setdefault(place_of(memory), wanted)
-            if first is not wanted and (first.info is not info or first.view.region != view.region):
-                self.twins.append((first, wanted))
-        self.wanted.append(wanted)
+        self.keep([wanted := Wanted(name, info, view, memory, reduced)])
         return wanted
+
+    def keep(self, matched: Sequence[Wanted]) -> None:
+        """Targets that fit their sources. Only here does it matter where in memory they are."""
+        self.wanted += matched
+        for each in matched:
+            if (region := each.view.region).size:
+                first = self._places.setdefault(place_of(each.memory), each)
+                if first is not each and (
+                    first.info is not each.info or first.view.region != region
+                ):
+                    self.twins.append((first, each))
 
     def report(self, sources: Iterable[str]) -> LoadReport:
         return LoadReport(
-            tuple(dict.fromkeys(each.name for each in self.wanted)),
+            tuple(dict.fromkeys([each.name for each in self.wanted])),
             tuple(dict.fromkeys(self.missing)),
-            tuple(name for name in sources if name not in self.used),
+            tuple(filterfalse(self.used.__contains__, sources)),
         )
 
     def _note(self, error: Error, name: str) -> None:

@@ -149,7 +149,9 @@ def flat_members(
         yield name, shard, memory.sliced(where.start, where.stop)
 
 
-def describe_tensor(tensor: Resolved, layout: Layout | Explicit) -> TensorInfo:
+def describe_tensor(
+    tensor: Resolved, layout: Layout | Explicit, attributes: Mapping[str, Any]
+) -> TensorInfo:
     """A tensor that is about to be written."""
     name, shard, shape, _, memory = tensor
     is_slot = shard.slot is not None
@@ -165,9 +167,9 @@ def describe_tensor(tensor: Resolved, layout: Layout | Explicit) -> TensorInfo:
         reduction=shard.reduction,
         trainable=shard.trainable,
         aliases=as_names(shard.aliases, "an alias") if shard.aliases else (),
-        attributes=shard.attributes,
+        attributes=attributes,
     )
-    if shard.attributes and isinstance(shard.attributes, Mapping) and QUANTIZED in shard.attributes:
+    if attributes and isinstance(attributes, Mapping) and QUANTIZED in attributes:
         check_component(info)
     return info
 

@@ -3,50 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from anyshard._devices import intake
-from anyshard._devices.device import CopyOut, Device
+from anyshard._devices.device import CopyOut, Device, Memory
 from anyshard._documents.catalog import (
     DEFAULT_OPTIMIZER,
     Catalog,
-    Explicit,
     Optimizer,
-    TensorInfo,
     check_catalog,
-    everywhere,
 )
-from anyshard._documents.merge import differences
 from anyshard._documents.values import decode_named, encode_named
-from anyshard._errors import Code, Error, blame
+from anyshard._errors import Code, Error
 from anyshard._layout.copies import (
-    Copy,
     inner_padding,
-    packed_placement,
-    plan_copies,
-    view_placement,
 )
-from anyshard._layout.holders import replica_count, replica_number, replica_sets
-from anyshard._layout.layout import Layout, as_layout
 from anyshard._layout.region import Region
-from anyshard._layout.view import View
 from anyshard._options import BATCH_BYTES, WriteSettings
-from anyshard._state.resolve import (
-    Resolved,
-    describe_tensor,
-    resolve_state,
-)
+from anyshard._state.outline import StateOutline
 from anyshard._state.shards import State
 from anyshard._storage.codecs import crc32c
 from anyshard._threads import map_threads
 from anyshard._write.packing import Feed, Piece, pieces_between
 from anyshard._write.part_writer import PartContent, declare
-from anyshard._write.replicas import spread_over_replicas
+from anyshard._write.shares import Share, copies_out, plan_save
 
 Optimizers = Optimizer | Mapping[str, Optimizer]
 _PieceName = tuple[str, Region]
@@ -54,7 +38,7 @@ _PieceName = tuple[str, Region]
 
 @dataclass(frozen=True, eq=False)
 class ArrayFeed:
-    """Feeds pieces from arrays on one device. A piece's origin is its Resolved."""
+    """Feeds pieces from arrays on one device. A piece's origin is its Share and Memory."""
 
     device: Device
 
@@ -108,97 +92,43 @@ def holdings_of(
     rank_values: Mapping[str, Any] | None,
     spread_replicas: bool = True,
 ) -> list[Holdings]:
-    held = {r: resolve_state(state, r, intake.readable, world_size) for r, state in states.items()}
-    tensors: dict[str, TensorInfo] = {}
-    for own in held.values():
-        tensors |= _tensors([t for t in own if t.name not in tensors], everywhere(world_size))
-    pinned = {t.name for t in chain(*held.values()) if t.shard.source_rank is not None}
+    outlines = {rank: StateOutline(state, intake.readable) for rank, state in states.items()}
+    plan = plan_save(outlines, world_size, spread_replicas)
     if isinstance(optimizers, Optimizer):
         optimizers = {DEFAULT_OPTIMIZER: optimizers}
-    catalog = Catalog(world_size, tensors, optimizers or {}, values or {}, world_size)
+    catalog = Catalog(world_size, plan.tensors, optimizers or {}, values or {}, world_size)
     check_catalog(catalog)
-    if spread_replicas:  # WRI-9
-        spread = spread_over_replicas(info for name, info in tensors.items() if name not in pinned)
-        catalog = replace(catalog, tensors=tensors | spread)
-
-    pieces = {rank: _pieces(own, rank, catalog) for rank, own in held.items()}
+    pieces = {
+        rank: _pieces(shares, outline.bind(memories))
+        for (rank, outline), (shares, memories) in zip(outlines.items(), plan.ranks, strict=True)
+    }
     own_values = decode_named({"": encode_named(rank_values or {})}, "")  # A checked copy.
-
-    @cache
-    def has_one_copy(layout: Any) -> bool:
-        return len(states) > 1 and bool(np.isin(replica_sets(layout), [*states]).all())
-
     return [
-        Holdings(
-            rank,
-            catalog,
-            stored,
-            [p for p in own if p.tensor.name not in pinned and not has_one_copy(p.tensor.layout)],
-            {rank: own_values} if own_values else {},
-        )
-        for rank, (stored, own) in pieces.items()
+        Holdings(rank, catalog, stored, compared, {rank: own_values} if own_values else {})
+        for rank, (stored, compared) in pieces.items()
     ]
 
 
-def _pieces(held: list[Resolved], rank: int, catalog: Catalog) -> tuple[list[Piece], list[Piece]]:
-    """Those that the rank stores, and those of which other ranks have replicas."""
-    stored, replicated = [], []
-    feeds = {device: ArrayFeed(device) for device in {local.memory.device for local in held}}
-    for local in held:
-        info, region = catalog.tensors[local.name], local.view.region
-        if local.view.box != region.shape and not local.shard.discard_padding:
-            _check_padding(local)
-        if not region.size:
-            continue
-        piece = Piece(info, region, feeds[local.memory.device], local)
-        if not isinstance(info.layout, Layout) or replica_count(info.layout) == 1:
+def _pieces(shares: list[Share], memories: list[Memory]) -> tuple[list[Piece], list[Piece]]:
+    """Those that the rank stores, and those that it compares with other ranks'."""
+    stored, compared = [], []
+    feeds = {device: ArrayFeed(device) for device in {memory.device for memory in memories}}
+    for share, memory in zip(shares, memories, strict=True):
+        if share.has_padding:
+            _check_padding(share, memory)
+        piece = Piece(share.info, share.view.region, feeds[memory.device], (share, memory))
+        if share.is_stored:
             stored.append(piece)
-            continue
-        if replica_number(info.layout, rank) == info.replica:
-            stored.append(piece)
-        replicated.append(piece)
-    return stored, replicated
-
-
-def _tensors(held: list[Resolved], default: Layout) -> dict[str, TensorInfo]:
-    tensors: dict[str, TensorInfo] = {}
-    with blame() as culprit:
-        for local in held:
-            culprit.tensor = local.name
-            info = _describe(local, default)
-            known = tensors.setdefault(info.name, info)
-            if known is not info and (isinstance(info.layout, Layout) or differences(known, info)):
-                cause = "the state has it twice, and not as two regions of one tensor"
-                raise Error(Code.INVALID_ARGUMENT, cause)
-    return tensors
-
-
-def _describe(local: Resolved, default: Layout) -> TensorInfo:
-    shard = local.shard
-    layout = default if shard.layout is None else as_layout(shard.layout)
-    info = describe_tensor(local, layout if shard.region is None else Explicit())
-    if shard.source_rank is None:
-        return info
-    replica = replica_number(layout, shard.source_rank) if shard.region is None else None
-    if replica is None:
-        raise Error(Code.INVALID_ARGUMENT, f"source_rank {shard.source_rank} holds no replica")
-    return replace(info, replica=replica)
+        if share.is_compared:
+            compared.append(piece)
+    return stored, compared
 
 
 def _copy_out(piece: Piece) -> CopyOut:
-    view, memory = piece.origin.view, piece.origin.memory
-    region, itemsize = piece.region, memory.dtype.itemsize
-    copies = _copies_out(view, memory.strides, memory.offset, region, itemsize)
-    return CopyOut(memory, copies, region.size * itemsize)
-
-
-@lru_cache(maxsize=4096)
-def _copies_out(
-    view: View, strides: tuple[int, ...], offset: int, region: Region, itemsize: int
-) -> tuple[Copy, ...]:
-    return plan_copies(
-        view_placement(view, strides, offset), packed_placement(region, itemsize), itemsize
-    )
+    (share, memory), region = piece.origin, piece.region
+    is_whole = region is share.view.region
+    copies = share.copies if is_whole else copies_out(share.view, memory, region)
+    return CopyOut(memory, copies, region.size * memory.dtype.itemsize)
 
 
 def replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:
@@ -241,15 +171,14 @@ def _crcs_of(pieces: list[Piece]) -> list[int]:
     return crcs
 
 
-def _check_padding(local: Resolved) -> None:  # WRI-3
-    memory = local.memory
-    copies = inner_padding(local.view, memory.strides, memory.offset, memory.dtype.itemsize)
+def _check_padding(share: Share, memory: Memory) -> None:  # WRI-3
+    copies = inner_padding(share.view, memory.strides, memory.offset, memory.dtype.itemsize)
     batches = [[CopyOut(memory, [copy], copy.nbytes)] for copy in copies]
     for buffers in memory.device.gather(batches):
         if any(np.frombuffer(buffer, np.uint8).any() for buffer in buffers):
             raise Error(
                 Code.NONZERO_PADDING,
-                f"its padding beyond shape {local.shape} is not zero, and would be lost;"
+                f"its padding beyond shape {share.info.shape} is not zero, and would be lost;"
                 " save the padded shape, or pass discard_padding=True",
-                tensor=local.name,
+                tensor=share.info.name,
             )
