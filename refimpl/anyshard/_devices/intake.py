@@ -17,6 +17,8 @@ from anyshard._errors import Code, Error, blame
 
 _DLPACK_HOST = (1, 3)  # kDLCPU, kDLCUDAHost
 _CUDA_NAME = re.compile(r"cuda(?::([0-9]{1,9}))?")
+_BYTE = np.dtype(np.uint8)
+_usable_dtypes: set[_dtypes.DType] = set()  # The usual array of one of these takes a short way.
 
 if sys.byteorder != "little":
     raise ImportError("anyshard moves bytes as they lie in memory, and needs a little-endian host")
@@ -67,6 +69,10 @@ def copier_of(memory: Memory) -> Copier:
 
 
 def _memory(array: Any, access: Access, needs_copier: bool = False) -> Memory:
+    if type(array) is np.ndarray and array.dtype in _usable_dtypes and array.size:
+        flags, shape = array.flags, array.shape
+        if flags.c_contiguous and flags.writeable and len(shape) <= _limits.DIMENSIONS:
+            return Memory(HOST, array.ravel().view(_BYTE), 0, shape, array.strides, array.dtype)
     if type(array) is np.ndarray and not array.dtype.hasobject:
         memory = _from_numpy(array, access)
     elif isinstance(array, np.ndarray):
@@ -83,6 +89,7 @@ def _memory(array: Any, access: Access, needs_copier: bool = False) -> Memory:
                 f"a {type(array).__name__} is not usable as an array ({error}){hint}",
             ) from None
     _dtypes.name_of(memory.dtype)
+    _usable_dtypes.add(memory.dtype)
     _limits.check("the number of dimensions", len(memory.shape), _limits.DIMENSIONS)
     if access is Access.WRITE and 0 in memory.strides and _is_broadcast(memory):
         cause = "the target array is broadcast: its elements share memory"

@@ -79,24 +79,37 @@ class TensorTable(dict[str, TensorInfo]):
     Attributes:
         world_size: the one that they were checked for.
         identity: a short key for them. Tables that share it are equal.
+        kinds: what `one_of_each_kind` gives.
     """
 
     world_size: int
     identity: object
+    kinds: list[TensorInfo]
 
     @classmethod
     def checked(cls, tensors: Mapping[str, TensorInfo], world_size: int) -> TensorTable:
         check_catalog(Catalog(world_size, tensors))
         table = cls(tensors)
         table.world_size, table.identity = world_size, object()
+        table.kinds = one_of_each_kind(tensors)
         return table
 
     def with_equals(self, equals: Mapping[str, TensorInfo]) -> TensorTable:
         """A copy, in which some tensors are other objects with the same content."""
         table = TensorTable(self)
         table.update(equals)
-        table.world_size, table.identity = self.world_size, self.identity
+        vars(table).update(vars(self))
         return table
+
+
+def one_of_each_kind(tensors: Mapping[str, TensorInfo]) -> list[TensorInfo]:
+    """Enough of them to show every shape and layout. Thousands differ only in their names."""
+    if isinstance(tensors, TensorTable):
+        return tensors.kinds
+    kinds: dict[object, TensorInfo] = {}
+    for info in tensors.values():
+        kinds.setdefault((info.shape, id(info.layout)), info)
+    return list(kinds.values())
 
 
 def usual_name(state: TensorInfo) -> str:

@@ -26,16 +26,22 @@ class StoredPiece(NamedTuple):
     region: Region
 
 
-def encode_index(pieces: Iterable[tuple[int, int, Region]], crcs: Iterable[Sequence[int]]) -> bytes:
-    """Each piece is a StoredPiece, or a tuple like one."""
-    rows: list[int] = []
-    intervals = []
-    for array, offset, region in pieces:
-        start, stop, words = spelled(region)
-        rows += (array, offset, start, stop, len(words) // _INTERVAL_BYTES)
-        intervals.append(words)
-    tables = (np.array(each, _WORD).tobytes() for each in (rows, [*chain.from_iterable(crcs)]))
-    return b"".join(intervals).join(tables)
+def encode_index(
+    arrays: Iterable[tuple[Sequence[Region], Sequence[int]]], crcs: Iterable[Sequence[int]]
+) -> bytes:
+    """From the regions of each array's pieces, and their offsets."""
+    rows = []
+    intervals: list[bytes] = []
+    for number, (regions, offsets) in enumerate(arrays):
+        distinct = dict(zip(map(id, regions), regions, strict=True))  # Few, in most states.
+        kinds = list(map({key: n for n, key in enumerate(distinct)}.__getitem__, map(id, regions)))
+        starts, stops, words = zip(*map(spelled, distinct.values()), strict=True)
+        counts = [len(each) // _INTERVAL_BYTES for each in words]
+        ends = np.array([starts, stops, counts]).T[kinds]
+        rows.append(np.column_stack([np.full(len(kinds), number), offsets, ends]).astype(_WORD))
+        intervals += map(words.__getitem__, kinds)
+    checksums = np.array([*chain.from_iterable(crcs)], _WORD)
+    return b"".join([*(each.tobytes() for each in rows), *intervals, checksums.tobytes()])
 
 
 class Index:

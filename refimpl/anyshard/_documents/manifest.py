@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from anyshard import _limits
 from anyshard._documents import envelope, keys
-from anyshard._documents.catalog import Catalog
+from anyshard._documents.catalog import Catalog, one_of_each_kind
 from anyshard._documents.contents import encode_catalog, parse_catalog
 from anyshard._documents.conventions import check_conventions
 from anyshard._documents.envelope import (
@@ -283,6 +283,6 @@ def _parse_base(body: Object | None, has_depth: bool) -> Base | None:
 
 
 def _check_all_stored(catalog: Catalog) -> None:
-    for info in catalog.tensors.values():
+    for info in one_of_each_kind(catalog.tensors):
         if info.layout is None:  # MOD-8
             raise Error(Code.INVALID_DOCUMENT, "it has no layout and no base", tensor=info.name)

@@ -6,7 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from anyshard._documents.catalog import Catalog, Explicit, Optimizer, ParameterGroup, TensorInfo
+from anyshard._documents.catalog import (
+    Catalog,
+    Explicit,
+    Optimizer,
+    ParameterGroup,
+    TensorInfo,
+    one_of_each_kind,
+)
 from anyshard._documents.values import same
 from anyshard._errors import Code, Error, Hint, blame, list_some
 from anyshard._layout.coverage import check_cover
@@ -21,7 +28,7 @@ _PLAIN_FIELDS = [f.name for f in fields(TensorInfo) if f.name not in ("attribute
 
 def merge(declared: Declared) -> Catalog:
     first = declared[0][0]
-    has_regions = any(isinstance(info.layout, Explicit) for info in first.tensors.values())
+    has_regions = any(isinstance(info.layout, Explicit) for info in one_of_each_kind(first.tensors))
     if len(declared) == 1 and not has_regions:
         return first
     agreed = _Agreement()

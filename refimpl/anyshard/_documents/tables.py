@@ -72,9 +72,8 @@ def _parse(text: bytes, world_size: int) -> _ParsedTables:
         tables = parse_json(b"{%b}" % text)
         if tables.keys() != _STAND_IN.keys():
             raise invalid("other members lie among the tables")
-        tensors = TensorTable.checked(
-            parse_tensors(tables | {"world_size": world_size}), world_size
-        )
+        tables["world_size"] = world_size
+        tensors = TensorTable.checked(parse_tensors(tables), world_size)
         nested = [
             name
             for name, info in tensors.items()

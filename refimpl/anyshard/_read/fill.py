@@ -13,7 +13,7 @@ from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
 from anyshard._layout.copies import packed_placement
 from anyshard._layout.region import Region
-from anyshard._read.fetch import Fetch, ReadPlan
+from anyshard._read.fetch import Fetch
 from anyshard._read.rereading import plan_load
 from anyshard._read.save_reader import SaveReader
 from anyshard._read.streaming import stream_into
@@ -37,7 +37,10 @@ def fill(
     """Read into the targets. A failure says which of them it may have changed."""
     converted = [each for each in wanted if not each.is_plain_copy]
     plain = [each for each in wanted if each.is_plain_copy] if converted else wanted
-    read = _plan_reads(source, [each.target for each in plain], plan_load)
+    if isinstance(source, SaveReader) and not source.has_patches:
+        read: Callable[[Fetch], None] = partial(Fetch.run, plan=plan_load(source, plain))
+    else:
+        read = _plan_reads(source, (each.target for each in plain))
     changed: set[str] = set()
     try:
         for name, memory in all_padding(wanted, padding):
@@ -64,7 +67,7 @@ def read_staged(source: Source, wanted: Sequence[Wanted], fetch: Fetch) -> list[
             array, target = _new_target(each.info, each.view.region)
             targets.append(target)
         staged.append((each, array))
-    _plan_reads(source, targets, plan_load)(fetch)
+    _plan_reads(source, targets)(fetch)
     return staged
 
 
@@ -108,17 +111,14 @@ def twin_faults(
             yield untied_error(first, second)
 
 
-def _plan_reads(
-    source: Source,
-    targets: Sequence[Target],
-    planner: Callable[[SaveReader, Sequence[Target]], ReadPlan] = SaveReader.plan_stored,
-) -> Callable[[Fetch], None]:
+def _plan_reads(source: Source, targets: Iterable[Target]) -> Callable[[Fetch], None]:
     """A checkpoint of our own goes straight from its chunks. Its documents are checked here."""
     if isinstance(source, SaveReader) and not source.has_patches:
-        plan = planner(source, targets)
+        plan = source.plan_stored(targets)
         return lambda fetch: fetch.run(plan)
+    targets = list(targets)
     if isinstance(source, TransformedSource) and (inner := _stored_targets(source, targets)):
-        return _plan_reads(source.inner, inner, planner)
+        return _plan_reads(source.inner, inner)
     # Patches are put together in a buffer: in place, two targets that are one array would cancel.
     return partial(stream_into, source, targets)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple
 
 from anyshard._devices.device import CopyIn, Memory
@@ -13,10 +14,11 @@ from anyshard._layout.copies import Copy
 from anyshard._memo import Memo
 from anyshard._read.fetch import ReadPlan
 from anyshard._read.save_reader import SaveReader
-from anyshard._state.matching import Target
+from anyshard._state.matching import Target, Wanted
 from anyshard._threads import map_threads
 
 _MANY_TARGETS = 8  # Fewer are quick to plan, and should not displace a whole state's plan.
+_COLUMNS = [*map(attrgetter, ["info.name", "view", "memory.offset", "memory.strides", "memory"])]
 
 _ArrayNumbers = dict[int, list[int]]  # by rank, the arrays that are read
 
@@ -30,13 +32,13 @@ class _Planned(NamedTuple):
 _plans = Memo[_Planned]()
 
 
-def plan_load(save: SaveReader, targets: Sequence[Target]) -> ReadPlan:
+def plan_load(save: SaveReader, wanted: Sequence[Wanted]) -> ReadPlan:
     """As `save.plan_stored`, which reads and checks the same documents."""
     tensors = save.catalog.tensors
-    if len(targets) < _MANY_TARGETS or not isinstance(tensors, TensorTable):
-        return save.plan_stored(targets)
-    names, placements, memories = zip(*targets, strict=True)
-    key = tensors.identity, names, placements
+    if len(wanted) < _MANY_TARGETS or not isinstance(tensors, TensorTable):
+        return save.plan_stored(each.target for each in wanted)
+    names, views, offsets, strides, memories = (list(map(get, wanted)) for get in _COLUMNS)
+    key = tensors.identity, names, views, offsets, strides
 
     with suppress(Error):  # The long way says which tensor a fault touches.
         if (known := _plans.recall(key)) and known.arrangement == _arrangement(save, known.arrays):
@@ -46,7 +48,8 @@ def plan_load(save: SaveReader, targets: Sequence[Target]) -> ReadPlan:
             }
 
     apart = [Memory._make(each) for each in memories]  # So that each move shows its target.
-    plan = save.plan_stored(map(Target, names, placements, apart))
+    pairs = zip(wanted, apart, strict=True)
+    plan = save.plan_stored(Target(*each.target[:2], memory) for each, memory in pairs)
     places = save.opened_arrays()
     if plan.keys() <= places.keys():  # None is a base's.
         numbers = {id(memory): number for number, memory in enumerate(apart)}
@@ -58,7 +61,7 @@ def plan_load(save: SaveReader, targets: Sequence[Target]) -> ReadPlan:
         for rank, number in moves:
             arrays.setdefault(rank, []).append(number)
         pieces = sum(len(save.part(rank).part.pieces) for rank in arrays)
-        items = len(targets) + (sum(map(len, moves.values())) + pieces) // 4
+        items = len(wanted) + (sum(map(len, moves.values())) + pieces) // 4
         _plans.remember(key, _Planned(arrays, _arrangement(save, arrays), moves), items)
     return plan
 

@@ -138,19 +138,16 @@ class Matching:
                 error.cause += "; it has one row per addend, which reduce=True adds up"
             self._note(error, name)
             return None
-        self.keep([wanted := Wanted(name, info, view, memory, reduced)])
+        self.keep(wanted := Wanted(name, info, view, memory, reduced))
         return wanted
 
-    def keep(self, matched: Sequence[Wanted]) -> None:
-        """Targets that fit their sources. Only here does it matter where in memory they are."""
-        self.wanted += matched
-        for each in matched:
-            if (region := each.view.region).size:
-                first = self._places.setdefault(place_of(each.memory), each)
-                if first is not each and (
-                    first.info is not each.info or first.view.region != region
-                ):
-                    self.twins.append((first, each))
+    def keep(self, wanted: Wanted) -> None:
+        """A target that fits its source. Only here does it matter where in memory it is."""
+        if wanted.view.region.size:
+            first = self._places.setdefault(place_of(wanted.memory), wanted)
+            if first is not wanted and _are_twins(first, wanted):
+                self.twins.append((first, wanted))
+        self.wanted.append(wanted)
 
     def report(self, sources: Iterable[str]) -> LoadReport:
         return LoadReport(
@@ -196,6 +193,11 @@ class Matching:
             else:
                 cause += f"; a load converts to the target's dtype, with cast=True, not to {asked}"
         self.problems.append(mismatch(cause, name))
+
+
+def _are_twins(first: Wanted, second: Wanted) -> bool:
+    """Of two targets in one place."""
+    return first.info is not second.info or first.view.region != second.view.region
 
 
 def _flat_padding(key: str, value: FlatShard, rank: int | None, take: Intake) -> list[Padding]:

@@ -51,9 +51,15 @@ def match_state(
         key = tensors.identity, rank, cast, reduce, pairing, outline.key
 
     if known := _matches.recall(key):
-        memories = zip(known.wanted, outline.bind(known.memories), strict=True)
-        matching.keep([Wanted(n, tensors[s], view, m, r) for (n, s, view, r), m in memories])
-        matching.padding += zip(known.padded, outline.bind(known.padding), strict=True)
+        memories = list(map(outline.bind, known.memories))
+        pairs = zip(known.wanted, memories, strict=True)
+        wanted = [Wanted(name, tensors[n], view, m, r) for (name, n, view, r), m in pairs]
+        if len({each.device.address(each) for each in memories}) == len(memories):
+            matching.wanted += wanted
+        else:  # Some may be twins.
+            for each in wanted:
+                matching.keep(each)
+        matching.padding += zip(known.padded, map(outline.bind, known.padding), strict=True)
         matching.missing += known.missing
         matching.used |= known.used
         return matching

@@ -142,7 +142,7 @@ class _Sources:
     def _add(self, tensor: Resolved, rank: int) -> None:
         name, shard, _, view, memory = tensor
         layout = None if shard.layout is None else as_layout(shard.layout)
-        info = describe_tensor(tensor, layout or Explicit())
+        info = describe_tensor(tensor, layout or Explicit(), tensor.shard.attributes)
         known = self._tensors.setdefault(name, info)
         for what in ("shape", "dtype", "layout"):
             if (ours := getattr(info, what)) != (theirs := getattr(known, what)):

@@ -25,7 +25,7 @@ from anyshard._storage.store import Store
 
 _SLOT = np.dtype("<u8")
 _ABSENT = 2**64 - 1
-_LONG_COPY_BYTES = 2**15
+_LONG_COPY_BYTES = 2**16
 _APPEND_BYTES = 2**19  # Written while their CRC has left them in the core's cache.
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from typing import NamedTuple
 
 import numpy as np
 
 from anyshard import _limits
 from anyshard._documents import keys
-from anyshard._documents.catalog import Catalog, Explicit, TensorInfo
+from anyshard._documents.catalog import Catalog, Explicit, TensorInfo, one_of_each_kind
 from anyshard._documents.envelope import parsing, sha256
 from anyshard._documents.manifest import Declaration
 from anyshard._documents.merge import merge
@@ -75,16 +76,7 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
             needed += _checked_objects(store, part, sizes)
             with parsing(store.locate(keys.part(save_id, part.rank))):
                 _check_part(part, catalog)
-        readers = [PartReader(store, part) for part in parts]
-        replica_crcs = [part.replica_crcs for part in parts]
-        if any(isinstance(info.layout, Explicit) for info in catalog.tensors.values()):
-            map_threads(PartReader.index, readers, store.lookups)
-        for info in catalog.tensors.values():
-            with blame(tensor=info.name):
-                if isinstance(info.layout, Explicit):
-                    _check_explicit(info, [readers[rank] for rank in info.layout.ranks])
-                elif info.layout is not None and replica_count(info.layout) > 1:
-                    check_replicas(info, info.layout, replica_crcs)
+        _check_tensors(store, catalog, parts)
     if not any(part.rank_values for part in parts):
         catalog = replace(catalog, value_ranks=0)
     features = frozenset[str]().union(*(each.features for each in declarations))
@@ -140,7 +132,7 @@ def _check_receipts(
 def _check_part(part: Part, catalog: Catalog) -> None:
     """Another implementation may have written it, and these two checks cost next to nothing."""
     part.check_rank_values(catalog.world_size, catalog.value_ranks)
-    if strangers := set(part.pieces).difference(catalog.tensors):  # IDX-2
+    if strangers := list(filterfalse(catalog.tensors.__contains__, part.pieces)):  # IDX-2
         cause = "it has a piece of a tensor that no rank has declared"
         raise Error(Code.INVALID_DOCUMENT, cause, tensor=min(strangers))
 
@@ -161,6 +153,23 @@ def _checked_objects(store: Store, part: Part, sizes: dict[str, int]) -> Iterato
                 cause = f"the file has {size:,} bytes, but {wanted[key]:,} were written"
                 raise Error(Code.CORRUPT, cause, file=store.locate(key))
             yield key
+
+
+def _check_tensors(store: Store, catalog: Catalog, parts: Sequence[Part]) -> None:
+    """Regions must cover their tensors, and replicas agree."""
+    readers = [PartReader(store, part) for part in parts]
+    replica_crcs = [part.replica_crcs for part in parts]
+    if any(isinstance(info.layout, Explicit) for info in one_of_each_kind(catalog.tensors)):
+        map_threads(PartReader.index, readers, store.lookups)
+    elif all(each == replica_crcs[0] for each in replica_crcs):
+        return
+    with blame() as culprit:
+        for info in catalog.tensors.values():
+            culprit.tensor = info.name
+            if isinstance(info.layout, Explicit):
+                _check_explicit(info, [readers[rank] for rank in info.layout.ranks])
+            elif info.layout is not None and replica_count(info.layout) > 1:
+                check_replicas(info, info.layout, replica_crcs)
 
 
 def _check_explicit(info: TensorInfo, readers: list[PartReader]) -> None:  # COM-3

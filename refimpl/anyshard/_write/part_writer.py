@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from anyshard import _limits
 from anyshard._documents import keys
 from anyshard._documents.arrays import encode_index_metadata
-from anyshard._documents.catalog import Catalog
+from anyshard._documents.catalog import Catalog, one_of_each_kind
 from anyshard._documents.envelope import sha256
 from anyshard._documents.index import encode_index
 from anyshard._documents.manifest import COMPRESSION, PATCH, Declaration
@@ -49,7 +49,7 @@ def declare(
 ) -> bytes:
     """With `patched`, even if that is empty, the save is the next link of a chain."""
     with blame() as culprit:
-        for info in catalog.tensors.values():
+        for info in one_of_each_kind(catalog.tensors):
             if isinstance(info.layout, Layout):
                 culprit.tensor = info.name
                 check_padded_size(info.shape, info.layout)  # LIM-2
@@ -142,11 +142,7 @@ def _write_arrays(
 def _write_index(
     store: Store, group: str, name: str, arrays: list[PackedArray], crcs: list[list[int]]
 ) -> IndexEntry:
-    pieces = [
-        (number, offset, piece.region)
-        for number, array in enumerate(arrays)
-        for piece, offset in zip(array.pieces, array.offsets, strict=False)
-    ]
+    pieces = [([piece.region for piece in each.pieces], each.offsets[:-1]) for each in arrays]
     index = encode_index(pieces, crcs)
     _limits.check("the size of the index", len(index), _limits.INDEX_BYTES)
     length = len(index) // 8

@@ -30,7 +30,7 @@ from anyshard._storage.codecs import crc32c
 from anyshard._threads import map_threads
 from anyshard._write.packing import Feed, Piece, pieces_between
 from anyshard._write.part_writer import PartContent, declare
-from anyshard._write.shares import Share, copies_out, plan_save
+from anyshard._write.shares import RankPlan, Share, copies_out, plan_save
 
 Optimizers = Optimizer | Mapping[str, Optimizer]
 _PieceName = tuple[str, Region]
@@ -38,16 +38,35 @@ _PieceName = tuple[str, Region]
 
 @dataclass(frozen=True, eq=False)
 class ArrayFeed:
-    """Feeds pieces from arrays on one device. A piece's origin is its Share and Memory."""
+    """Feeds pieces from a state's arrays on one device. A piece's origin is its Share."""
 
     device: Device
+    outline: StateOutline
 
     @property
     def may_change(self) -> bool:
         return self.device.is_host
 
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
-        return self.device.gather([_copy_out(piece) for piece in batch] for batch in batches)
+        return self.device.gather(list(map(self._copy_out, batch)) for batch in batches)
+
+    def _copy_out(self, piece: Piece) -> CopyOut:
+        memory = self.outline.bind(piece.origin.place)
+        return CopyOut(memory, copies_out(piece.origin.view, memory, piece.region), piece.nbytes)
+
+
+class PlainArrayFeed(ArrayFeed):
+    """For Shares that are all plain. Only a piece that is cut needs its copies planned."""
+
+    def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
+        for batch in batches:
+            buffers: list[memoryview] = []
+            for piece in batch:
+                if piece.region is piece.origin.view.region:
+                    buffers.append(self.outline.bytes_of(piece.origin.place[0]))
+                else:
+                    buffers += next(super().stream([[piece]]))
+            yield buffers
 
 
 class Holdings(NamedTuple):
@@ -98,10 +117,7 @@ def holdings_of(
         optimizers = {DEFAULT_OPTIMIZER: optimizers}
     catalog = Catalog(world_size, plan.tensors, optimizers or {}, values or {}, world_size)
     check_catalog(catalog)
-    pieces = {
-        rank: _pieces(shares, outline.bind(memories))
-        for (rank, outline), (shares, memories) in zip(outlines.items(), plan.ranks, strict=True)
-    }
+    pieces = {rank: _pieces(plan.ranks[rank], outline) for rank, outline in outlines.items()}
     own_values = decode_named({"": encode_named(rank_values or {})}, "")  # A checked copy.
     return [
         Holdings(rank, catalog, stored, compared, {rank: own_values} if own_values else {})
@@ -109,26 +125,15 @@ def holdings_of(
     ]
 
 
-def _pieces(shares: list[Share], memories: list[Memory]) -> tuple[list[Piece], list[Piece]]:
+def _pieces(plan: RankPlan, outline: StateOutline) -> tuple[list[Piece], list[Piece]]:
     """Those that the rank stores, and those that it compares with other ranks'."""
-    stored, compared = [], []
-    feeds = {device: ArrayFeed(device) for device in {memory.device for memory in memories}}
-    for share, memory in zip(shares, memories, strict=True):
-        if share.has_padding:
-            _check_padding(share, memory)
-        piece = Piece(share.info, share.view.region, feeds[memory.device], (share, memory))
-        if share.is_stored:
-            stored.append(piece)
-        if share.is_compared:
-            compared.append(piece)
-    return stored, compared
-
-
-def _copy_out(piece: Piece) -> CopyOut:
-    (share, memory), region = piece.origin, piece.region
-    is_whole = region is share.view.region
-    copies = share.copies if is_whole else copies_out(share.view, memory, region)
-    return CopyOut(memory, copies, region.size * memory.dtype.itemsize)
+    for share in plan.padded:
+        _check_padding(share, outline.bind(share.place))
+    shares = plan.stored + plan.compared
+    kind = PlainArrayFeed if all(share.is_plain for share in shares) else ArrayFeed
+    feeds = {device: kind(device, outline) for device in {share.device for share in shares}}
+    pieces = [Piece(each.info, each.view.region, feeds[each.device], each) for each in shares]
+    return pieces[: len(plan.stored)], pieces[len(plan.stored) :]
 
 
 def replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:

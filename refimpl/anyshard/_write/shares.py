@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshard._devices.device import Memory
+from anyshard._devices.device import Device, Memory
 from anyshard._documents.catalog import (
     Explicit,
     TensorInfo,
@@ -41,19 +41,24 @@ from anyshard._write.replicas import spread_over_replicas
 
 
 class Share(NamedTuple):
-    """What one array holds of a tensor, and what its rank does with that."""
+    """What one array of a state holds of a tensor."""
 
     info: TensorInfo
     view: View
-    copies: tuple[Copy, ...]  # that put all of its elements end to end
-    has_padding: bool  # that must be zero
-    is_stored: bool
-    is_compared: bool  # with other ranks' replicas (WRI-5)
+    place: Unbound
+    device: Device
+    is_plain: bool  # whether its elements are all the bytes of an array on the host, in order
+
+
+class RankPlan(NamedTuple):
+    stored: list[Share]
+    compared: list[Share]  # with other ranks' replicas (WRI-5)
+    padded: list[Share]  # whose padding must be zero
 
 
 class SavePlan(NamedTuple):
     tensors: TensorTable
-    ranks: list[tuple[list[Share], list[Unbound]]]  # for each outline
+    ranks: dict[int, RankPlan]
 
 
 _plans = Memo[SavePlan]()
@@ -67,7 +72,7 @@ def plan_save(
     key = (world_size, bool(spread_replicas), keys) if all(own for _, own in keys) else None
     if (plan := _plans.recall(key)) is None:
         plan = _plan(outlines, world_size, spread_replicas)
-        items = len(plan.tensors) + sum(len(shares) for shares, _ in plan.ranks) // 2
+        items = len(plan.tensors) + sum(map(len, chain(*plan.ranks.values()))) // 2
         _plans.remember(key, plan, items, 4 * sum(each.text_bytes for each in outlines.values()))
     return plan
 
@@ -91,21 +96,26 @@ def _plan(outlines: Mapping[int, StateOutline], world_size: int, spread_replicas
         has_one_copy = len(held) > 1 and np.isin(replica_sets(layout), [*held]).all()
         return replica_number(layout, rank), not has_one_copy
 
-    def share_of(local: Resolved, rank: int) -> Share:
-        info, view = table[local.name], local.view
-        has_padding = view.box != view.region.shape and not local.shard.discard_padding
-        if not view.region.size:
-            return Share(info, view, (), has_padding, is_stored=False, is_compared=False)
-        replica, has_others = replica_held(info.layout, rank)
-        copies = copies_out(view, local.memory, view.region)
-        is_compared = has_others and info.name not in pinned
-        return Share(info, view, copies, has_padding, replica == info.replica, is_compared)
-
-    ranks = [
-        ([share_of(each, rank) for each in own], outlines[rank].unbind(each.memory for each in own))
-        for rank, own in held.items()
-    ]
+    ranks = {rank: RankPlan([], [], []) for rank in held}
+    for rank, own in held.items():
+        places = outlines[rank].unbind(local.memory for local in own)
+        for (name, shard, _, view, memory), place in zip(own, places, strict=True):
+            share = Share(table[name], view, place, memory.device, _is_plain(view, memory))
+            replica, has_others = replica_held(share.info.layout, rank)
+            if view.box != view.region.shape and not shard.discard_padding:
+                ranks[rank].padded.append(share)
+            if view.region.size and replica == share.info.replica:
+                ranks[rank].stored.append(share)
+            if view.region.size and has_others and name not in pinned:
+                ranks[rank].compared.append(share)
     return SavePlan(table, ranks)
+
+
+def _is_plain(view: View, memory: Memory) -> bool:
+    if not memory.device.is_host or not view.region.size:
+        return False
+    is_whole = copies_out(view, memory, view.region) == (Copy(0, 0, len(memory.span)),)
+    return is_whole and memory.offset == 0
 
 
 def _tensors(held: list[Resolved], default: Layout) -> dict[str, TensorInfo]:
