@@ -71,6 +71,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python refimpl/benchmarks/jax_job.py
 	$(BIN)/python refimpl/benchmarks/dcp_plugin.py
 	$(BIN)/python refimpl/benchmarks/trainer_pause.py
+	.ci/seaweedfs $(BIN)/python refimpl/benchmarks/publishing.py
 	$(BIN)/python refimpl/benchmarks/convert.py
 	$(BIN)/python refimpl/benchmarks/transforms.py
 	$(BIN)/python refimpl/benchmarks/rust_formats.py

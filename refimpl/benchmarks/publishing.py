@@ -1,0 +1,206 @@
+"""From a trainer's weights to an inference worker's, through a bucket behind a 1 Gbit/s link.
+
+    .ci/seaweedfs python refimpl/benchmarks/publishing.py
+
+The weights have SmolLM2-135M's shapes, in bfloat16. At each step a random 2% of the elements move
+by one or two units in the last place. The peer sends a whole safetensors file the same way.
+"""
+
+import ctypes
+import os
+import secrets
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import obstore
+import safetensors.torch
+import torch
+from harness import argument_parser, check_equal, describe_run, in_new_process, interleaved, seconds
+from link import link
+from obstore.store import S3Store
+
+import anyshard
+
+MIB = 2**20
+
+
+def smollm2_weights():
+    shapes = {"embed_tokens": (49152, 576), "norm": (576,)}
+    layer = {"q_proj": (576, 576), "k_proj": (192, 576), "v_proj": (192, 576), "o_proj": (576, 576)}
+    layer |= {"gate_proj": (1536, 576), "up_proj": (1536, 576), "down_proj": (576, 1536)}
+    layer |= {"input_layernorm": (576,), "post_attention_layernorm": (576,)}
+    shapes |= {f"layers.{n}.{name}": shape for n in range(30) for name, shape in layer.items()}
+    random = np.random.default_rng(0)
+    return {
+        f"{name}.weight": (random.standard_normal(shape, np.float32) / 8).astype(ml_dtypes.bfloat16)
+        for name, shape in shapes.items()
+    }
+
+
+def train(weights, share, random=np.random.default_rng(1)):  # noqa: B008
+    for array in weights.values():
+        bits = array.reshape(-1).view(np.int16)
+        moved = random.choice(len(bits), round(share * len(bits)), replace=False, shuffle=False)
+        bits[moved] += random.choice(np.int16([1, -1, 1, -1, 2, -2]), len(moved))
+
+
+def as_torch(weights):
+    return {n: torch.from_numpy(a.view(np.int16)).view(torch.bfloat16) for n, a in weights.items()}
+
+
+class Patches:
+    def __init__(self, url, weights, arguments, *, ahead=False):
+        self._weights, self._share, self._ahead, self.step = weights, arguments.share, ahead, 0
+        self._served = {name: np.zeros_like(array) for name, array in weights.items()}
+        self.publisher = anyshard.Publisher(url, threads=arguments.threads)
+        self._follower = anyshard.Follower(url)
+        self.publisher.publish(0, weights)
+        self._follower.update(self._served)
+
+    def __call__(self):
+        train(self._weights, self._share)
+        self.step += 1
+        publish = self.publisher.publish_async if self._ahead else self.publisher.publish
+        trainer = seconds(lambda: publish(self.step, self._weights))
+        between = seconds(
+            lambda: self._ahead and (self.publisher.wait(), self._follower.prefetch())
+        )
+        worker = seconds(lambda: self._follower.update(self._served))
+        check_equal(self._served, self._weights)
+        return {"trainer": trainer, "worker": worker, "all": trainer + between + worker}
+
+
+class WholeFiles:
+    """Parts go up, and ranges come down, eight at a time. Nothing is checksummed."""
+
+    def __init__(self, store, weights, arguments):
+        self._store, self._weights, self._arguments = store, weights, arguments
+        self._served = {name: np.zeros_like(array) for name, array in weights.items()}
+
+    def __call__(self):
+        train(self._weights, self._arguments.share)
+        with tempfile.TemporaryDirectory(dir=self._arguments.folder) as folder:
+            trainer = seconds(lambda: self._send(f"{folder}/sent"))
+            worker = seconds(lambda: self._receive(f"{folder}/received"))
+        check_equal(self._served, self._weights)
+        return {"trainer": trainer, "worker": worker, "all": trainer + worker}
+
+    def _send(self, file):
+        safetensors.torch.save_file(as_torch(self._weights), file)
+        with open(file, "rb") as opened:
+            obstore.put(self._store, "model.safetensors", opened, max_concurrency=8)
+
+    def _receive(self, file):
+        size = obstore.head(self._store, "model.safetensors")["size"]
+        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT)
+
+        def fetch(start):
+            end = min(start + 8 * MIB, size)
+            data = obstore.get_range(self._store, "model.safetensors", start=start, end=end)
+            os.pwrite(descriptor, data, start)
+
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(fetch, range(0, size, 8 * MIB)))
+        os.close(descriptor)
+        loaded = safetensors.torch.load_file(file)
+        for name, target in as_torch(self._served).items():
+            target.copy_(loaded[name])
+
+
+def memory_of_each_side(url):
+    """The most that a new process holds beyond its arrays, over a full step and three patches."""
+    return [in_new_process(side, url) for side in (_publishing_memory, _following_memory)]
+
+
+def _publishing_memory(url):
+    weights = smollm2_weights()
+    train(weights, 0.02)
+    anyshard.save(f"{url}-warm", {"w": np.ones(9)}, compression="zstd")  # Imports the libraries.
+    with PeakMemory() as peak, anyshard.Publisher(url) as publisher:
+        for step in range(4):
+            (publisher.publish_async if step % 2 else publisher.publish)(step, weights)
+            train(weights, 0.02)
+    return peak.nbytes
+
+
+def _following_memory(url):
+    weights, follower = smollm2_weights(), anyshard.Follower(url)
+    anyshard.open(f"{url}-warm").read("w")
+    with PeakMemory() as peak:
+        for step in range(4):
+            if step % 2:
+                follower.prefetch(step)
+            follower.update(weights, step=step)
+    return peak.nbytes
+
+
+class PeakMemory:
+    """How far the resident set rose in the block, by the kernel's own high-water mark."""
+
+    def __enter__(self):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        self._before = self._status("VmRSS")
+        return self
+
+    def __exit__(self, *exception):
+        self.nbytes = self._status("VmHWM") - self._before
+
+    def _status(self, key):
+        return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) * 1024
+
+
+@contextmanager
+def bucket_behind_link(**options):
+    import boto3
+
+    port, name = int(os.environ["ANYSHARD_TEST_S3_PORT"]), "b" + secrets.token_hex(4)
+    with link(port, **options) as slow:
+        os.environ.update(
+            AWS_ENDPOINT_URL=f"http://127.0.0.1:{slow}",
+            AWS_ALLOW_HTTP="true",
+            AWS_REGION="us-east-1",
+        )
+        os.environ.update(AWS_ACCESS_KEY_ID="dummy-key", AWS_SECRET_ACCESS_KEY="dummy-secret")
+        boto3.client("s3").create_bucket(Bucket=name)
+        yield name
+
+
+def main():
+    parser = argument_parser(__doc__.splitlines()[0])
+    parser.add_argument("--share", type=float, default=0.02)
+    parser.add_argument("--round-trip", type=float, default=0.001)
+    arguments = parser.parse_args()
+    print(describe_run(arguments))
+    nbytes = sum(array.nbytes for array in smollm2_weights().values())
+    with bucket_behind_link(round_trip=arguments.round_trip, up=1e9, down=1e9) as name:
+        store = S3Store(name)
+        contenders = {
+            "whole safetensors files": WholeFiles(store, smollm2_weights(), arguments),
+            "`publish`, `update`": Patches(f"s3://{name}/plain", smollm2_weights(), arguments),
+            "`publish_async`, `prefetch`, `update`": Patches(
+                f"s3://{name}/ahead", smollm2_weights(), arguments, ahead=True
+            ),
+        }
+        results = interleaved(arguments.rounds, contenders)
+        step = sum(each["size"] for each in obstore.list(store, "plain/step-1").collect())
+        publisher, follower = memory_of_each_side(f"s3://{name}/memory")
+    print(
+        "| Seconds | From publish to updated | Times as fast | Trainer's pause | Worker's pause |"
+    )
+    print("|---|---|---|---|---|")
+    for label, each in results.items():
+        ratio = results["whole safetensors files"]["all"] / each["all"]
+        cells = f"{each['all']:.2f} | {ratio:.1f} | {each['trainer']:.2f} | {each['worker']:.2f}"
+        print(f"| {label} | {cells} |")
+    print(f"a step takes {step / 1e6:.1f} MB, {step / nbytes:.1%} of {nbytes / 1e6:.0f} MB")
+    print(f"the publisher holds one snapshot and {(publisher - nbytes) / MIB:.0f} MiB")
+    print(f"the follower holds {follower / MIB:.0f} MiB")
+
+
+if __name__ == "__main__":
+    main()
