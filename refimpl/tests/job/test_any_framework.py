@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -18,34 +17,10 @@ from anyshard._job.framework import Described
 from anyshard._job.ownership import Layouts, RankShare, Spread, find_replica_sets
 from anyshard._job.steps import collective_manager
 from anyshard._job.team import Membership, StoreLost, Team
+from support.dict_store import DictStore
 from support.helpers import arange, assert_same, chunk
 
 WHOLE = arange(7, 3)
-
-
-class DictStore:
-    def __init__(self):
-        self.values, self._lock = {}, threading.Lock()
-
-    def has(self, keys):
-        return all(key in self.values for key in keys)
-
-    def get(self, keys):
-        return [self.values[key] for key in keys]
-
-    def set(self, key, value):
-        self.values[key] = value
-
-    def create(self, key, value):
-        return self.values.setdefault(key, value)
-
-    def add(self, key, amount):
-        with self._lock:
-            self.values[key] = self.values.get(key, 0) + amount
-            return self.values[key]
-
-    def delete(self, key):
-        self.values.pop(key, None)
 
 
 class Numpy:
