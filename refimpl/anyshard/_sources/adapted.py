@@ -23,8 +23,8 @@ def is_float(dtype: DType) -> bool:
     return "float" in dtype.name
 
 
-def report_overflow(cast: TensorInfo) -> None:
-    report(f"tensor {cast.name!r} has numbers that are too large for {cast.dtype}")
+def report_overflow(tensor: str, dtype: DType) -> None:
+    report(f"tensor {tensor!r} has numbers that are too large for {dtype}")
 
 
 @dataclass(frozen=True)
@@ -72,4 +72,4 @@ class AdaptedSource:
     def _cast(self, info: TensorInfo, saved: Array, target: Array) -> None:
         if not cast_into(target, saved) and info.name not in self._overflowed:
             self._overflowed.add(info.name)
-            report_overflow(info)
+            report_overflow(info.name, target.dtype)

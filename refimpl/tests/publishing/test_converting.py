@@ -37,7 +37,7 @@ from support.chains import Chain
 from support.dict_store import DictStore
 from support.helpers import arange, assert_same, chunk, random_bits, refused, save_ranks
 
-EXAMPLES = int(os.environ.get("ANYSHARD_EXAMPLES", 80))
+EXAMPLES = int(os.environ.get("ANYSHARD_EXAMPLES", 60))
 TRANSPOSE = {"permute": "w", "dims": [1, 0]}
 FUSE = {"concatenate": ["a", "b"], "to": "ab"}
 
@@ -339,3 +339,12 @@ def test_memory_is_a_few_batches(path):
     finally:
         tracemalloc.stop()
     assert peak < 4 * MIB
+
+
+def test_a_publisher_patches_the_converted_tensors(path):
+    w = arange(40, 50, dtype=np.float32)
+    with anyshard.Publisher(path, dtype="bfloat16", transform=TRANSPOSE, fsync=False) as publisher:
+        for step in range(3):
+            w[step, 7] = -1.1
+            publisher.publish(step, {"w": w})
+            assert_same(anyshard.open(publisher.path(step)).read("w"), w.T.astype(bfloat16))

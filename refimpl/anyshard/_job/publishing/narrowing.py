@@ -15,18 +15,19 @@ from anyshard._documents.conventions import QUANTIZED
 from anyshard._dtypes import Array, DType
 from anyshard._sources.adapted import is_float, report_overflow
 from anyshard._sources.selection import WEIGHT_ROLES
-from anyshard._write.packing import Feed, Piece
+from anyshard._write.packing import Feed, Piece, with_bytes
 from anyshard._write.prepare import Holdings
 
 
 def narrowed(held: Holdings, dtype: DType) -> Holdings:
     tensors = held.catalog.tensors
     cast = {n: replace(info, dtype=dtype) for n, info in tensors.items() if _is_cast(info, dtype)}
-    feeds = {feed: _CastFeed(feed) for feed in {p.feed for p in (*held.stored, *held.compared)}}
+    feeds = {p.feed for p in (*held.stored, *held.compared)}
+    casting = {feed: _CastFeed(feed, dtype) for feed in feeds}
 
     def of(piece: Piece) -> Piece:
         info = cast.get(piece.tensor.name)
-        return piece if info is None else Piece(info, piece.region, feeds[piece.feed], piece)
+        return piece if info is None else Piece(info, piece.region, casting[piece.feed], piece)
 
     return held._replace(
         catalog=replace(held.catalog, tensors={**tensors, **cast}),
@@ -45,35 +46,24 @@ class _CastFeed:
     """A piece's origin is the wide piece, which `inner` feeds."""
 
     inner: Feed
+    dtype: DType
     overflowed: set[str] = field(default_factory=set)
     may_change = False
 
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
-        ours, theirs = tee(batches)  # A GPU's feed works one batch ahead.
-        wide = ([piece.origin._replace(region=piece.region) for piece in each] for each in theirs)
-        scratch = Scratch()
-        for buffers, batch in zip(self.inner.stream(wide), ours, strict=True):
-            filled = free = scratch.take(sum([piece.nbytes for piece in batch]))
-            for piece, numbers in _runs(batch, buffers):
-                info, nbytes = piece.tensor, numbers.size * piece.tensor.dtype.itemsize
-                target, free = free[:nbytes].view(info.dtype), free[nbytes:]
+        wide = ([piece.origin._replace(region=piece.region) for piece in each] for each in batches)
+        ours, theirs = tee(wide)  # A GPU's feed works one batch ahead.
+        scratch, dtype = Scratch(), self.dtype
+        for buffers, batch in zip(self.inner.stream(theirs), ours, strict=True):
+            filled = scratch.take(sum([piece.region.size for piece in batch]) * dtype.itemsize)
+            free = filled.view(dtype)
+            for piece, data in with_bytes(batch, buffers):
+                info, numbers = piece.tensor, data.view(piece.tensor.dtype)
+                target, free = free[: numbers.size], free[numbers.size :]
                 if not _round_into(target, numbers) and info.name not in self.overflowed:
                     self.overflowed.add(info.name)
-                    report_overflow(info)
+                    report_overflow(info.name, dtype)
             yield [filled.data]
-
-
-def _runs(batch: Sequence[Piece], buffers: Sequence[memoryview]) -> Iterator[tuple[Piece, Array]]:
-    """The wide numbers where they lie, cut wherever a piece or a buffer ends."""
-    waiting, buffer = iter(buffers), memoryview(b"")
-    for piece in batch:
-        dtype = piece.origin.tensor.dtype
-        remaining = piece.region.size * dtype.itemsize
-        while remaining:
-            buffer = buffer or next(waiting)
-            taken, buffer = buffer[:remaining], buffer[remaining:]
-            remaining -= len(taken)
-            yield piece, np.frombuffer(taken, dtype)
 
 
 def _round_into(target: Array, numbers: Array) -> bool:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 
-from anyshard._devices.host import Scratch
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo
 from anyshard._documents.contents import encode_catalog, parse_catalog
 from anyshard._documents.envelope import sha256
@@ -20,10 +19,10 @@ from anyshard._documents.tags import HUGGINGFACE_FILES
 from anyshard._errors import Code, Error, blame
 from anyshard._job.team import Team
 from anyshard._layout.layout import Layout
-from anyshard._layout.region import Region
+from anyshard._layout.region import Intervals, Region
 from anyshard._options import WriteSettings
 from anyshard._sources.problems import refused
-from anyshard._sources.source import Read
+from anyshard._sources.source import Read, nbytes_of
 from anyshard._transforms.expressions import Stored, stored
 from anyshard._transforms.pushing import push
 from anyshard._transforms.sizes import CONFIG, carried_config
@@ -32,6 +31,7 @@ from anyshard._transforms.transform import Transform
 from anyshard._write.commit_checks import check_replicas
 from anyshard._write.packing import Piece
 from anyshard._write.prepare import Holdings, holdings_of, replica_crcs
+from anyshard._write.source_feed import SourceFeed
 
 
 class Rearranger:
@@ -113,7 +113,8 @@ class _Rearrangement:
         self._digest = digest_of_changes(results)
         self._declared: dict[str, TensorInfo] = {}
         self._renamed: dict[str, list[TensorInfo]] = {}  # by the old name
-        self._moved: list[tuple[TensorInfo, Region, int]] = []  # with the hand that supplies it
+        self._moved: list[Read] = []
+        self._suppliers: dict[tuple[str, tuple[Intervals, ...]], int] = {}  # the hand of each
         self._origins: dict[str, None] = {}  # of all ranks' moved tensors
         hands = [{name: p.region for name, p in hand.items()} for hand in _hands(held.stored)]
         for name, info in results.catalog.tensors.items():
@@ -125,12 +126,13 @@ class _Rearrangement:
                 is_declared = expression.name in held.catalog.tensors
             else:
                 self._origins |= dict.fromkeys(expression.stored_names())
-                own = [
-                    (info, region, number)
+                own = {
+                    region: number
                     for number, hand in enumerate(hands)
                     for region in push(expression, hand, with_blanks=held.rank == number == 0)
-                ]
-                self._moved += own
+                }
+                self._moved += [(info, region) for region in own]
+                self._suppliers |= {(name, region.intervals): own[region] for region in own}
                 is_declared = bool(own) or held.rank == 0  # A reader asks all that declare it.
             if is_declared:
                 self._declared[name] = info
@@ -164,11 +166,18 @@ class _Rearrangement:
             replace(results, inner=_PieceSource(results.inner.catalog, hand, held.rank_values))
             for hand in _hands(held.stored)
         ]
-        moved = [Piece(info, region, _FEED, sources[hand]) for info, region, hand in self._moved]
+
+        def read_regions(reads: Sequence[Read], buffer: memoryview) -> None:
+            for hand, group in groupby(reads, lambda r: self._suppliers[r[0].name, r[1].intervals]):
+                nbytes = nbytes_of(run := list(group))
+                sources[hand].read_regions(run, buffer[:nbytes])
+                buffer = buffer[nbytes:]
+
+        feed = SourceFeed(read_regions)
         return Holdings(
             held.rank,
             replace(results.catalog, tensors=self._declared, values=held.catalog.values),
-            renamed(held.stored) + moved,
+            renamed(held.stored) + [Piece(info, region, feed) for info, region in self._moved],
             renamed(held.compared),
             {rank: sources[0].rank_values(rank) for rank in held.rank_values},
         )
@@ -204,23 +213,3 @@ class _PieceSource:
 
     def rank_values(self, rank: int) -> Mapping[str, Any]:
         return self.values[rank]
-
-
-class _MovedFeed:
-    """A piece's origin is the Source to read it from."""
-
-    may_change = False
-
-    def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
-        scratch = Scratch()
-        for batch in batches:
-            filled = free = scratch.take(sum([piece.nbytes for piece in batch])).data
-            for _, group in groupby(batch, lambda piece: id(piece.origin)):
-                run = list(group)
-                nbytes = sum([piece.nbytes for piece in run])
-                run[0].origin.read_regions([(p.tensor, p.region) for p in run], free[:nbytes])
-                free = free[nbytes:]
-            yield [filled]
-
-
-_FEED = _MovedFeed()
