@@ -17,11 +17,11 @@ from anyshard._sources.source import cut_into_batches, nbytes_of
 from anyshard._storage.files import sync, write_all
 
 Frame = tuple[bytes, TensorInfo, Region, DType]  # what comes first, and then these elements
-Converter = Callable[[Array, Array], None]
+Recoder = Callable[[Array, Array], None]
 
 
 def write_stream(
-    path: str, frames: Sequence[Frame], end: bytes, job: ExportJob, meter: Meter, convert: Converter
+    path: str, frames: Sequence[Frame], end: bytes, job: ExportJob, meter: Meter, convert: Recoder
 ) -> None:
     """Gzipped, if the path says so."""
     with open(path, "xb") as file:
@@ -37,7 +37,7 @@ def write_stream(
 
 
 def _batches(
-    frames: Sequence[Frame], end: bytes, job: ExportJob, meter: Meter, convert: Converter
+    frames: Sequence[Frame], end: bytes, job: ExportJob, meter: Meter, convert: Recoder
 ) -> Iterator[list[memoryview | bytes]]:
     read, converted, begun = Scratch(), Scratch(), 0
     casts = {(info.dtype, dtype) for _, info, _, dtype in frames if dtype != info.dtype}
