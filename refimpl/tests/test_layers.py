@@ -61,9 +61,10 @@ def test_no_folder_is_crowded():
 
 
 def test_no_two_types_share_a_name():
-    """But for `anyshard.Manager` and each framework's, which are promised."""
+    """But for the public classes that each framework has its own form of."""
     names = Counter(name for file in PACKAGE.rglob("*.py") for name in types_in(file))
-    assert [name for name, count in names.items() if count > 1] == ["Manager"]
+    twice = {name for name, count in names.items() if count > 1}
+    assert twice == {"Manager", "Publisher", "Follower"}
 
 
 def types_in(file):

@@ -30,7 +30,8 @@ def signature(function):
     parameters = []
     for each in inspect.signature(function).parameters.values():
         if typed := re.fullmatch(r"Unpack\[(\w+)\]", str(each.annotation)):
-            options = typing.get_type_hints(getattr(inspect.getmodule(function), typed[1]))
+            module = inspect.getmodule(function.__init__ if inspect.isclass(function) else function)
+            options = typing.get_type_hints(getattr(module, typed[1]))
             parameters += [inspect.Parameter(n, each.KEYWORD_ONLY, default=...) for n in options]
         elif each.name != "self":
             parameters.append(each)

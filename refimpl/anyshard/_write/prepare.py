@@ -66,7 +66,7 @@ class ArrayFeed:
         return self.device.gather([_copy_out(piece) for piece in batch] for batch in batches)
 
 
-class Holdings(NamedTuple):
+class RankPieces(NamedTuple):
     """What one rank has to save. None of it has been read, apart from its padding."""
 
     rank: int
@@ -91,7 +91,7 @@ def prepare_parts(
     spread_replicas: bool = True,
 ) -> list[PartContent]:
     """For each rank of one process. Those that hold the same piece must give the same array."""
-    ranks = holdings_of(states, world_size, optimizers, values, rank_values, spread_replicas)
+    ranks = pieces_by_rank(states, world_size, optimizers, values, rank_values, spread_replicas)
     if not ranks:
         return []
     declaration = declare(ranks[0].catalog, settings)
@@ -100,14 +100,14 @@ def prepare_parts(
     return [each.content(declaration, crcs) for each in ranks]
 
 
-def holdings_of(
+def pieces_by_rank(
     states: Mapping[int, State],
     world_size: int,
     optimizers: Optimizers | None,
     values: Mapping[str, Any] | None,
     rank_values: Mapping[str, Any] | None,
     spread_replicas: bool = True,
-) -> list[Holdings]:
+) -> list[RankPieces]:
     held = {r: resolve_state(state, r, intake.readable, world_size) for r, state in states.items()}
     tensors: dict[str, TensorInfo] = {}
     for own in held.values():
@@ -129,7 +129,7 @@ def holdings_of(
         return len(states) > 1 and bool(np.isin(replica_sets(layout), [*states]).all())
 
     return [
-        Holdings(
+        RankPieces(
             rank,
             catalog,
             stored,

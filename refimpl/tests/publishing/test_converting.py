@@ -28,7 +28,7 @@ from anyshard._storage.locations import open_store
 from anyshard._transforms.transform import Transform
 from anyshard._write.commit import commit_save
 from anyshard._write.part_writer import declare, write_part
-from anyshard._write.prepare import holdings_of, replica_crcs
+from anyshard._write.prepare import pieces_by_rank, replica_crcs
 from anyshard_conformance import oracle, strategies
 from anyshard_conformance.reference import _layout
 from anyshard_conformance.strategies.choices import one_in, pick
@@ -53,7 +53,7 @@ class Job:
     def convert(self, states, optimizers=None, values=None, rank_values=None):
         def work(rank):
             own = rank_values and rank_values[rank]
-            (held,) = holdings_of({rank: states[rank]}, len(states), optimizers, values, own)
+            (held,) = pieces_by_rank({rank: states[rank]}, len(states), optimizers, values, own)
             team = Team("publish", self.members[rank], 60)
             with team.reporting():
                 result = self.converters[rank].convert(team, held)
@@ -269,7 +269,7 @@ def test_ranks_with_different_transforms_are_refused():
 
 
 def test_only_a_transform_needs_a_process_for_each_rank():
-    (held,) = holdings_of({0: {"w": arange(2, 3)}}, 2, None, None, None)
+    (held,) = pieces_by_rank({0: {"w": arange(2, 3)}}, 2, None, None, None)
     assert Converter(None, Transform()).convert(Team("publish", None), held) is held
     with refused("invalid_argument", "one process for each rank"):
         Converter(None, Transform.of(TRANSPOSE)).convert(Team("publish", None), held)

@@ -9,7 +9,7 @@ from anyshard._job.publishing.rearranging import Rearranger
 from anyshard._job.team import Team
 from anyshard._sources.selection import float_type
 from anyshard._transforms.transform import Transform
-from anyshard._write.prepare import Holdings
+from anyshard._write.prepare import RankPieces
 
 
 class Converter:
@@ -19,7 +19,7 @@ class Converter:
         self._dtype = float_type(dtype, "dtype")
         self._rearranger = Rearranger(transform) if transform.steps else None
 
-    def convert(self, team: Team, held: Holdings) -> Holdings:
+    def convert(self, team: Team, held: RankPieces) -> RankPieces:
         """What the rank declares and stores instead. Its feeds read the same live arrays.
 
         All ranks call it, once for each step. Only a transform makes them meet.

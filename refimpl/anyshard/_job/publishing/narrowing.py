@@ -16,10 +16,10 @@ from anyshard._dtypes import Array, DType
 from anyshard._sources.adapted import is_float, report_overflow
 from anyshard._sources.selection import WEIGHT_ROLES
 from anyshard._write.packing import Feed, Piece, with_bytes
-from anyshard._write.prepare import Holdings
+from anyshard._write.prepare import RankPieces
 
 
-def narrowed(held: Holdings, dtype: DType) -> Holdings:
+def narrowed(held: RankPieces, dtype: DType) -> RankPieces:
     tensors = held.catalog.tensors
     cast = {n: replace(info, dtype=dtype) for n, info in tensors.items() if _is_cast(info, dtype)}
     feeds = {p.feed for p in (*held.stored, *held.compared)}

@@ -10,7 +10,7 @@ import numpy as np
 from anyshard._devices.host import Scratch
 from anyshard._job.publishing.comparing import Ballot, PatchPlan, batches_by_feed, tally
 from anyshard._job.publishing.snapshot import Snapshot
-from anyshard._job.publishing.spool import Spool
+from anyshard._job.publishing.spool import SparseSpool
 from anyshard._job.team import Team
 from anyshard._options import WriteSettings
 from anyshard._sources.source import split_by_read
@@ -18,7 +18,7 @@ from anyshard._state.snapshot import copy_of
 from anyshard._threads import map_threads
 from anyshard._write.packing import Feed, Piece, with_bytes
 from anyshard._write.part_writer import PartContent, declare
-from anyshard._write.prepare import Holdings, replica_crcs
+from anyshard._write.prepare import RankPieces, replica_crcs
 from anyshard._write.source_feed import SourceFeed
 
 
@@ -50,7 +50,7 @@ class NextStep:
     """
 
     def __init__(
-        self, team: Team, snapshot: Snapshot, held: Holdings, threads: int, *, may_patch: bool
+        self, team: Team, snapshot: Snapshot, held: RankPieces, threads: int, *, may_patch: bool
     ) -> None:
         self._crcs = replica_crcs(held.compared, threads)
         crcs = {name: crc for (name, _), crc in self._crcs.items()}
@@ -78,7 +78,7 @@ class NextStep:
 
     def spool(self) -> None:
         """Read what is still needed of the arrays, so that they are free to change."""
-        spool = Spool()
+        spool = SparseSpool()
         self._drain(self._patches, lambda batch, data: spool.add([p[:2] for p in batch], data))
         self._patches, self._is_spooled = (
             _fed_by(SourceFeed(spool.read_regions), self._patches),

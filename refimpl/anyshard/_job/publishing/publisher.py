@@ -30,14 +30,12 @@ from anyshard._transforms.transform import Transform
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import Inheritance
 from anyshard._write.part_writer import Receipt
-from anyshard._write.prepare import holdings_of
+from anyshard._write.prepare import pieces_by_rank
 from anyshard._write.save import write_parts
 
 
 class BasePublisher:
     """What every framework's publisher shares."""
-
-    _advice: Advice = {}  # noqa: RUF012
 
     @listing_options(WriteOptions)
     def __init__(
@@ -70,6 +68,7 @@ class BasePublisher:
         self._dtype, self._transform = dtype, Transform.of(transform, config)
         self._converter = Converter(dtype, self._transform)
         self._snapshot, self._saver = Snapshot(), AsyncSaver()
+        self._advice: Advice = {}
         self._chain: list[int] = []  # the steps that the snapshot's is made of, oldest first
 
     def path(self, step: int) -> str:
@@ -93,12 +92,12 @@ class BasePublisher:
             self._transform = replace(self._transform, config=config)
             self._converter = Converter(self._dtype, self._transform)
 
-    def _publish(self, team: Team, step: int, describe: Callable[[], Described]) -> str:
+    def _publish(self, step: int, team: Team, describe: Callable[[], Described]) -> str:
         with self._saver._alone():
             return self._prepare(team, step, describe, in_background=False)()
 
     def _publish_async(
-        self, team: Team, step: int, describe: Callable[[], Described]
+        self, step: int, team: Team, describe: Callable[[], Described]
     ) -> PendingSave[str]:
         with self._saver._alone():
             finish = self._prepare(team, step, describe, in_background=True)
@@ -112,7 +111,7 @@ class BasePublisher:
             self._saver.wait()
             step, found, base_id = count(step, "the step", 0), describe(), self._snapshot.save_id
             described = found.optimizers, found.values, found.rank_values
-            (held,) = holdings_of(found.states(team.rank), team.size, *described)
+            (held,) = pieces_by_rank(found.states(team.rank), team.size, *described)
             chain = self._chain if base_id else []
             may_patch = 0 < len(chain) < self._full_every and chain[-1] < step
             held = self._converter.convert(team, held)
@@ -185,7 +184,7 @@ class Publisher(BasePublisher):
 
         A step that is not above all those in the folder starts a new run, and abandons the rest.
         """
-        return self._publish(Team("publishing", None), step, partial(_described, state, values))
+        return self._publish(step, Team("publishing", None), partial(_described, state, values))
 
     def publish_async(
         self, step: int, state: State, *, values: Mapping[str, Any] | None = None
@@ -195,7 +194,7 @@ class Publisher(BasePublisher):
         The next step waits for this one, and raises its error if no `wait` has.
         """
         describe = partial(_described, state, values)
-        return self._publish_async(Team("publishing", None), step, describe)
+        return self._publish_async(step, Team("publishing", None), describe)
 
 
 def _described(state: Any, values: Any) -> Described:

@@ -30,7 +30,7 @@ from anyshard._transforms.source import TransformedSource, digest_of_changes
 from anyshard._transforms.transform import Transform
 from anyshard._write.commit_checks import check_replicas
 from anyshard._write.packing import Piece
-from anyshard._write.prepare import Holdings, holdings_of, replica_crcs
+from anyshard._write.prepare import RankPieces, pieces_by_rank, replica_crcs
 from anyshard._write.source_feed import SourceFeed
 
 
@@ -41,7 +41,7 @@ class Rearranger:
         self._transform = transform
         self._plans: dict[str, _Rearrangement] = {}  # the last, by the digest of all outlines
 
-    def rearranged(self, team: Team, held: Holdings, replicas: Sequence[Piece]) -> Holdings:
+    def rearranged(self, team: Team, held: RankPieces, replicas: Sequence[Piece]) -> RankPieces:
         """`replicas` are the pieces to compare with other ranks', as they were before any cast."""
         if (held.rank, held.catalog.world_size) != (team.rank, team.size):
             cause = f"rank {held.rank} of {held.catalog.world_size} is process {team.rank}"
@@ -58,7 +58,7 @@ class Rearranger:
         return plan.applied_to(held)
 
 
-def _outline(held: Holdings, transform: Transform) -> str:
+def _outline(held: RankPieces, transform: Transform) -> str:
     """All that a transform can look at. Other values, such as the step, must not outdate a plan."""
     values = held.catalog.values
     required = {name.split(".")[0] for step in transform.steps for name, _ in step.requirements}
@@ -95,7 +95,7 @@ def _transformed(transform: Transform, outlines: Mapping[str, list[int]]) -> Tra
         for each in scalars
         for name, digits in each.items()
     }
-    (small,) = holdings_of({0: arrays}, 1, None, None, None)
+    (small,) = pieces_by_rank({0: arrays}, 1, None, None, None)
     source = _PieceSource(catalog, _hands(small.stored)[0], {})
     if isinstance(result := transform.apply(source), TransformedSource):
         return result
@@ -107,7 +107,7 @@ class _Rearrangement:
     """One rank's share of the results. It keeps none of the rank's arrays alive."""
 
     def __init__(
-        self, transform: Transform, outlines: Mapping[str, list[int]], held: Holdings
+        self, transform: Transform, outlines: Mapping[str, list[int]], held: RankPieces
     ) -> None:
         self._results = results = _transformed(transform, outlines)
         self._digest = digest_of_changes(results)
@@ -156,7 +156,7 @@ class _Rearrangement:
                 with blame(tensor=name):
                     check_replicas(info, info.layout, crcs)
 
-    def applied_to(self, held: Holdings) -> Holdings:
+    def applied_to(self, held: RankPieces) -> RankPieces:
         def renamed(pieces: list[Piece]) -> list[Piece]:
             heirs = self._renamed.get
             return [p._replace(tensor=new) for p in pieces for new in heirs(p.tensor.name, ())]
@@ -174,7 +174,7 @@ class _Rearrangement:
                 buffer = buffer[nbytes:]
 
         feed = SourceFeed(read_regions)
-        return Holdings(
+        return RankPieces(
             held.rank,
             replace(results.catalog, tensors=self._declared, values=held.catalog.values),
             renamed(held.stored) + [Piece(info, region, feed) for info, region in self._moved],

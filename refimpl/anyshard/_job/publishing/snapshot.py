@@ -15,7 +15,7 @@ from anyshard._layout.region import Region
 from anyshard._sources.source import Read, nbytes_of, split_by_read
 from anyshard._state.snapshot import copy_of
 from anyshard._write.packing import Piece
-from anyshard._write.prepare import Holdings
+from anyshard._write.prepare import RankPieces
 
 
 class Snapshot:
@@ -31,7 +31,7 @@ class Snapshot:
         self._arrays: dict[str, dict[Region, Array]] = {}
         self._runs: dict[object, list[tuple[int, int, Array]]] = {}
 
-    def ballot(self, held: Holdings, crcs: Mapping[str, int], threads: int) -> Ballot:
+    def ballot(self, held: RankPieces, crcs: Mapping[str, int], threads: int) -> Ballot:
         """A tensor counts as changed if anything of it has, so that the commit checks it again."""
         regions, tensors = _regions_by_name(held.stored), held.catalog.tensors
         new = {name for name, info in tensors.items() if not self._fits(info, regions[name])}
@@ -48,7 +48,7 @@ class Snapshot:
         estimate = sum(amounts.values()) + nbytes - nbytes_of([piece[:2] for piece in known])
         return Ballot(self.save_id, [*new], [*changed], unchanged, estimate, nbytes)
 
-    def make_room(self, held: Holdings, crcs: Mapping[str, int]) -> None:
+    def make_room(self, held: RankPieces, crcs: Mapping[str, int]) -> None:
         """For the next step's pieces. Those that it has already keep their elements."""
         self.save_id, regions = None, _regions_by_name(held.stored)
         tensors = held.catalog.tensors

@@ -23,14 +23,14 @@ _IN_MEMORY_BYTES = 4 * MIB  # Beyond that, it moves to a temporary file that has
 _POSITION = np.dtype(np.uint32)
 
 
-class _Record(NamedTuple):
+class _Stretch(NamedTuple):
     start: int  # in words, within the product of a region's intervals
     stop: int
     offset: int  # in the file
     positions: int | None  # how many stand before the words, if the zeros are left out
 
 
-class Spool:
+class SparseSpool:
     """Any flat range of what was added can be read. Safe to use from several threads."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Spool:
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._size = 0
-        self._records: defaultdict[object, list[_Record]] = defaultdict(list)
+        self._records: defaultdict[object, list[_Stretch]] = defaultdict(list)
 
     def add(self, reads: Sequence[Read], buffers: Sequence[memoryview]) -> None:
         """`buffers` have the regions end to end, and are no more than a batch."""
@@ -50,7 +50,7 @@ class Spool:
                 stored, positions = [found.astype(_POSITION), words.take(found)], len(found)
             start = region.flat[0] * info.dtype.itemsize // words.itemsize
             with self._lock, _blaming_the_folder():
-                record = _Record(start, start + len(words), self._size, positions)
+                record = _Stretch(start, start + len(words), self._size, positions)
                 self._file.seek(self._size)
                 self._size += sum(self._file.write(each.data) for each in stored)
                 insort(self._records[info.name, region.intervals], record)
@@ -67,7 +67,7 @@ class Spool:
             if len(words):
                 raise LookupError(f"{region} of {info.name!r} was never spooled")
 
-    def _fill(self, words: Array, record: _Record, skipped: int) -> None:
+    def _fill(self, words: Array, record: _Stretch, skipped: int) -> None:
         if record.positions is None:
             self._read(record.offset + skipped * words.itemsize, words)
             return

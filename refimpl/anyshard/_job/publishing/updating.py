@@ -20,7 +20,7 @@ from anyshard._job.publishing.changes import (
     with_inner,
 )
 from anyshard._job.publishing.overlaps import overlapping
-from anyshard._job.publishing.spool import Spool
+from anyshard._job.publishing.spool import SparseSpool
 from anyshard._layout.view import View
 from anyshard._read.fetch import Fetch
 from anyshard._read.fill import fill
@@ -43,7 +43,7 @@ class _Fetched(NamedTuple):
     since: str | None  # the digests of two manifests
     digest: str
     actions: dict[Portion, Action]
-    spools: dict[Action, Spool]
+    spools: dict[Action, SparseSpool]
 
 
 class _Pass(NamedTuple):
@@ -113,7 +113,7 @@ class Updater:
             return
         changes = Changes(source := with_inner(self._source, reader), since)
         actions = {p: changes.action_for(p) for p in self._crcs if _can_fetch(reader, p)}
-        spools = {action: Spool() for action in set(actions.values()) - {Action.KEEP}}
+        spools = {action: SparseSpool() for action in set(actions.values()) - {Action.KEEP}}
         for action, spool in spools.items():
             regions = {(p.name, p.view.region): None for p in actions if actions[p] is action}
             reads = [(source.catalog.tensors[name], region) for name, region in regions]
@@ -179,7 +179,7 @@ def _can_fetch(reader: SaveReader, portion: Portion) -> bool:
     return all(is_alike) and not portion.reduced
 
 
-def _fill_spool(spool: Spool, source: Source, reads: list[Read], fetch: Fetch) -> None:
+def _fill_spool(spool: SparseSpool, source: Source, reads: list[Read], fetch: Fetch) -> None:
     def worker(taken: Iterator[list[Read]]) -> None:
         scratch = Scratch()
         for batch in taken:
