@@ -10,27 +10,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshard._devices import intake
-from anyshard._devices.device import CopyOut, Device, Memory
-from anyshard._documents.catalog import (
-    DEFAULT_OPTIMIZER,
-    Catalog,
-    Optimizer,
-    check_catalog,
-)
+from anyshard._devices.device import CopyOut, Device
+from anyshard._devices.host import HOST
+from anyshard._documents.catalog import DEFAULT_OPTIMIZER, Catalog, Optimizer, check_catalog
 from anyshard._documents.values import decode_named, encode_named
 from anyshard._errors import Code, Error
-from anyshard._layout.copies import (
-    inner_padding,
-)
+from anyshard._layout.copies import inner_padding
 from anyshard._layout.region import Region
 from anyshard._options import BATCH_BYTES, WriteSettings
 from anyshard._state.outline import StateOutline
+from anyshard._state.resolve import Resolved
 from anyshard._state.shards import State
 from anyshard._storage.codecs import crc32c
 from anyshard._threads import map_threads
 from anyshard._write.packing import Feed, Piece, pieces_between
 from anyshard._write.part_writer import PartContent, declare
-from anyshard._write.shares import RankPlan, Share, copies_out, plan_save
+from anyshard._write.shares import RankPlan, copies_out, plan_save
 
 Optimizers = Optimizer | Mapping[str, Optimizer]
 _PieceName = tuple[str, Region]
@@ -38,38 +33,37 @@ _PieceName = tuple[str, Region]
 
 @dataclass(frozen=True, eq=False)
 class ArrayFeed:
-    """Feeds pieces from a state's arrays on one device. A piece's origin is its Share."""
+    """Feeds pieces from arrays on one device. A piece's origin is its Resolved."""
 
     device: Device
-    outline: StateOutline
 
     @property
     def may_change(self) -> bool:
         return self.device.is_host
 
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
-        return self.device.gather(list(map(self._copy_out, batch)) for batch in batches)
-
-    def _copy_out(self, piece: Piece) -> CopyOut:
-        memory = self.outline.bind(piece.origin.place)
-        return CopyOut(memory, copies_out(piece.origin.view, memory, piece.region), piece.nbytes)
+        return self.device.gather([_copy_out(p.origin, p) for p in batch] for batch in batches)
 
 
-class PlainArrayFeed(ArrayFeed):
-    """For Shares that are all plain. Only a piece that is cut needs its copies planned."""
+@dataclass(frozen=True, eq=False)
+class PlainArrayFeed:
+    """Feeds pieces whose origins are plain Shares. Only one that is cut needs any planning."""
+
+    outline: StateOutline
+    may_change = True
 
     def stream(self, batches: Iterable[Sequence[Piece]]) -> Iterator[Sequence[memoryview]]:
         for batch in batches:
             buffers: list[memoryview] = []
             for piece in batch:
-                if piece.region is piece.origin.view.region:
-                    buffers.append(self.outline.bytes_of(piece.origin.place[0]))
+                if piece.region is (share := piece.origin).view.region:
+                    buffers.append(self.outline.bytes_of(share.place[0]))
                 else:
-                    buffers += next(super().stream([[piece]]))
+                    buffers += next(HOST.gather([[_copy_out(share.bound(self.outline), piece)]]))
             yield buffers
 
 
-class Holdings(NamedTuple):
+class RankPieces(NamedTuple):
     """What one rank has to save. None of it has been read, apart from its padding."""
 
     rank: int
@@ -94,7 +88,7 @@ def prepare_parts(
     spread_replicas: bool = True,
 ) -> list[PartContent]:
     """For each rank of one process. Those that hold the same piece must give the same array."""
-    ranks = holdings_of(states, world_size, optimizers, values, rank_values, spread_replicas)
+    ranks = pieces_by_rank(states, world_size, optimizers, values, rank_values, spread_replicas)
     if not ranks:
         return []
     declaration = declare(ranks[0].catalog, settings)
@@ -103,14 +97,14 @@ def prepare_parts(
     return [each.content(declaration, crcs) for each in ranks]
 
 
-def holdings_of(
+def pieces_by_rank(
     states: Mapping[int, State],
     world_size: int,
     optimizers: Optimizers | None,
     values: Mapping[str, Any] | None,
     rank_values: Mapping[str, Any] | None,
     spread_replicas: bool = True,
-) -> list[Holdings]:
+) -> list[RankPieces]:
     outlines = {rank: StateOutline(state, intake.readable) for rank, state in states.items()}
     plan = plan_save(outlines, world_size, spread_replicas)
     if isinstance(optimizers, Optimizer):
@@ -120,7 +114,7 @@ def holdings_of(
     pieces = {rank: _pieces(plan.ranks[rank], outline) for rank, outline in outlines.items()}
     own_values = decode_named({"": encode_named(rank_values or {})}, "")  # A checked copy.
     return [
-        Holdings(rank, catalog, stored, compared, {rank: own_values} if own_values else {})
+        RankPieces(rank, catalog, stored, compared, {rank: own_values} if own_values else {})
         for rank, (stored, compared) in pieces.items()
     ]
 
@@ -128,12 +122,23 @@ def holdings_of(
 def _pieces(plan: RankPlan, outline: StateOutline) -> tuple[list[Piece], list[Piece]]:
     """Those that the rank stores, and those that it compares with other ranks'."""
     for share in plan.padded:
-        _check_padding(share, outline.bind(share.place))
+        _check_padding(share.bound(outline))
     shares = plan.stored + plan.compared
-    kind = PlainArrayFeed if all(share.is_plain for share in shares) else ArrayFeed
-    feeds = {device: kind(device, outline) for device in {share.device for share in shares}}
-    pieces = [Piece(each.info, each.view.region, feeds[each.device], each) for each in shares]
+    if all(share.is_plain for share in shares):
+        feed = PlainArrayFeed(outline)
+        pieces = [Piece(share.info, share.view.region, feed, share) for share in shares]
+    else:
+        held = [share.bound(outline) for share in shares]
+        feeds = {device: ArrayFeed(device) for device in {local.memory.device for local in held}}
+        pieces = [
+            Piece(share.info, share.view.region, feeds[local.memory.device], local)
+            for share, local in zip(shares, held, strict=True)
+        ]
     return pieces[: len(plan.stored)], pieces[len(plan.stored) :]
+
+
+def _copy_out(local: Resolved, piece: Piece) -> CopyOut:
+    return CopyOut(local.memory, copies_out(local.view, local.memory, piece.region), piece.nbytes)
 
 
 def replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:
@@ -176,14 +181,15 @@ def _crcs_of(pieces: list[Piece]) -> list[int]:
     return crcs
 
 
-def _check_padding(share: Share, memory: Memory) -> None:  # WRI-3
-    copies = inner_padding(share.view, memory.strides, memory.offset, memory.dtype.itemsize)
+def _check_padding(local: Resolved) -> None:  # WRI-3
+    memory = local.memory
+    copies = inner_padding(local.view, memory.strides, memory.offset, memory.dtype.itemsize)
     batches = [[CopyOut(memory, [copy], copy.nbytes)] for copy in copies]
     for buffers in memory.device.gather(batches):
         if any(np.frombuffer(buffer, np.uint8).any() for buffer in buffers):
             raise Error(
                 Code.NONZERO_PADDING,
-                f"its padding beyond shape {share.info.shape} is not zero, and would be lost;"
+                f"its padding beyond shape {local.shape} is not zero, and would be lost;"
                 " save the padded shape, or pass discard_padding=True",
-                tensor=share.info.name,
+                tensor=local.name,
             )

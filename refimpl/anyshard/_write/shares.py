@@ -10,32 +10,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshard._devices.device import Device, Memory
-from anyshard._documents.catalog import (
-    Explicit,
-    TensorInfo,
-    TensorTable,
-    everywhere,
-)
+from anyshard._devices.device import Memory
+from anyshard._documents.catalog import Explicit, TensorInfo, TensorTable, everywhere
 from anyshard._documents.merge import differences
 from anyshard._errors import Code, Error, blame
-from anyshard._layout.copies import (
-    Copy,
-    packed_placement,
-    plan_copies,
-    view_placement,
-)
+from anyshard._layout.copies import Copy, packed_placement, plan_copies, view_placement
 from anyshard._layout.holders import replica_count, replica_number, replica_sets
 from anyshard._layout.layout import Layout, as_layout
 from anyshard._layout.region import Region
 from anyshard._layout.view import View
 from anyshard._memo import Memo
 from anyshard._state.outline import StateOutline, Unbound
-from anyshard._state.resolve import (
-    Resolved,
-    describe_tensor,
-    resolve_state,
-)
+from anyshard._state.resolve import BARE, Resolved, describe_tensor, resolve_state
 from anyshard._state.snapshot import copy_of
 from anyshard._write.replicas import spread_over_replicas
 
@@ -46,8 +32,10 @@ class Share(NamedTuple):
     info: TensorInfo
     view: View
     place: Unbound
-    device: Device
     is_plain: bool  # whether its elements are all the bytes of an array on the host, in order
+
+    def bound(self, outline: StateOutline) -> Resolved:
+        return Resolved(self.info.name, BARE, self.info.shape, self.view, outline.bind(self.place))
 
 
 class RankPlan(NamedTuple):
@@ -100,7 +88,7 @@ def _plan(outlines: Mapping[int, StateOutline], world_size: int, spread_replicas
     for rank, own in held.items():
         places = outlines[rank].unbind(local.memory for local in own)
         for (name, shard, _, view, memory), place in zip(own, places, strict=True):
-            share = Share(table[name], view, place, memory.device, _is_plain(view, memory))
+            share = Share(table[name], view, place, _is_plain(view, memory))
             replica, has_others = replica_held(share.info.layout, rank)
             if view.box != view.region.shape and not shard.discard_padding:
                 ranks[rank].padded.append(share)
