@@ -47,7 +47,7 @@ class ArrayFeed:
 
 @dataclass(frozen=True, eq=False)
 class PlainArrayFeed:
-    """Feeds pieces whose origins are plain Shares. Only one that is cut needs any planning."""
+    """Feeds pieces whose origins are plain ArrayShares. Only one that is cut needs any planning."""
 
     outline: StateOutline
     may_change = True

@@ -26,7 +26,7 @@ from anyshard._state.snapshot import copy_of
 from anyshard._write.replicas import spread_over_replicas
 
 
-class Share(NamedTuple):
+class ArrayShare(NamedTuple):
     """What one array of a state holds of a tensor."""
 
     info: TensorInfo
@@ -39,9 +39,9 @@ class Share(NamedTuple):
 
 
 class RankPlan(NamedTuple):
-    stored: list[Share]
-    compared: list[Share]  # with other ranks' replicas (WRI-5)
-    padded: list[Share]  # whose padding must be zero
+    stored: list[ArrayShare]
+    compared: list[ArrayShare]  # with other ranks' replicas (WRI-5)
+    padded: list[ArrayShare]  # whose padding must be zero
 
 
 class SavePlan(NamedTuple):
@@ -88,7 +88,7 @@ def _plan(outlines: Mapping[int, StateOutline], world_size: int, spread_replicas
     for rank, own in held.items():
         places = outlines[rank].unbind(local.memory for local in own)
         for (name, shard, _, view, memory), place in zip(own, places, strict=True):
-            share = Share(table[name], view, place, _is_plain(view, memory))
+            share = ArrayShare(table[name], view, place, _is_plain(view, memory))
             replica, has_others = replica_held(share.info.layout, rank)
             if view.box != view.region.shape and not shard.discard_padding:
                 ranks[rank].padded.append(share)
