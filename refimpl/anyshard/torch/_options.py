@@ -72,7 +72,11 @@ class PublishOptions(TeamOptions, total=False):
 class UpdateOptions(TeamOptions, total=False):
     """The options of the group, and these.
 
-    strict, partial, rename, cast, policy: as for `anyshard.torch.load`.
+    strict: refuse what the state has and the step lacks, and the reverse.
+    partial: allow published tensors that no rank asks for.
+    rename: from a name in the job to the published name: a dict or a function.
+    cast: convert tensors whose dtype is not the published one. They are then read whole.
+    policy: "cycle" or "fresh": what per-rank entries get on another number of ranks.
     """
 
     strict: bool
