@@ -99,3 +99,8 @@ def map_threads(
 
     share_out(range(len(jobs)), worker, threads)
     return [results[number] for number in range(len(jobs))]
+
+
+def call_all(calls: Sequence[Callable[[], object]], threads: int | None = None) -> None:
+    """All at once, or begun in order on so many threads."""
+    map_threads(lambda call: call(), calls, threads or len(calls))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from anyshard._devices.device import CopyIn, Device, Receiver
 from anyshard._devices.xor import scatter_xor
@@ -12,7 +13,8 @@ from anyshard._options import BATCH_BYTES, Meter, Progress
 from anyshard._read.windows import Window, plan_windows
 from anyshard._storage.large_chunks import BLOCK_BYTES, BlockReader, LargeChunks
 from anyshard._storage.objects import ArrayReader, DamagedChunk
-from anyshard._threads import share_out
+from anyshard._storage.overlap import Quota
+from anyshard._threads import map_threads, share_out
 
 ReadPlan = Mapping[ArrayReader, Sequence[CopyIn]]
 _Chunked = ArrayReader | BlockReader
@@ -37,6 +39,23 @@ class Fetch:
         for device, each in jobs.items():
             self._run_on(device, each, meter)
 
+    def run_within_window(self, plan: ReadPlan) -> None:
+        """For one thread of a budget. From a slow store, short windows are read side by side."""
+        depth = max((array.lookups for array in plan), default=1)
+        # Bytes that do not start at a chunk's edge reach into one chunk more.
+        edge = min((array.metadata.chunk_bytes for array in plan), default=0)
+        memory = Quota(self.window_bytes + edge)
+
+        def read(device: Device, job: tuple[_Chunked, Window]) -> None:
+            with memory.borrowing(_nbytes(*job)):
+                self._run_on(device, [job], Meter())
+
+        for device, jobs in self._jobs(plan).items():
+            if depth > 1 and device.is_host:
+                map_threads(partial(read, device), jobs, depth)
+            else:
+                self._run_on(device, jobs, Meter())
+
     def _jobs(self, plan: ReadPlan) -> dict[Device, list[tuple[_Chunked, Window]]]:
         jobs: dict[Device, list[tuple[_Chunked, Window]]] = {}
         for stored, moves in plan.items():
@@ -48,7 +67,25 @@ class Fetch:
                 own = [move for move in moves if move.memory.device is device]
                 windows = plan_windows(array.metadata, own, self.window_bytes)
                 jobs.setdefault(device, []).extend((array, window) for window in windows)
+        if (depth := max((array.lookups for array in plan), default=1)) > 1:
+            self._open_objects([job for each in jobs.values() for job in each], depth)
         return jobs
+
+    def _open_objects(self, jobs: list[tuple[_Chunked, Window]], depth: int) -> None:
+        """All shard indexes first, or the threads that share an object would all wait for its."""
+        closed: dict[tuple[ArrayReader, int], Window] = {}
+        for array, window in jobs:
+            number = window.chunks.start // array.metadata.chunks_per_object
+            if isinstance(array, ArrayReader) and array.lookups > 1 and not array.is_open(number):
+                closed.setdefault((array, number), window)
+
+        def open_object(place: tuple[ArrayReader, int]) -> None:
+            try:
+                place[0].open(place[1], self.window_bytes)
+            except Error as error:
+                raise _naming_tensors(error, place[0], closed[place]) from error.__cause__
+
+        map_threads(open_object, list(closed), 2 * depth)  # These hold next to no memory.
 
     def _run_on(self, device: Device, jobs: list[tuple[_Chunked, Window]], meter: Meter) -> None:
         def worker(taken: Iterator[tuple[_Chunked, Window]]) -> None:

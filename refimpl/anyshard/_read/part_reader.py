@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from functools import partial
+from threading import Lock
+
 from anyshard import _limits
 from anyshard._documents import keys
 from anyshard._documents.arrays import ArrayMetadata, check_index_metadata
@@ -11,20 +15,40 @@ from anyshard._documents.index import Index, StoredPiece
 from anyshard._documents.part import Part
 from anyshard._errors import Code, Error
 from anyshard._read.documents import read_pinned
-from anyshard._storage.objects import ArrayReader
+from anyshard._storage.objects import ArrayReader, KeptBytes
 from anyshard._storage.store import Store
+from anyshard._threads import call_all
 
 
 class PartReader:
-    def __init__(self, store: Store, part: Part, *, may_compress: bool = True) -> None:
+    def __init__(
+        self, store: Store, part: Part, *, may_compress: bool = True, kept: KeptBytes | None = None
+    ) -> None:
         self.part = part
         self._store = store
         self._may_compress = may_compress
         self._group = keys.rank_group(part.save_id, part.rank)
         self._index: Index | None = None
         self._arrays: dict[int, ArrayReader] = {}
+        self._kept = kept or KeptBytes()
+        self._documents: dict[int, bytes] = {}
+        self._fetching = Lock()
+        self.is_fetched = False
         index_key = keys.array_object(self._group, part.index.name, 0) if part.index else None
         self.index_file = store.locate(index_key or keys.part(part.save_id, part.rank))
+
+    def fetch_documents(self) -> None:
+        """Where requests are slow, get the arrays' metadata side by side with the index."""
+
+        def fetch(number: int) -> None:
+            with suppress(Error):  # Whoever needs that array meets it again.
+                self._array_document(number)
+
+        with self._fetching:
+            if not self.is_fetched:
+                numbers = range(len(self.part.arrays))[: self._store.lookups - 1]
+                call_all([self.index, *(partial(fetch, each) for each in numbers)])
+                self.is_fetched = True
 
     def index(self) -> Index:
         if self._index is None:
@@ -43,11 +67,12 @@ class PartReader:
             entry = self.part.arrays[number]
             key = keys.array_metadata(self._group, entry.name)
             with parsing(self._store.locate(key)):
-                metadata = ArrayMetadata.parse(self._metadata(key, entry.metadata_sha256), entry)
+                metadata = ArrayMetadata.parse(self._array_document(number), entry)
                 if metadata.compressor and not self._may_compress:  # DOC-4
                     raise invalid("it is compressed, but the root does not list that feature")
             crcs = self.index().crcs[number]
-            self._arrays[number] = ArrayReader(self._store, self._group, entry, metadata, crcs)
+            reader = ArrayReader(self._store, self._group, entry, metadata, crcs, self._kept)
+            self._arrays.setdefault(number, reader)
         return self._arrays[number]
 
     def pieces(self, info: TensorInfo) -> list[StoredPiece]:
@@ -79,6 +104,13 @@ class PartReader:
             key = keys.array_metadata(self._group, entry.name)
             with parsing(self._store.locate(key)):
                 check_index_metadata(self._metadata(key, entry.metadata_sha256), entry.length)
+
+    def _array_document(self, number: int) -> bytes:
+        if number not in self._documents:
+            entry = self.part.arrays[number]
+            key = keys.array_metadata(self._group, entry.name)
+            self._documents[number] = self._metadata(key, entry.metadata_sha256)
+        return self._documents[number]
 
     def _metadata(self, key: str, digest: str) -> bytes:
         return read_pinned(self._store, key, digest, _limits.SMALL_DOCUMENT_BYTES)

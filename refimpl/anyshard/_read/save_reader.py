@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy as shallow_copy
 from operator import itemgetter
+from threading import Lock
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ from anyshard._sources.source import Read
 from anyshard._state.matching import Target
 from anyshard._storage.large_chunks import LargeChunks
 from anyshard._storage.locations import Location, is_url
-from anyshard._storage.objects import ArrayReader
+from anyshard._storage.objects import ArrayReader, KeptBytes
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
 
@@ -92,6 +93,8 @@ class SaveReader:
         self.store = store
         self._base: SaveReader | None = None
         self._parts: dict[int, PartReader] = {}
+        self._part_locks: dict[int, Lock] = {}
+        self._kept = KeptBytes()
         self._explicit: dict[str, dict[Region, tuple[int, StoredPiece]]] = {}
         self._finders: dict[str, Finder[tuple[int, Region]]] = {}
         self._large_chunks = LargeChunks()
@@ -125,14 +128,26 @@ class SaveReader:
 
     def part(self, rank: int) -> PartReader:
         if rank not in self._parts:
-            key = keys.part(self.root.save_id, rank)
-            with parsing(self.store.locate(key)):
-                data = read_pinned(self.store, key, self.manifest.parts[rank])
-                part = Part.parse(data, self.root.save_id, rank)
-                part.check_rank_values(self.catalog.world_size, self.catalog.value_ranks)
-            reader = PartReader(self.store, part, may_compress=COMPRESSION in self.root.features)
-            self._parts.setdefault(rank, reader)
+            with self._part_locks.setdefault(rank, Lock()):
+                if rank not in self._parts:
+                    self._parts[rank] = self._read_part(rank)
         return self._parts[rank]
+
+    def prefetch(self, max_bytes: int) -> None:
+        """For a caller that will read all of this save, a little at a time, from a slow store.
+
+        Fetches every document side by side, and then every object, of which it keeps `max_bytes`.
+        """
+
+        def objects_of(rank: int) -> list[tuple[ArrayReader, int]]:
+            (part := self.part(rank)).fetch_documents()
+            arrays = map(part.array, range(len(part.part.arrays)))
+            return [(array, number) for array in arrays for number in range(array.metadata.objects)]
+
+        if (depth := self.store.lookups) > 1:
+            found = map_threads(objects_of, range(self.catalog.world_size), depth)
+            objects = [each for some in found for each in some]
+            map_threads(lambda at: at[0].open(at[1], max_bytes, needs_all=True), objects, 2 * depth)
 
     def plan_stored(self, targets: Iterable[Target]) -> ReadPlan:
         """Read and check every document that the targets need. No array changes yet.
@@ -147,8 +162,9 @@ class SaveReader:
                 overlaps.append((rank, save, info, region, copies, memory, offset))
         overlaps.sort(key=itemgetter(0))  # A rank has few distinct regions; all ranks, many.
         if self.store.lookups > 1:
-            needed = {each[:2]: each for each in overlaps}
-            map_threads(_moves, [[each] for each in needed.values()], self.store.lookups)
+            needed = {each[:2]: each for each in overlaps}.values()
+            unfetched = [each for each in needed if not each[1]._has_fetched(each[0])]
+            map_threads(_fetch_documents, unfetched, self.store.lookups)
         return _moves(overlaps)
 
     def check_claims(self) -> None:
@@ -197,7 +213,7 @@ class SaveReader:
 
     def fetch_stored(self, window_bytes: int, targets: Iterable[Target], xor: bool = False) -> None:
         fetch = Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks, xor=xor)
-        fetch.run(self.plan_stored(targets))
+        fetch.run_within_window(self.plan_stored(targets))
 
     def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
         pieces = self._explicit_pieces(self.catalog.tensors[info.name])
@@ -205,6 +221,18 @@ class SaveReader:
 
     def rank_values(self, rank: int) -> Mapping[str, Any]:
         return self.part(rank % self.catalog.world_size).part.rank_values.get(rank, {})
+
+    def _read_part(self, rank: int) -> PartReader:
+        key = keys.part(self.root.save_id, rank)
+        with parsing(self.store.locate(key)):
+            data = read_pinned(self.store, key, self.manifest.parts[rank])
+            part = Part.parse(data, self.root.save_id, rank)
+            part.check_rank_values(self.catalog.world_size, self.catalog.value_ranks)
+        may_compress = COMPRESSION in self.root.features
+        return PartReader(self.store, part, may_compress=may_compress, kept=self._kept)
+
+    def _has_fetched(self, rank: int) -> bool:
+        return rank in self._parts and self._parts[rank].is_fetched
 
     def _pieces_behind(
         self, name: str, wanted: Region, strides: tuple[int, ...], known: _Geometry
@@ -267,6 +295,12 @@ def _copies_from(
         for rank, region in pieces
         if (copies := plan_copies(packed_placement(region, itemsize), target, itemsize))
     ]
+
+
+def _fetch_documents(overlap: _PieceOverlap) -> None:
+    rank, save, info, *_ = overlap
+    with blame(tensor=info.name):
+        save.part(rank).fetch_documents()
 
 
 def _moves(overlaps: Iterable[_PieceOverlap]) -> ReadPlan:

@@ -55,6 +55,7 @@ class CloudStore:
         """`bucket` is a URL such as s3://name, and `prefix` has no slash at either end."""
         self._prefix = f"{prefix}/" if prefix else ""
         self._own = own
+        self.upload_bytes = upload_bytes
         self._part_bytes = max(upload_bytes // (_PARTS_AT_ONCE + 1), _LEAST_PART_BYTES)
         self._parts_at_once = max(upload_bytes // self._part_bytes - 1, 1)
         self.location = bound(f"{bucket}/{prefix}".rstrip("/"), own)
@@ -93,6 +94,19 @@ class CloudStore:
         for buffer in buffers:  # Through NumPy, which copies without the GIL.
             np.asarray(buffer)[:] = data[start : start + len(buffer)]
             start += len(buffer)
+
+    def read_end(self, key: str, offset: int, size: int) -> memoryview | None:
+        def get(client: ObjectStore, path: str) -> memoryview | None:
+            reply = obstore.get(client, path, options={"range": (offset, size)})
+            # The reply to a range gives the size of the whole, so no HEAD is needed.
+            return memoryview(reply.bytes()) if reply.meta["size"] == size else None
+
+        try:
+            return self._request(key, "read", get)
+        except Error as error:
+            if _BAD_RANGE.search(error.cause) and self.size(key) != size:
+                return None
+            raise
 
     def size(self, key: str) -> int:
         return self._request(key, "read", obstore.head)["size"]

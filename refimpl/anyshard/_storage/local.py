@@ -28,6 +28,7 @@ _CANNOT_COMMIT = (
 
 class LocalStore:
     server = ""
+    upload_bytes = 0
 
     def __init__(self, location: str, *, fsync: bool = True) -> None:
         self.location = location
@@ -43,6 +44,12 @@ class LocalStore:
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         files.read_into(self.locate(key), offset, buffers)
+
+    def read_end(self, key: str, offset: int, size: int) -> memoryview | None:
+        if self.size(key) != size:
+            return None
+        self.read_into(key, offset, [end := memoryview(bytearray(size - offset))])
+        return end
 
     def size(self, key: str) -> int:
         with files.opened(self.locate(key)) as (_, size):

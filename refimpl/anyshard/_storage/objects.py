@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from threading import Lock
 
 import numpy as np
@@ -21,12 +21,13 @@ from anyshard._storage.codecs import (
     joined_crc,
     most_encoded_bytes,
 )
-from anyshard._storage.store import Store
+from anyshard._storage.store import Append, Store
 
 _SLOT = np.dtype("<u8")
 _ABSENT = 2**64 - 1
 _LONG_COPY_BYTES = 2**15
 _APPEND_BYTES = 2**19  # Written while their CRC has left them in the core's cache.
+_SMALL_OBJECT_BYTES = 2**18  # Takes about as long to fetch as its shard index alone.
 
 
 def write_object(
@@ -35,42 +36,52 @@ def write_object(
     metadata: ArrayMetadata,
     batches: Iterable[Sequence[memoryview]],
     *,
-    may_change: bool = False,
-) -> tuple[int, list[int]]:
-    """Write one object, and return its size and its chunks' payload CRCs.
+    may_change: bool,
+    on_encoded: Callable[[int, list[int]], None],
+) -> None:
+    """Write one object. `on_encoded` gets its size and payload CRCs, before the store has it all.
 
     Each batch is a whole number of chunks, but for the last of the array. Where its buffers
     `may_change`, each chunk is copied first, so that the bytes written are those checksummed.
     """
+    with store.write(key) as append:
+        on_encoded(*_encode(append, metadata, batches, may_change))
+
+
+def _encode(
+    append: Append,
+    metadata: ArrayMetadata,
+    batches: Iterable[Sequence[memoryview]],
+    may_change: bool,
+) -> tuple[int, list[int]]:
     compressor = _compressor(metadata)
     slots = np.full((metadata.chunks_per_object, 2), _ABSENT, _SLOT)
     crcs: list[int] = []
     size = appended = 0
     copies = np.empty(may_change * (_APPEND_BYTES + metadata.chunk_bytes), np.uint8)
-    with store.write(key) as append:
-        for batch in batches:
-            encoded: list[memoryview] = []
-            for chunk in _chunks(batch, metadata.chunk_bytes):
-                if may_change:
-                    at = 0 if compressor else size - appended
-                    chunk = [_joined(chunk, copies[at : at + metadata.chunk_bytes])]
-                stored_crc = payload_crc = crc32c(chunk)
-                nbytes = metadata.chunk_bytes
-                if compressor:
-                    chunk = [compressor.compress(chunk)]
-                    stored_crc, nbytes = crc32c(chunk), len(chunk[0])
-                encoded += (*chunk, crc_bytes(stored_crc))
-                slots[len(crcs)] = size, nbytes + CRC_BYTES
-                size += nbytes + CRC_BYTES
-                crcs.append(payload_crc)
-                if size - appended >= _APPEND_BYTES:
-                    append(encoded)
-                    encoded, appended = [], size
-            if encoded:
+    for batch in batches:
+        encoded: list[memoryview] = []
+        for chunk in _chunks(batch, metadata.chunk_bytes):
+            if may_change:
+                at = 0 if compressor else size - appended
+                chunk = [_joined(chunk, copies[at : at + metadata.chunk_bytes])]
+            stored_crc = payload_crc = crc32c(chunk)
+            nbytes = metadata.chunk_bytes
+            if compressor:
+                chunk = [compressor.compress(chunk)]
+                stored_crc, nbytes = crc32c(chunk), len(chunk[0])
+            encoded += (*chunk, crc_bytes(stored_crc))
+            slots[len(crcs)] = size, nbytes + CRC_BYTES
+            size += nbytes + CRC_BYTES
+            crcs.append(payload_crc)
+            if size - appended >= _APPEND_BYTES:
                 append(encoded)
-                appended = size
-        table = slots.data.cast("B")
-        append([table, crc_bytes(crc32c([table]))])
+                encoded, appended = [], size
+        if encoded:
+            append(encoded)
+            appended = size
+    table = slots.data.cast("B")
+    append([table, crc_bytes(crc32c([table]))])
     return size + slots.nbytes + CRC_BYTES, crcs
 
 
@@ -80,12 +91,33 @@ class DamagedChunk(Error):
     chunk: int
 
 
+class KeptBytes:
+    """Counts what the arrays of one save keep of their objects."""
+
+    def __init__(self) -> None:
+        self._nbytes = 0
+        self._lock = Lock()
+
+    def admits(self, nbytes: int, most: int) -> bool:
+        with self._lock:
+            fits = self._nbytes + nbytes <= most
+            self._nbytes += fits * nbytes
+        return fits
+
+
 class ArrayReader:
     """Reads chunks of one stored array. It keeps no file open."""
 
     def __init__(
-        self, store: Store, group: str, entry: ArrayEntry, metadata: ArrayMetadata, crcs: Array
+        self,
+        store: Store,
+        group: str,
+        entry: ArrayEntry,
+        metadata: ArrayMetadata,
+        crcs: Array,
+        kept: KeptBytes,
     ) -> None:
+        self.lookups = store.lookups
         self.metadata = metadata
         self._store = store
         self._group = group
@@ -94,6 +126,8 @@ class ArrayReader:
         self._compressor = _compressor(metadata)
         self._slots: dict[int, Array] = {}
         self._locks: dict[int, Lock] = {}
+        self._kept = kept
+        self._whole: dict[str, memoryview] = {}
 
     def locate(self, chunk: int) -> str:
         number = chunk // self.metadata.chunks_per_object
@@ -102,10 +136,28 @@ class ArrayReader:
     def crc_of(self, chunk: int) -> int:
         return int(self._crcs[chunk])
 
+    def is_open(self, number: int) -> bool:
+        return number in self._slots
+
+    def open(self, number: int, most_kept: int = 0, *, needs_all: bool = False) -> str:
+        """Fetch an object's shard index, if no one has yet, and return its key.
+
+        The chunks come with it where that saves requests, until the save keeps `most_kept` bytes.
+        """
+        key = keys.array_object(self._group, self._entry.name, number)
+        if number not in self._slots:
+            with self._locks.setdefault(number, Lock()), blame(file=self._store.locate(key)):
+                if number not in self._slots:
+                    size = self._entry.objects[number]
+                    is_worth_it = needs_all or self._compressor or size <= _SMALL_OBJECT_BYTES
+                    whole = bool(is_worth_it) and self._kept.admits(size, most_kept)
+                    self._slots[number] = self._read_slots(key, number, whole=whole)
+        return key
+
     def read_unchecked(self, chunk: int, start: int, buffer: memoryview) -> None:
         """Some of a chunk's stored bytes."""
         key, slots = self._stored_at(range(chunk, chunk + 1))
-        self._store.read_into(key, slots[0][0] + start, [buffer])
+        self._read_into(key, slots[0][0] + start, [buffer])
 
     def read(self, chunks: range, buffers: Sequence[memoryview], *, verify: bool) -> None:
         """Fill `buffers`, end to end, with adjacent chunks of one object."""
@@ -131,12 +183,13 @@ class ArrayReader:
     def _stored_at(self, chunks: range) -> tuple[str, list[list[int]]]:
         """The key of the chunks' object, and each one's offset and length in it."""
         number, first = divmod(chunks.start, self.metadata.chunks_per_object)
-        key = keys.array_object(self._group, self._entry.name, number)
-        if number not in self._slots:
-            with self._locks.setdefault(number, Lock()), blame(file=self._store.locate(key)):
-                if number not in self._slots:
-                    self._slots[number] = self._read_slots(key, number)
-        return key, self._slots[number][first : first + len(chunks)].tolist()
+        return self.open(number), self._slots[number][first : first + len(chunks)].tolist()
+
+    def _read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
+        if key in self._whole:
+            spread(self._whole[key][offset:], buffers)
+        else:
+            self._store.read_into(key, offset, buffers)
 
     def _intact(
         self, buffers: Sequence[memoryview], trailers: list[int], expected: list[int]
@@ -155,11 +208,11 @@ class ArrayReader:
         run: list[memoryview] = []
         for number, ((offset, nbytes), body) in enumerate(zip(slots, bodies, strict=True)):
             if offset != end:
-                self._store.read_into(key, start, run)
+                self._read_into(key, start, run)
                 start, run = offset, []
             run += (*body, trailer_bytes[number * CRC_BYTES : (number + 1) * CRC_BYTES])
             end = offset + nbytes
-        self._store.read_into(key, start, run)
+        self._read_into(key, start, run)
         found: list[int] = trailers.tolist()
         return found
 
@@ -189,21 +242,24 @@ class ArrayReader:
                 Code.CORRUPT, "it belongs to another place or save: its CRC is not the index's"
             )
 
-    def _read_slots(self, key: str, number: int) -> Array:
+    def _read_slots(self, key: str, number: int, *, whole: bool) -> Array:
         """The shard index: each chunk's offset and length in the object."""
-        size, recorded = self._store.size(key), self._entry.objects[number]
-        if size != recorded:  # CORE-3
-            if size < 1024 and self._store.read(key, 1024).startswith(LFS_POINTER):
-                raise Error(Code.CORRUPT, IS_LFS_POINTER)
-            raise Error(Code.CORRUPT, f"the file has {size:,} bytes, but {recorded:,} were written")
-        slots = np.empty((self.metadata.chunks_per_object, 2), _SLOT)
-        table, trailer = slots.data.cast("B"), memoryview(bytearray(CRC_BYTES))
-        data_end = size - slots.nbytes - CRC_BYTES
-        if data_end < 0:  # ARR-2
+        size = self._entry.objects[number]
+        index_bytes = self.metadata.chunks_per_object * 2 * _SLOT.itemsize + CRC_BYTES
+        data_end = size - index_bytes
+        if data_end < 0 and self._store.size(key) == size:  # ARR-2
             raise Error(Code.CORRUPT, "the file is too short to hold its shard index")
-        self._store.read_into(key, data_end, [table, trailer])
+        end = None if data_end < 0 else self._store.read_end(key, 0 if whole else data_end, size)
+        if end is None:  # CORE-3
+            found = self._store.size(key)
+            if found < 1024 and self._store.read(key, 1024).startswith(LFS_POINTER):
+                raise Error(Code.CORRUPT, IS_LFS_POINTER)
+            raise Error(Code.CORRUPT, f"the file has {found:,} bytes, but {size:,} were written")
+        table, trailer = end[-index_bytes:-CRC_BYTES], end[-CRC_BYTES:]
         if crc_bytes(crc32c([table])) != trailer:  # ARR-2
             raise Error(Code.CORRUPT, "the shard index does not match its CRC-32C")
+        # A copy, since a small reply can hold on to a large buffer of the client's.
+        slots = np.frombuffer(table, _SLOT).reshape(-1, 2).copy()
         offsets, lengths = slots[: len(self.metadata.chunks_in(number))].T
         if (offsets == _ABSENT).any():  # CORE-3
             raise Error(Code.CORRUPT, "the shard index marks a chunk as absent")
@@ -213,6 +269,8 @@ class ArrayReader:
         misfits = (lengths < least) | (lengths > most) | (offsets > data_end)
         if (misfits | (offsets + lengths > data_end)).any():  # ARR-2
             raise Error(Code.CORRUPT, "the shard index gives a chunk an impossible place or size")
+        if whole:
+            self._whole[key] = end if size > _SMALL_OBJECT_BYTES else memoryview(bytes(end))
         return slots
 
 

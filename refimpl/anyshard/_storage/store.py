@@ -47,6 +47,7 @@ class Store(Protocol):
     location: str
     server: str  # tells apart two buckets of one name
     lookups: int  # how many requests are worth having in flight; 1 where there is no latency
+    upload_bytes: int  # the most that one `write` holds in memory; 0 where it holds nothing
 
     def locate(self, key: str) -> str:
         """The path or URL of `key`, for messages."""
@@ -56,6 +57,9 @@ class Store(Protocol):
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         """Fill `buffers` in order from `offset`."""
+
+    def read_end(self, key: str, offset: int, size: int) -> memoryview | None:
+        """An object from `offset` to its end, or None if it does not have `size` bytes."""
 
     def size(self, key: str) -> int: ...
 

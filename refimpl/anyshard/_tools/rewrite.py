@@ -30,7 +30,7 @@ from anyshard._storage.store import LEAST_UPLOAD_BYTES, UPLOAD_BYTES, Store
 from anyshard._threads import map_threads
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import Inheritance
-from anyshard._write.packing import LEAST_OBJECT_BYTES, Piece
+from anyshard._write.packing import Piece, usual_object_bytes
 from anyshard._write.part_writer import PartContent, Receipt, declare, write_part
 from anyshard._write.replicas import spread_over_replicas
 
@@ -107,7 +107,8 @@ class Conversion:
         if store.lookups == origin.lookups == 1:  # Threads would only queue for the GIL.
             return 1
         threads = self._fitted(store)[0].threads
-        files = ceil_div(self.nbytes // self.catalog.world_size + 1, LEAST_OBJECT_BYTES)
+        nbytes = self.nbytes // self.catalog.world_size
+        files = ceil_div(nbytes + 1, usual_object_bytes(nbytes, threads, store))
         return max(min(count, threads // files), 1)
 
     def write_rank(

@@ -11,7 +11,8 @@ from anyshard._documents.envelope import parsing, sha256
 from anyshard._documents.manifest import BASE, PATCH, Manifest, Root, seal_of, sized_unlike
 from anyshard._errors import Advice, Code, Error, Hint, advise, list_some, option
 from anyshard._read.documents import current_root, is_save, read_if_present, read_pinned
-from anyshard._storage.locations import Location, open_store
+from anyshard._storage.locations import Location, is_url, open_store
+from anyshard._storage.overlap import Lookup, ask_together
 from anyshard._storage.store import Store
 from anyshard._write.commit_checks import assemble
 from anyshard._write.delta import Inheritance, inherit_from
@@ -58,14 +59,20 @@ def commit_save(
     overwrite: bool,
     advice: Advice = _ADVICE,
 ) -> None:
-    old, old_bytes = current_root(store) or (None, None)
+    key = keys.manifest(save_id)
+    # These only read. Whatever changes after any of them, the steps of COM-7 notice.
+    in_place, sealed = Lookup(current_root, store), Lookup(read_if_present, store, key)
+    assembly = Lookup(assemble, store, save_id, receipts)
+    ask_together(store, [in_place, sealed, assembly])
+    old, old_bytes = in_place.answer() or (None, None)
     is_committed = old is not None and old.save_id == save_id
     if old is not None and not is_committed and not overwrite:  # COM-8
         raise _occupied(store)
 
-    key = keys.manifest(save_id)
-    replaces = old_bytes and sha256(old_bytes)
-    if (earlier := read_if_present(store, key)) is not None:  # COM-9
+    replaces, earlier = old_bytes and sha256(old_bytes), sealed.answer()
+    if is_committed and earlier is None:  # A rival commit of it may lie between the two reads.
+        earlier = read_if_present(store, key)
+    if earlier is not None:  # COM-9
         with parsing(store.locate(key)):
             if (seal := seal_of(earlier)) is None:
                 raise _lost(store, f"gc has removed save {save_id}")
@@ -74,7 +81,7 @@ def commit_save(
             replaces = seal.replaces
 
     try:
-        catalog, part_digests, features, patched, objects = assemble(store, save_id, receipts)
+        catalog, part_digests, features, patched, objects = assembly.answer()
     except Error as error:
         advise(error, advice)
         raise
@@ -112,10 +119,12 @@ def commit_save(
 
 def check_destination(store: Store, *, overwrite: bool, own: str | None = None) -> None:
     """Refuse, before any work is done, a place that is taken by anything but the save `own`."""
-    if (current := current_root(store)) is not None:
+    in_place, listed = Lookup(current_root, store), Lookup(_strangers, store)
+    ask_together(store, [] if overwrite else [in_place, listed])
+    if (current := in_place.answer()) is not None:
         if not overwrite and current[0].save_id != own:
             raise _occupied(store)
-    elif not overwrite and (strangers := [name for name in _strangers(store) if name != own]):
+    elif not overwrite and (strangers := [name for name in listed.answer() if name != own]):
         shown = list_some(strangers, 3)
         cause = f"the folder holds other files ({shown}); " + _OVERWRITE + " to save beside them"
         raise Error(Code.EXISTS, cause, file=store.location)
@@ -125,7 +134,8 @@ def check_destination(store: Store, *, overwrite: bool, own: str | None = None) 
 def new_save(store: Store, *, overwrite: bool) -> Iterator[str]:
     """A save id for a writer that is alone with it, and so can clear up after a failure."""
     check_destination(store, overwrite=overwrite)
-    save_id, was_absent = keys.new_save_id(), store.children() is None
+    save_id = keys.new_save_id()
+    was_absent = not is_url(store.location) and store.children() is None  # A bucket has no folders.
     try:
         yield save_id
     except BaseException:

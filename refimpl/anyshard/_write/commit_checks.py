@@ -24,6 +24,7 @@ from anyshard._layout.view import view_on_rank
 from anyshard._read.documents import read_declaration
 from anyshard._read.part_reader import PartReader
 from anyshard._read.save_reader import SaveReader
+from anyshard._storage.overlap import Lookup, ask_together
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
 from anyshard._write.part_writer import Receipt
@@ -38,7 +39,17 @@ class Assembly(NamedTuple):
 
 
 def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> Assembly:
-    sizes = {entry.key: entry.size for entry in store.entries(save_id)}
+    def read(rank: int) -> tuple[Part, str]:
+        key = keys.part(save_id, rank)
+        data = store.read(key, _limits.DOCUMENT_BYTES)
+        with parsing(store.locate(key)):
+            return Part.parse(data, save_id, rank), sha256(data)
+
+    # Receipts say which parts to expect, but it is the listing that says which there are.
+    listing = Lookup(lambda: {entry.key: entry.size for entry in store.entries(save_id)})
+    expected = [Lookup(read, rank) for rank in range(len(receipts or ()))]
+    ask_together(store, [listing, *expected])
+    sizes = listing.answer()
     ranks = sorted(rank for key in sizes if (rank := keys.rank_of_part(key)) is not None)
     if not ranks:  # COM-1
         raise Error(
@@ -48,13 +59,9 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
             hint=Hint.PART_IS_ABSENT,
         )
 
-    def read(rank: int) -> tuple[Part, str]:
-        key = keys.part(save_id, rank)
-        data = store.read(key, _limits.DOCUMENT_BYTES)
-        with parsing(store.locate(key)):
-            return Part.parse(data, save_id, rank), sha256(data)
-
-    parts, digests = zip(*map_threads(read, ranks, store.lookups), strict=True)
+    found = [expected[rank].answer() for rank in ranks if rank < len(expected)]
+    found += map_threads(read, ranks[len(found) :], store.lookups)
+    parts, digests = zip(*found, strict=True)
     declarers: defaultdict[str, list[int]] = defaultdict(list)
     for part in parts:
         declarers[part.declaration].append(part.rank)

@@ -17,9 +17,11 @@ from anyshard._documents.catalog import TensorInfo
 from anyshard._layout.integers import ceil_div, round_up
 from anyshard._layout.region import Region, subrange
 from anyshard._options import MIB, WriteSettings
+from anyshard._storage.store import Store
 
-LEAST_OBJECT_BYTES = 16 * MIB
-_OBJECT_BYTES = (LEAST_OBJECT_BYTES, 256 * MIB)
+_OBJECT_BYTES = (16 * MIB, 256 * MIB)
+_LEAST_BUCKET_OBJECT_BYTES = 4 * MIB  # One request, where an upload in parts takes three in series.
+_BUCKET_OBJECTS = 32  # for each process, since a commit lists them all
 _MOST_OBJECT_BYTES = 2**35  # S3 takes 10,000 parts, and ours may be of 5 MiB.
 
 
@@ -77,14 +79,14 @@ def pieces_between(
         yield piece
 
 
-def pack(pieces: Iterable[Piece], settings: WriteSettings) -> list[PackedArray]:
+def pack(pieces: Iterable[Piece], settings: WriteSettings, store: Store) -> list[PackedArray]:
     """One array per role and dtype, so that a load of the weights reads no optimizer state."""
     groups: defaultdict[tuple[str, _dtypes.DType, Feed], list[Piece]] = defaultdict(list)
     for piece in pieces:
         groups[piece.tensor.role, piece.tensor.dtype, piece.feed].append(piece)
     ends = [[0, *accumulate([piece.region.size for piece in group])] for group in groups.values()]
     total = sum(own[-1] * dtype.itemsize for (_, dtype, _), own in zip(groups, ends, strict=True))
-    object_bytes = settings.object_bytes or usual_object_bytes(total, settings.threads)
+    object_bytes = settings.object_bytes or usual_object_bytes(total, settings.threads, store)
     object_bytes = min(object_bytes, _MOST_OBJECT_BYTES)
     arrays = []
     for ((role, dtype, _), group), offsets in zip(groups.items(), ends, strict=True):
@@ -95,9 +97,11 @@ def pack(pieces: Iterable[Piece], settings: WriteSettings) -> list[PackedArray]:
     return arrays
 
 
-def usual_object_bytes(total: int, threads: int) -> int:
+def usual_object_bytes(total: int, threads: int, store: Store) -> int:
     """A file system lets one thread write to a file at a time, so each thread needs its own."""
     least, most = _OBJECT_BYTES
+    if store.upload_bytes:
+        return min(max(total // _BUCKET_OBJECTS, _LEAST_BUCKET_OBJECT_BYTES), most)
     return min(max(total // (4 * threads), least), most)
 
 

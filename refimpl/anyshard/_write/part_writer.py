@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from anyshard import _limits
@@ -21,10 +22,10 @@ from anyshard._layout.padded_sizes import check_padded_size
 from anyshard._options import Meter, WriteSettings
 from anyshard._read.documents import read_if_present
 from anyshard._storage.locations import is_url
-from anyshard._storage.objects import write_object
 from anyshard._storage.store import Store
-from anyshard._threads import map_threads
+from anyshard._threads import call_all
 from anyshard._write.packing import PackedArray, Piece, pack
+from anyshard._write.pipeline import Pipeline
 
 
 class Receipt(NamedTuple):
@@ -57,86 +58,79 @@ def declare(
     return Declaration(catalog, frozenset(features), patched or frozenset()).encode()
 
 
+def check_unsaved(store: Store, save_id: str, rank: int) -> None:
+    """Spare a rank that runs again the writing. Under a fresh save id there is nothing to find."""
+    if read_if_present(store, keys.part(save_id, rank)) is not None:
+        raise _already_saved(store, save_id, rank)
+
+
 def write_part(
     store: Store, save_id: str, content: PartContent, settings: WriteSettings, meter: Meter
 ) -> Receipt:
     key, group = keys.part(save_id, content.rank), keys.rank_group(save_id, content.rank)
-    already_saved = Error(
-        Code.EXISTS,
-        f"rank {content.rank} is already in save {save_id}; each attempt needs a new save id",
-        file=store.locate(key),
-    )
-    if read_if_present(store, key) is not None:
-        raise already_saved
-    arrays, index_name = pack(content.pieces, settings), keys.new_node_name("index")
+    arrays, index_name = pack(content.pieces, settings, store), keys.new_node_name("index")
     own_nodes = [*(array.name for array in arrays), index_name]
     try:
-        entries, crcs = _write_arrays(store, group, arrays, settings, meter)
+        pipeline = Pipeline(store, group, arrays, settings, meter)
+        entries, index = _write_arrays(store, save_id, content, pipeline, index_name)
         document = Part(
             save_id,
             content.rank,
             sha256(content.declaration),
             [piece.tensor.name for array in arrays for piece in array.pieces],
-            _write_index(store, group, index_name, arrays, crcs) if arrays else None,
+            index,
             entries,
             content.replica_crcs,
             content.rank_values,
         ).encode()
-        _declare(store, save_id, content.declaration)
         store.flush()  # WRI-7
     except BaseException:
         _remove(store, group, own_nodes)
         raise
     if not store.create(key, document) and read_if_present(store, key) != document:  # WRI-6
         _remove(store, group, own_nodes)
-        raise already_saved
+        raise _already_saved(store, save_id, content.rank)
     store.flush()
     return Receipt(save_id, content.rank, sha256(document))
 
 
-def _declare(store: Store, save_id: str, declaration: bytes) -> None:
-    key = keys.declaration(save_id, sha256(declaration))
-    if is_url(store.location):  # Thousands of ranks have the same one, and need not all send it.
+def _write_arrays(
+    store: Store, save_id: str, content: PartContent, pipeline: Pipeline, index_name: str
+) -> tuple[tuple[ArrayEntry, ...], IndexEntry | None]:
+    """And the declaration. WRI-7 asks for no order among them, so a bucket gets them at once."""
+    group, arrays = keys.rank_group(save_id, content.rank), pipeline.arrays
+    documents = {keys.array_metadata(group, each.name): each.metadata.encode() for each in arrays}
+    indexes: list[IndexEntry] = []
+
+    def write_index() -> None:
+        indexes.append(_write_index(store, group, index_name, arrays, pipeline.crcs()))
+
+    def write_declaration() -> None:
+        pipeline.crcs()  # So that a rank which fails early leaves nothing.
+        _declare(store, save_id, content)
+
+    # One is created, so that a store which cannot commit says so before it has taken much.
+    steps: list[Callable[[], object]] = [
+        partial(_put, store, *each) if number else partial(store.create, *each)
+        for number, each in enumerate(documents.items())
+    ]
+    steps += [pipeline.run, write_index, write_declaration] if arrays else [write_declaration]
+    call_all(steps, _at_once(store))
+    entries = [
+        ArrayEntry(array.name, sha256(document), array.metadata.dtype, array.metadata.chunks, sizes)
+        for array, document, sizes in zip(arrays, documents.values(), pipeline.sizes(), strict=True)
+    ]
+    return tuple(entries), indexes[0] if indexes else None
+
+
+def _declare(store: Store, save_id: str, content: PartContent) -> None:
+    key = keys.declaration(save_id, sha256(content.declaration))
+    # Thousands of ranks have the same one, and need not all send it. The first does not ask.
+    if is_url(store.location) and content.rank:
         with suppress(Error):
             store.size(key)
             return
-    store.create(key, declaration)
-
-
-def _write_arrays(
-    store: Store, group: str, arrays: list[PackedArray], settings: WriteSettings, meter: Meter
-) -> tuple[tuple[ArrayEntry, ...], list[list[int]]]:
-    def write(job: tuple[PackedArray, int]) -> tuple[int, list[int]]:
-        array, number = job
-        feed = array.pieces[0].feed
-        batches = array.batches(array.metadata.chunks_in(number), settings.batch_bytes)
-
-        def metered() -> Iterator[Sequence[memoryview]]:
-            for buffers in feed.stream(batches):
-                yield buffers
-                meter.advance(sum(map(len, buffers)))
-
-        key = keys.array_object(group, array.name, number)
-        return write_object(store, key, array.metadata, metered(), may_change=feed.may_change)
-
-    documents = {keys.array_metadata(group, each.name): each.metadata.encode() for each in arrays}
-    # One is created, so that a store which cannot commit says so before the data.
-    for number, (key, document) in enumerate(documents.items()):
-        if number:
-            _put(store, key, document)
-        else:
-            store.create(key, document)
-    digests = list(map(sha256, documents.values()))
-    jobs = [(array, number) for array in arrays for number in range(array.metadata.objects)]
-    written = iter(map_threads(write, jobs, settings.threads))
-    entries = []
-    crcs: list[list[int]] = []
-    for array, digest in zip(arrays, digests, strict=True):
-        metadata = array.metadata
-        sizes, object_crcs = zip(*(next(written) for _ in range(metadata.objects)), strict=True)
-        entries.append(ArrayEntry(array.name, digest, metadata.dtype, metadata.chunks, sizes))
-        crcs += object_crcs
-    return tuple(entries), crcs
+    store.create(key, content.declaration)
 
 
 def _write_index(
@@ -149,17 +143,24 @@ def _write_index(
     ]
     index = encode_index(pieces, crcs)
     _limits.check("the size of the index", len(index), _limits.INDEX_BYTES)
-    length = len(index) // 8
-    metadata_digest = _put(store, keys.array_metadata(group, name), encode_index_metadata(length))
-    return IndexEntry(
-        name, metadata_digest, length, _put(store, keys.array_object(group, name, 0), index)
-    )
+    metadata = encode_index_metadata(length := len(index) // 8)
+    files = {keys.array_metadata(group, name): metadata, keys.array_object(group, name, 0): index}
+    call_all([partial(_put, store, *each) for each in files.items()], _at_once(store))
+    return IndexEntry(name, sha256(metadata), length, sha256(index))
 
 
-def _put(store: Store, key: str, data: bytes) -> str:
+def _at_once(store: Store) -> int:
+    return store.lookups if is_url(store.location) else 1
+
+
+def _already_saved(store: Store, save_id: str, rank: int) -> Error:
+    cause = f"rank {rank} is already in save {save_id}; each attempt needs a new save id"
+    return Error(Code.EXISTS, cause, file=store.locate(keys.part(save_id, rank)))
+
+
+def _put(store: Store, key: str, data: bytes) -> None:
     with store.write(key) as append:
         append([memoryview(data)])
-    return sha256(data)
 
 
 def _remove(store: Store, group: str, nodes: list[str]) -> None:

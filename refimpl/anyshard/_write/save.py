@@ -18,7 +18,7 @@ from anyshard._threads import map_threads
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import inherit_from
 from anyshard._write.packing import usual_object_bytes
-from anyshard._write.part_writer import PartContent, Receipt, write_part
+from anyshard._write.part_writer import PartContent, Receipt, check_unsaved, write_part
 from anyshard._write.prepare import Optimizers, prepare_parts
 
 
@@ -88,6 +88,7 @@ def save_part(
     contents = prepare_parts(
         {rank: state}, world_size, settings, *described, spread_replicas=spread_replicas
     )
+    check_unsaved(store, save_id, rank)
     return write_parts(store, save_id, contents, settings, options.get("progress"))[0]
 
 
@@ -104,7 +105,7 @@ def write_parts(
     meter = Meter(progress, sum(sizes))
     if len(contents) == 1:
         return [write_part(store, save_id, contents[0], settings, meter)]
-    object_bytes = settings.object_bytes or usual_object_bytes(sum(sizes), settings.threads)
+    object_bytes = settings.object_bytes or usual_object_bytes(sum(sizes), settings.threads, store)
 
     def write(number: int) -> Receipt:
         threads = max(round(settings.threads * sizes[number] / max(sum(sizes), 1)), 1)
@@ -113,4 +114,6 @@ def write_parts(
         place = store if is_url(store.location) else open_store(store.location, fsync=own.fsync)
         return write_part(place, save_id, contents[number], own, meter)
 
-    return map_threads(write, range(len(contents)), settings.threads)
+    # Parts that together fit in one upload need not wait for each other's replies.
+    at_once = max(settings.threads, store.lookups if sum(sizes) < store.upload_bytes else 1)
+    return map_threads(write, range(len(contents)), at_once)

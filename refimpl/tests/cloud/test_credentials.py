@@ -163,8 +163,9 @@ def test_it_follows_a_bucket_to_its_region(url, proxy):
     moved = Fault(301, headers=(("x-amz-bucket-region", "eu-west-3"),))
     proxy.choose = lambda each: "/eu-west-3/" not in each.headers.get("authorization", "") and moved
     anyshard.save(url, {"w": W})
+    proxy.spoiled.clear()  # The two requests that a save begins with may each have asked.
     assert_same(anyshard.open(url).read("w"), W)
-    assert len(proxy.spoiled) == 2
+    assert not proxy.spoiled
 
 
 @pytest.fixture

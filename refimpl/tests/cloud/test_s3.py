@@ -62,6 +62,11 @@ def test_both_stores_keep_one_contract(kind, request):
             store.read_into("a/one", offset, buffers)
     with refused("limit_exceeded", "a/one"):
         store.read("a/one", 5)
+    assert bytes(store.read_end("a/one", 2, 6)) == b"cdef"
+    for offset, size in ((2, 5), (2, 7), (6, 8), (60, 70)):
+        assert store.read_end("a/one", offset, size) is None
+    with refused("missing_object", "a/absent"):
+        store.read_end("a/absent", 0, 1)
     for read in (store.size, lambda k: store.read(k, 9), lambda k: store.read_into(k, 0, buffers)):
         with refused("missing_object", "a/absent"):
             read("a/absent")
@@ -273,7 +278,7 @@ def test_uploads_keep_to_the_memory_budget(url, path, proxy, monkeypatch, budget
         return open_writer(*arguments, buffer_size=buffer_size, max_concurrency=max_concurrency)
 
     monkeypatch.setattr(obstore, "open_writer", recording)
-    anyshard.reshard(path, url, max_memory=budget, threads=8)
+    anyshard.reshard(path, url, max_memory=budget, threads=8, object_bytes="16MiB")
     assert set(held) == {(5 * 2**20, 1)}
     assert any("partNumber" in each.path for each in proxy.requests) == bool(parts_at_once)
     assert anyshard.diff(path, url) == []

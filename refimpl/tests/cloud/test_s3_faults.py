@@ -136,11 +136,11 @@ def test_lost_replies_in_a_multipart_upload(url, proxy, matches, times, succeeds
     large = random_bits((9 * 2**20,), "uint8")
     proxy.spoil(matches, Fault(500, lands=True), times)
     if succeeds:
-        anyshard.save(url, {"w": large})
+        anyshard.save(url, {"w": large}, object_bytes="16MiB")
         assert_only(url, large)
     else:
         with refused("storage", "c.0"):
-            anyshard.save(url, {"w": large})
+            anyshard.save(url, {"w": large}, object_bytes="16MiB")
         assert open_store(url).children() is None
     assert proxy.spoiled
 

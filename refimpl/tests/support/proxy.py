@@ -2,7 +2,8 @@
 
 import http.client
 import threading
-from contextlib import suppress
+import time
+from contextlib import contextmanager, nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -32,6 +33,17 @@ class Proxy(ThreadingHTTPServer):
         self.spoiled = []
         self.choose = lambda request: None  # gives a Fault, or None to pass the request on
         self.lock = threading.Lock()
+        self.gate = lambda request: nullcontext()
+
+    def waves(self, work, quiet=0.08):
+        """The requests of `work` in the groups that it has in flight at once: one a round trip."""
+        gate, usual = _Waves(quiet), self.gate
+        self.gate = gate.passing
+        try:
+            work()
+        finally:
+            self.gate = usual
+        return gate.waves
 
     def spoil(self, matches, fault, times=1):
         goal = len(self.spoiled) + times
@@ -49,6 +61,32 @@ class Proxy(ThreadingHTTPServer):
         self.server_close()
 
 
+class _Waves:
+    """Holds requests until the last wave is answered and no more have come for `quiet` seconds."""
+
+    def __init__(self, quiet):
+        self.waves, self._held, self._unanswered = [], [], 0
+        self._quiet, self._changed, self._last = quiet, threading.Condition(), 0
+
+    @contextmanager
+    def passing(self, request):
+        with self._changed:
+            (wave := self._held).append(request)
+            self._last = time.monotonic()
+            while wave is self._held:
+                if self._unanswered or time.monotonic() < self._last + self._quiet:
+                    self._changed.wait(self._quiet / 4)
+                else:
+                    self.waves.append(wave)
+                    self._held, self._unanswered = [], len(wave)
+                    self._changed.notify_all()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._unanswered, self._last = self._unanswered - 1, time.monotonic()
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -62,7 +100,8 @@ class _Handler(BaseHTTPRequestHandler):
             if fault := self.server.choose(request):
                 self.server.spoiled.append(request)
         if not fault or fault.lands or fault.reply == "cut":
-            status, reply_headers, reply = self.forward(body, headers)
+            with self.server.gate(request):
+                status, reply_headers, reply = self.forward(body, headers)
         if not fault:
             self.answer(status, reply_headers, reply)
         elif isinstance(fault.reply, int):

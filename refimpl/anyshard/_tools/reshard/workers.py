@@ -27,7 +27,7 @@ from anyshard._tools.tasks import PinnedSave, rank_share, rank_shares, run_tasks
 from anyshard._transforms.transform import Transform
 from anyshard._write.commit import check_destination, commit_save, new_save
 from anyshard._write.delta import Inheritance
-from anyshard._write.part_writer import Receipt
+from anyshard._write.part_writer import Receipt, check_unsaved
 
 
 class _ReshardTask(NamedTuple):
@@ -121,6 +121,7 @@ def _write_ranks(
 
     def write(rank: int) -> Receipt:
         try:
+            check_unsaved(store, save_id, rank)
             return conversion.write_rank(store, save_id, rank, meter, at_once)
         except Error:
             # Another try got there first. Its commit may even have swept this one's arrays away.

@@ -1,0 +1,104 @@
+"""What a distant bucket costs: round trips in series, and requests in flight."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import anyshard
+from anyshard._read.save_reader import SaveReader
+from anyshard._sources.source import in_batches, nbytes_of
+from anyshard._storage.locations import open_store
+from support.helpers import arange, assert_same, random_bits, refused, save_rows
+
+TINY = {"a": random_bits((37, 11), "bfloat16"), "b": arange(100), "c": np.ones(3, np.float32)}
+
+
+def assert_round_trips(proxy, most, work):
+    """A busy machine can split a wave, but never join two, so the best try counts."""
+    for quiet in (0.05, 0.2, 0.8):
+        if len(waves := proxy.waves(work, quiet)) <= most:
+            return
+    pytest.fail("\n".join(str([each[:2] for each in wave]) for wave in waves))
+
+
+def is_data(request):
+    return "/c." in request.path and "/index." not in request.path
+
+
+def test_a_tiny_save_takes_eight_round_trips_and_its_read_five(url, proxy):
+    numbers = itertools.count()
+    assert_round_trips(proxy, 8, lambda: anyshard.save(f"{url}/{next(numbers)}", TINY, threads=1))
+    loaded = {name: np.zeros_like(array) for name, array in TINY.items()}
+    assert_round_trips(proxy, 5, lambda: anyshard.open(f"{url}/0").load_into(loaded))
+    for name, array in TINY.items():
+        assert_same(loaded[name], array)
+
+
+def test_the_writes_of_a_save_keep_the_order_of_the_protocol(url, proxy):  # WRI-7, COM-7
+    waves = proxy.waves(lambda: anyshard.save(url, TINY), 0.03)
+    save_id = anyshard.open(url).id
+    (part,), *_, (manifest,), (listing,), (root,) = itertools.dropwhile(
+        lambda wave: not any(e.method == "PUT" and e.path.endswith("00/zarr.json") for e in wave),
+        waves,
+    )
+    assert part.path.endswith(f"{save_id}/rank-00000/zarr.json")
+    assert (manifest.method, root.method, listing.method) == ("PUT", "PUT", "GET")
+    assert manifest.path.endswith(f"{save_id}/zarr.json") and "list-type" in listing.path
+    assert root.path.endswith("step 1/zarr.json")
+
+
+def test_a_commit_that_a_rival_finishes_between_its_first_reads(url, monkeypatch):
+    save_id = save_rows(url, TINY, 1)
+    kind, missed = type(open_store(url)), []
+    read = kind.read
+
+    def too_early(store, key, limit):
+        if key == f"{save_id}/zarr.json" and not missed:
+            missed.append(key)
+            raise anyshard.Error("missing_object", "not yet")
+        return read(store, key, limit)
+
+    monkeypatch.setattr(kind, "read", too_early)
+    anyshard.commit(url, save_id=save_id)
+    assert missed
+
+
+def test_a_rank_that_is_saved_already_sends_nothing(url, proxy):
+    anyshard.save_part(url, TINY, rank=0, world_size=1, save_id="s")
+    proxy.requests.clear()
+    with refused("exists", "rank 0"):
+        anyshard.save_part(url, TINY, rank=0, world_size=1, save_id="s")
+    assert [each.method for each in proxy.requests] == ["GET"]
+
+
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_small_compressed_objects_are_fetched_once_for_many_batches(url, proxy, prefetches):
+    sparse = np.zeros(2**21, np.uint8)
+    sparse[::97] = random_bits(sparse[::97].shape, "uint8")
+    anyshard.save(url, {"w": sparse}, compression="zstd", chunk_bytes="64KiB", object_bytes="1MiB")
+    proxy.requests.clear()
+    reader, found = SaveReader(open_store(url)), bytearray()
+    if prefetches:
+        reader.prefetch(2**20)
+    for reads in in_batches([reader.catalog.tensors["w"]], 2**12 if prefetches else 2**17):
+        reader.read_regions(reads, buffer := memoryview(bytearray(nbytes_of(reads))))
+        found += buffer
+    assert (found == sparse.tobytes(), sum(map(is_data, proxy.requests))) == (True, 2)
+
+
+def test_no_more_is_kept_than_was_allowed(url, proxy):
+    anyshard.save(url, {"w": arange(2**14)}, object_bytes="16KiB")
+    SaveReader(open_store(url)).prefetch(40_000)
+    ranges = [e.headers["range"] for e in proxy.requests if e.method == "GET" and is_data(e)]
+    assert sorted(each.startswith("bytes=0-") for each in ranges) == [False, False, True, True]
+
+
+@pytest.mark.parametrize("change", [-(2**19), -1, 1])
+def test_an_object_of_another_size_is_refused_without_a_head(url, change):  # CORE-3
+    store, save_id = open_store(url), anyshard.save(url, {"w": arange(2**18)})
+    key = next(e.key for e in store.entries(save_id) if "int32" in e.key and "/c." in e.key)
+    data = store.read(key, 2**21)
+    store.swap(key, data, (data + b"0")[: len(data) + change])
+    with refused("corrupt", "tensor 'w'", f"has {len(data) + change:,} bytes"):
+        anyshard.open(url).read("w")
