@@ -32,6 +32,7 @@ from anyshard._sources.problems import report
 from anyshard._sources.selection import WEIGHT_ROLES, NewNames, Patterns, Selection, as_patterns
 from anyshard._sources.source import Source
 from anyshard._storage.locations import Location, local_path, open_store
+from anyshard._storage.store import reading_threads
 from anyshard._storage.versions import FileVersions
 from anyshard._threads import thread_count
 from anyshard._tools.diff import Difference, compare
@@ -234,7 +235,7 @@ def export(
             tensors,
             target,
             overwrite,
-            *within_budget(max_memory, thread_count(threads)),
+            *within_budget(max_memory, reading_threads(open_store(source), threads)),
             parse_size("5GB" if max_file_size is None else max_file_size, option("max_file_size")),
             request.stages.converting,
             files,

@@ -11,12 +11,12 @@ from anyshard._documents.catalog import Catalog, TensorInfo, everywhere
 from anyshard._errors import Code, Error
 from anyshard._layout.layout import Layout
 from anyshard._layout.steps import Member
-from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings, listing_options
+from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, listing_options
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store, relative_locator
 from anyshard._storage.store import Store
 from anyshard._tools.reshard.relayout import Resize, relayout
-from anyshard._tools.rewrite import Conversion
+from anyshard._tools.rewrite import Conversion, settings_for
 
 
 @listing_options(WriteOptions)
@@ -39,8 +39,8 @@ def materialize(
         base: where the base is, if it has moved.
         max_memory: the most to hold in data buffers, however large a tensor is.
     """
-    settings = WriteSettings.of(options)
     reader = SaveReader(open_store(source), base=base)
+    settings = settings_for(reader, options)
     store = open_store(destination, fsync=settings.fsync)
     conversion = Conversion(reader, standing_alone(reader, store), settings, max_memory)
     return conversion.write(store, overwrite=overwrite, progress=options.get("progress"))

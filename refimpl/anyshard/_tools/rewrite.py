@@ -18,6 +18,7 @@ from anyshard._options import (
     LEAST_BATCH_BYTES,
     Meter,
     Progress,
+    WriteOptions,
     WriteSettings,
     parse_size,
     within_budget,
@@ -25,7 +26,7 @@ from anyshard._options import (
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import Source
 from anyshard._storage.locations import is_url, open_store
-from anyshard._storage.store import LEAST_UPLOAD_BYTES, UPLOAD_BYTES, Store
+from anyshard._storage.store import LEAST_UPLOAD_BYTES, UPLOAD_BYTES, Store, reading_threads
 from anyshard._threads import map_threads
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import Inheritance
@@ -35,6 +36,12 @@ from anyshard._write.replicas import spread_over_replicas
 from anyshard._write.source_feed import SourceFeed
 
 _FEW_RANKS = 4
+
+
+def settings_for(reader: SaveReader, options: WriteOptions) -> WriteSettings:
+    """Each thread has one read in flight, so by default a slow source gets more of them."""
+    threads = reading_threads(reader.store, options.get("threads"))
+    return replace(WriteSettings.of(options), threads=threads)
 
 
 class Conversion:
@@ -99,8 +106,8 @@ class Conversion:
             return 1
         threads = self._fitted(store)[0].threads
         nbytes = self.nbytes // self.catalog.world_size
-        files = ceil_div(nbytes + 1, usual_object_bytes(nbytes, threads, store))
-        return max(min(count, threads // files), 1)
+        files = ceil_div(max(nbytes, 1), usual_object_bytes(nbytes, threads, store))
+        return max(min(count, ceil_div(threads, files)), 1)
 
     def write_rank(
         self, store: Store, save_id: str, rank: int, meter: Meter, at_once: int = 1

@@ -23,6 +23,7 @@ from anyshard._read.part_reader import PartReader
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.objects import ArrayReader, DamagedChunk
+from anyshard._storage.overlap import Lookup, ask_together
 from anyshard._storage.store import reading_threads
 from anyshard._threads import map_threads, share_out
 from anyshard._tools.tasks import PinnedSave, check_executor, rank_shares, run_tasks
@@ -217,17 +218,22 @@ class _Audit:
                 self._check_chunks(array, chunks, scratch)
                 meter.advance(len(chunks) * array.metadata.chunk_bytes)
 
+        # All shard indexes first, or the threads that share an object would all wait for its.
+        objects = [(each, n) for each in self._extents for n in range(each.metadata.objects)]
+        ask_together(self.reader.store, [Lookup(array.open, number) for array, number in objects])
         share_out(jobs, worker, reading_threads(self.reader.store, threads))
 
     def _open(self, rank: int) -> PartReader | Error:
         """Fetch a part's documents. The Error is one that costs every piece of the part."""
         try:
             part = self.reader.part(rank)
-            part.index()
+            documents, unused = Lookup(part.fetch_documents), Lookup(part.check_index_metadata)
+            ask_together(self.reader.store, [documents, unused])
+            documents.answer()
         except Error as error:
             return Error(error.code, error.cause, file=error.file)
         with self._findings.noting():
-            part.check_index_metadata()
+            unused.answer()
         for number in range(len(part.part.arrays)):
             with self._findings.noting():
                 self._extents.setdefault(part.array(number), [])

@@ -11,7 +11,7 @@ from anyshard._documents.catalog import Catalog
 from anyshard._errors import Code, Error, option
 from anyshard._layout.integers import integer
 from anyshard._layout.layout import Mesh
-from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings, listing_options
+from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, listing_options
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store
 from anyshard._tools.materialize import standing_alone
@@ -20,7 +20,7 @@ from anyshard._tools.reshard.order import OrderChoice, order_of
 from anyshard._tools.reshard.relayout import Resize, relayout
 from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, Rule, as_mesh, rules_for
 from anyshard._tools.reshard.workers import SharedReshard
-from anyshard._tools.rewrite import Conversion
+from anyshard._tools.rewrite import Conversion, settings_for
 from anyshard._tools.tasks import check_executor
 from anyshard._transforms.dry_run import print_origins
 from anyshard._transforms.parsing import TransformChoice
@@ -81,8 +81,8 @@ def reshard(
     """
     check_executor(executor)
     _check_worker(worker, job, executor)
-    settings = WriteSettings.of(options)
     change, reader = Transform.of(transform, config), SaveReader(open_store(source), base=base)
+    settings = settings_for(reader, options)
     reader.check_claims()
     # With an executor, it is the tasks that need the device.
     feed = on_device(reader, device, settings, max_memory) if executor is None else reader
