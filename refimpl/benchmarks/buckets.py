@@ -140,11 +140,11 @@ def use_only(port):
 
 def main():
     parser = argument_parser(__doc__)
-    parser.add_argument("--mib", type=int, default=512)
+    parser.add_argument("--mib", type=int, default=256)
     parser.add_argument("--milliseconds", type=float, default=30, help="of a round trip")
     parser.add_argument("--gbits", type=float, default=0, help="each way; 0 is no limit")
     parser.add_argument("--no-peer", action="store_true")
-    parser.set_defaults(rounds=3)
+    parser.set_defaults(rounds=2)
     arguments = parser.parse_args()
     if not (port := int(os.environ.get("ANYSHARD_TEST_S3_PORT", 0))):
         parser.error("run it under .ci/seaweedfs")

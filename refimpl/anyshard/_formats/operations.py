@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import gc
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from threading import current_thread, main_thread
 from typing import TYPE_CHECKING, Any, Unpack
 
+from anyshard._documents.catalog import TensorInfo
 from anyshard._errors import Code, Error, option
 from anyshard._formats.exporting.job import ExportJob
 from anyshard._formats.huggingface.carried import carrying, for_other_formats
@@ -27,6 +28,7 @@ from anyshard._options import (
     parse_size,
     within_budget,
 )
+from anyshard._read.save_reader import SaveReader
 from anyshard._sources.origins import report_entering_ruda, report_leaving_ruda
 from anyshard._sources.problems import report
 from anyshard._sources.selection import WEIGHT_ROLES, NewNames, Patterns, Selection, as_patterns
@@ -128,6 +130,14 @@ def import_checkpoint(
     )
 
 
+def _prefetch(source: Source, wanted: Iterable[TensorInfo]) -> None:
+    """Where much of a checkpoint is wanted, so that no batch waits for a document or an index."""
+    total = sum(info.nbytes for info in source.catalog.tensors.values())
+    if isinstance(source, SaveReader) and 8 * sum(info.nbytes for info in wanted) >= total:
+        with suppress(Error):  # It may not be needed, and a read that needs it names the tensor.
+            source.prefetch(0)
+
+
 def _request(
     selection: Selection, max_memory: int | str, progress: Progress | None, is_all: bool = True
 ) -> Request:
@@ -227,6 +237,7 @@ def export(
     if dry_run:
         print_origins(opened, tensors)
         return [info.name for info in tensors]
+    _prefetch(unselected, tensors)
     left_out = exporter.load()(
         ExportJob(
             for_other_formats(opened, is_transformed=bool(change.steps)),

@@ -113,15 +113,16 @@ class CloudStore:
 
     @contextmanager
     def write(self, key: str) -> Iterator[Append]:
-        """One request for a small object, and a multipart upload for a large one."""
-        written, start = 0, b""
+        """One request where that fits in memory, since an upload in parts takes three in series."""
+        written, held = 0, bytearray()
         file: WritableFile | None = None
 
         def append(buffers: Sequence[memoryview]) -> None:
-            nonlocal written, start, file
-            start = b"".join([start, *buffers])
-            written += sum(map(len, buffers))
-            if written > _SMALL_BYTES:
+            nonlocal written, held, file
+            for buffer in buffers:
+                held += buffer
+                written += len(buffer)
+            if written > self.upload_bytes // 2:  # Handing it over takes as much again.
                 with self._reporting(key, "write"):
                     file = file or obstore.open_writer(
                         self._connection.uploader,
@@ -129,12 +130,17 @@ class CloudStore:
                         buffer_size=self._part_bytes,
                         max_concurrency=self._parts_at_once,
                     )
-                    file.write(start)
-                start = b""
+                    file.write(held)
+                held = bytearray()
 
         yield append  # After a failure the file is not closed, so no half object appears.
         if file is None:
-            self._request(key, "write", partial(obstore.put, file=start))
+            put = partial(obstore.put, file=held, use_multipart=False)
+            if written <= _SMALL_BYTES:
+                self._request(key, "write", put)
+            else:
+                with self._reporting(key, "write"):
+                    put(self._connection.uploader, self._prefix + key)
             return
         try:
             with self._reporting(key, "write"):

@@ -36,9 +36,9 @@ class Lookup(Generic[Answer]):
         return self._outcome[0] if self._outcome else self._read(*self._arguments)
 
 
-def ask_together(store: Store, questions: Sequence[Lookup[Any]]) -> None:
+def ask_together(store: Store, lookups: Sequence[Lookup[Any]]) -> None:
     if store.lookups > 1:
-        map_threads(Lookup.ask, questions, store.lookups)
+        map_threads(Lookup.ask, lookups, store.lookups)
 
 
 class Quota:

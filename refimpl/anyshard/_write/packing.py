@@ -21,7 +21,7 @@ from anyshard._sources.source import split_by_read
 from anyshard._storage.store import Store
 
 _OBJECT_BYTES = (16 * MIB, 256 * MIB)
-_LEAST_BUCKET_OBJECT_BYTES = 4 * MIB  # One request, where an upload in parts takes three in series.
+_LEAST_BUCKET_OBJECT_BYTES = 4 * MIB  # So that a small save, too, goes over several connections.
 _BUCKET_OBJECTS = 32  # for each process, since a commit lists them all
 _MOST_OBJECT_BYTES = 2**35  # S3 takes 10,000 parts, and ours may be of 5 MiB.
 

@@ -1,6 +1,8 @@
 """What a distant bucket costs: round trips in series, and requests in flight."""
 
 import itertools
+import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ import anyshard
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import in_batches, nbytes_of
 from anyshard._storage.locations import open_store
+from anyshard._write.prepare import ArrayFeed
 from support.helpers import arange, assert_same, random_bits, refused, save_rows
 
 TINY = {"a": random_bits((37, 11), "bfloat16"), "b": arange(100), "c": np.ones(3, np.float32)}
@@ -81,7 +84,7 @@ def test_small_compressed_objects_are_fetched_once_for_many_batches(url, proxy, 
     reader, found = SaveReader(open_store(url)), bytearray()
     if prefetches:
         reader.prefetch(2**20)
-    for reads in in_batches([reader.catalog.tensors["w"]], 2**12 if prefetches else 2**17):
+    for reads in in_batches([reader.catalog.tensors["w"]], 2**15 if prefetches else 2**17):
         reader.read_regions(reads, buffer := memoryview(bytearray(nbytes_of(reads))))
         found += buffer
     assert (found == sparse.tobytes(), sum(map(is_data, proxy.requests))) == (True, 2)
@@ -102,3 +105,55 @@ def test_an_object_of_another_size_is_refused_without_a_head(url, change):  # CO
     store.swap(key, data, (data + b"0")[: len(data) + change])
     with refused("corrupt", "tensor 'w'", f"has {len(data) + change:,} bytes"):
         anyshard.open(url).read("w")
+
+
+def most_in_flight(proxy, method, work):
+    """The requests for data in the fullest wave."""
+    waves = proxy.waves(work, 1)
+    return max(sum(each.method == method and is_data(each) for each in wave) for wave in waves)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(("object_mib", "expected"), [(1, 16), (9, 4)])
+def test_one_thread_sends_as_many_objects_as_its_memory_holds(url, proxy, object_mib, expected):
+    state = {"w": np.zeros((max(object_mib * 5, 16), 2**20), np.uint8)}
+    save = partial(anyshard.save, url, state, threads=1, object_bytes=object_mib * 2**20)
+    assert most_in_flight(proxy, "PUT", save) == expected
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("operation", ["load", "verify", "export", "reshard"])
+def test_reads_are_sixteen_at_a_time(url, proxy, path, operation):
+    state = {"w": np.zeros((2**13, 2**13), np.uint8)}
+    anyshard.save(url, state, object_bytes="16MiB")  # So that only four requests are for indexes.
+    work = {
+        "load": lambda: anyshard.open(url).load_into(state),
+        "verify": lambda: anyshard.verify(url),
+        "export": lambda: anyshard.export(url, path, to="safetensors", everything=True),
+        "reshard": lambda: anyshard.reshard(url, path, world_size=16, layout="fsdp2", fsync=False),
+    }
+    assert most_in_flight(proxy, "GET", work[operation]) >= 16
+
+
+def test_objects_are_fed_once_and_by_no_more_threads_than_were_asked_for(url, monkeypatch):
+    stream, feeding, seen = ArrayFeed.stream, [], []
+
+    def watched(feed, batches):
+        feeding.append(None)
+        seen.append(len(feeding))
+        time.sleep(0.005)
+        yield from stream(feed, batches)
+        feeding.pop()
+
+    monkeypatch.setattr(ArrayFeed, "stream", watched)
+    anyshard.save(url, {"w": arange(8, 256)}, threads=1, object_bytes=1024)
+    assert seen == [1] * 8
+
+
+def test_a_feed_that_fails_is_the_error_and_leaves_nothing(url):
+    def progress(done, total):
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError):
+        anyshard.save(url, {"w": arange(8, 256)}, threads=1, object_bytes=1024, progress=progress)
+    assert open_store(url).children() is None

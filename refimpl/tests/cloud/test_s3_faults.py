@@ -133,14 +133,14 @@ def test_a_write_that_keeps_failing_leaves_the_old_checkpoint(url, proxy):
     ids=["a part", "the completion", "a part for ever"],
 )
 def test_lost_replies_in_a_multipart_upload(url, proxy, matches, times, succeeds):
-    large = random_bits((9 * 2**20,), "uint8")
+    large = random_bits((21 * 2**20,), "uint8")
     proxy.spoil(matches, Fault(500, lands=True), times)
     if succeeds:
-        anyshard.save(url, {"w": large}, object_bytes="16MiB")
+        anyshard.save(url, {"w": large}, object_bytes="32MiB")
         assert_only(url, large)
     else:
         with refused("storage", "c.0"):
-            anyshard.save(url, {"w": large}, object_bytes="16MiB")
+            anyshard.save(url, {"w": large}, object_bytes="32MiB")
         assert open_store(url).children() is None
     assert proxy.spoiled
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Unpack
 
@@ -112,6 +113,8 @@ def reshard(
         return shared.on_executor(executor, settings, max_memory, device)
     if worker is not None:
         return shared.as_worker(*worker, job)
+    with suppress(Error):  # The read that needs it names the tensor.
+        reader.prefetch(0)
     return conversion.write(store, overwrite=overwrite, inheritance=inheritance, progress=progress)
 
 
