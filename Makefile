@@ -77,7 +77,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python refimpl/benchmarks/rust_formats.py
 	$(BIN)/python refimpl/benchmarks/scale.py --disk $(DISK)
 	$(BIN)/python refimpl/benchmarks/damage.py
-	$(BIN)/pip install --quiet --no-deps s3torchconnector==1.5.0 s3torchconnectorclient==1.5.0
+	$(BIN)/pip install --quiet --no-deps s3torchconnector==1.5.0 s3torchconnectorclient==1.5.0 tenacity
 	.ci/seaweedfs $(BIN)/python refimpl/benchmarks/buckets.py
 
 clean:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 import time
@@ -114,28 +115,35 @@ class CloudStore:
     @contextmanager
     def write(self, key: str) -> Iterator[Append]:
         """One request where that fits in memory, since an upload in parts takes three in series."""
-        written, held = 0, bytearray()
+        most = self.upload_bytes // 2  # Handing it over to an upload in parts takes as much again.
+        # Unlike the heap of each of many threads, a mapping gives its pages back when it is freed.
+        held = np.frombuffer(mmap.mmap(-1, most, mmap.MAP_PRIVATE), np.uint8)
+        written = 0
         file: WritableFile | None = None
 
         def append(buffers: Sequence[memoryview]) -> None:
             nonlocal written, held, file
-            for buffer in buffers:
-                held += buffer
-                written += len(buffer)
-            if written > self.upload_bytes // 2:  # Handing it over takes as much again.
-                with self._reporting(key, "write"):
-                    file = file or obstore.open_writer(
+            if file is None and written + sum(map(len, buffers)) <= most:
+                for buffer in buffers:
+                    held[written : written + len(buffer)] = np.asarray(buffer)
+                    written += len(buffer)
+                return
+            with self._reporting(key, "write"):
+                if file is None:
+                    file = obstore.open_writer(
                         self._connection.uploader,
                         self._prefix + key,
                         buffer_size=self._part_bytes,
                         max_concurrency=self._parts_at_once,
                     )
-                    file.write(held)
-                held = bytearray()
+                    file.write(held[:written].data)
+                    held = np.empty(0, np.uint8)
+                file.write(joined := b"".join(buffers))
+                written += len(joined)
 
         yield append  # After a failure the file is not closed, so no half object appears.
         if file is None:
-            put = partial(obstore.put, file=held, use_multipart=False)
+            put = partial(obstore.put, file=held[:written].data, use_multipart=False)
             if written <= _SMALL_BYTES:
                 self._request(key, "write", put)
             else:

@@ -38,8 +38,7 @@ class Pipeline:
         self._changed = Condition()
 
     def run(self) -> None:
-        waiting = self._store.lookups if self._store.upload_bytes else 0
-        map_threads(self._write, self._objects, self._settings.threads + waiting)
+        map_threads(self._write, self._objects, self._depth())
 
     def crcs(self) -> list[list[int]]:
         """Each object's, as soon as all are known, which is before all are stored."""
@@ -53,6 +52,18 @@ class Pipeline:
             tuple(self._encoded[each.name, number][0] for number in range(each.metadata.objects))
             for each in self.arrays
         ]
+
+    def _depth(self) -> int:
+        """As many threads as memory has room for. The heap of each stays as large as its batch."""
+        settings, upload_bytes = self._settings, self._store.upload_bytes
+        if not (upload_bytes and self._objects):
+            return settings.threads
+        array, number = sorted(self._objects, key=lambda at: _nbytes(*at))[len(self._objects) // 2]
+        batch = 0 if array.pieces[0].feed.may_change else settings.batch_bytes  # Views take none.
+        nbytes = _nbytes(array, number)
+        usual = min(batch, nbytes) + (1 if settings.compression else nbytes)
+        room = settings.threads * upload_bytes // usual
+        return min(max(room, settings.threads), settings.threads + self._store.lookups)
 
     def _write(self, job: tuple[PackedArray, int]) -> None:
         array, number = job
@@ -72,8 +83,12 @@ class Pipeline:
                 self._changed.notify_all()
 
         key = keys.array_object(self._group, array.name, number)
-        held = min(len(chunks) * metadata.chunk_bytes, self._store.upload_bytes)
+        held = min(_nbytes(array, number), self._store.upload_bytes)
         with self._turns.borrowing(1) as keep_turns, self._memory.borrowing(held) as keep_memory:
             write_object(
                 self._store, key, metadata, metered(), may_change=feed.may_change, on_encoded=note
             )
+
+
+def _nbytes(array: PackedArray, number: int) -> int:
+    return len(array.metadata.chunks_in(number)) * array.metadata.chunk_bytes
