@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from concurrent.futures import Executor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Unpack
 
@@ -11,7 +12,7 @@ from anyshard._documents.catalog import Catalog
 from anyshard._errors import Code, Error, option
 from anyshard._layout.integers import integer
 from anyshard._layout.layout import Mesh
-from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, WriteSettings, listing_options
+from anyshard._options import DEFAULT_MAX_MEMORY, WriteOptions, listing_options
 from anyshard._read.save_reader import SaveReader
 from anyshard._storage.locations import Location, open_store
 from anyshard._tools.materialize import standing_alone
@@ -20,7 +21,7 @@ from anyshard._tools.reshard.order import OrderChoice, order_of
 from anyshard._tools.reshard.relayout import Resize, relayout
 from anyshard._tools.reshard.rules import PRESETS, LayoutChoice, Rule, as_mesh, rules_for
 from anyshard._tools.reshard.workers import SharedReshard
-from anyshard._tools.rewrite import Conversion
+from anyshard._tools.rewrite import Conversion, settings_for
 from anyshard._tools.tasks import check_executor
 from anyshard._transforms.dry_run import print_origins
 from anyshard._transforms.parsing import TransformChoice
@@ -81,8 +82,8 @@ def reshard(
     """
     check_executor(executor)
     _check_worker(worker, job, executor)
-    settings = WriteSettings.of(options)
     change, reader = Transform.of(transform, config), SaveReader(open_store(source), base=base)
+    settings = settings_for(reader, options)
     reader.check_claims()
     # With an executor, it is the tasks that need the device.
     feed = on_device(reader, device, settings, max_memory) if executor is None else reader
@@ -112,6 +113,8 @@ def reshard(
         return shared.on_executor(executor, settings, max_memory, device)
     if worker is not None:
         return shared.as_worker(*worker, job)
+    with suppress(Error):  # The read that needs it names the tensor.
+        reader.prefetch(0)
     return conversion.write(store, overwrite=overwrite, inheritance=inheritance, progress=progress)
 
 
