@@ -71,6 +71,8 @@ def _arrangement(save: SaveReader, arrays: _ArrayNumbers) -> list[object]:
 
     def of_rank(rank: int) -> object:
         reader = save.part(rank)
+        if save.store.lookups > 1:
+            reader.fetch_documents()
         lengths = [reader.array(number).metadata.length for number in arrays[rank]]
         dtypes = [each.dtype for each in reader.part.arrays]
         return reader.part.pieces, reader.index().without_crcs, dtypes, lengths
