@@ -20,7 +20,6 @@ from anyshard._job.job_names import JobNames, keys_of, whole_name
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
 from anyshard._options import check_keywords
-from anyshard._read.fill import fill
 from anyshard._read.loader import Loader, check_policy
 from anyshard._read.new_elements import keeping_new_elements
 from anyshard._sources.origins import report_leaving_ruda
@@ -87,12 +86,11 @@ def load_from(
 
     if team.rank == 0:
         report_leaving_ruda(plan.sources.values())
-    sharing = framework.share_reading(team, plan, options)
-    wanted = [each for each in matching.wanted if each.name not in sharing.received]
+    fill = framework.share_reading(team, plan, options)  # All ranks must call it.
+    wanted = matching.wanted
     with keeping_new_elements(loader.source, wanted, plan.own):
         fill(loader.source, wanted, matching.padding, loader.fetch(options.get("progress")))
     team.barrier("read its share")  # What follows may run collectives, which a failure would hang.
-    sharing.send()
     for step in plan.afterwards:
         step()
     plan.afterwards.clear()  # They refer to the plan, and the cycle would keep its tensors alive.

@@ -6,7 +6,7 @@ its `save`, `save_async`, `load` and `Manager`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from anyshard._documents.catalog import Optimizer
@@ -15,11 +15,15 @@ from anyshard._formats.huggingface.repacking import Repacking
 from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
+from anyshard._read.fetch import Fetch
+from anyshard._sources.source import Source
+from anyshard._state.matching import Padding, Wanted
 from anyshard._state.shards import Shard, State
 from anyshard._state.snapshot import SnapshotBuffer
 
 AnyTeam = TypeVar("AnyTeam", bound=Team)
 Options = Mapping[str, Any]  # the keyword arguments of the adapter's public function
+Fill = Callable[[Source, Sequence[Wanted], Sequence[Padding], Fetch], None]
 
 
 class Described(NamedTuple):
@@ -55,14 +59,6 @@ class Description(Protocol):
         """Meet the other ranks, to learn who else holds each tensor. On any thread."""
 
 
-class Sharing(Protocol):
-    """Targets that one rank reads, and sends to the others."""
-
-    received: set[str]  # those that this rank need not read
-
-    def send(self) -> None: ...
-
-
 class Framework(Protocol[AnyTeam]):
     package: str  # where users find its functions
     advice: Advice  # how to mend each kind of finding, in this framework's terms
@@ -82,8 +78,11 @@ class Framework(Protocol[AnyTeam]):
     def plan_load(self, team: AnyTeam, state: Any, plan: LoadPlan) -> State:
         """Add the state's targets to `plan`, and give each as a Shard. Nothing changes yet."""
 
-    def share_reading(self, team: AnyTeam, plan: LoadPlan, options: Options) -> Sharing:
-        """This must meet the other ranks: it is their last chance to call the load off."""
+    def share_reading(self, team: AnyTeam, plan: LoadPlan, options: Options) -> Fill:
+        """How to fill the targets: by `_read.fill.fill`, or by that of an `Exchange`.
+
+        This must meet the other ranks: it is their last chance to call the load off.
+        """
 
     def arrays_in(self, state: Any) -> Iterable[tuple[str, Any]]:
         """This rank's arrays by name, found without running any of the job's code."""

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from anyshard._devices.device import Memory
 from anyshard._devices.host import HOST
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import Array
@@ -16,7 +17,7 @@ from anyshard._layout.region import Region
 from anyshard._read.fetch import Fetch
 from anyshard._read.save_reader import SaveReader
 from anyshard._read.streaming import stream_into
-from anyshard._sources.source import Source
+from anyshard._sources.source import Read, Source
 from anyshard._state.deliver import (
     Staged,
     all_padding,
@@ -65,6 +66,15 @@ def read_staged(source: Source, wanted: Sequence[Wanted], fetch: Fetch) -> list[
         staged.append((each, array))
     _plan_reads(source, targets)(fetch)
     return staged
+
+
+def read_end_to_end(source: Source, reads: Sequence[Read], memory: Memory, fetch: Fetch) -> None:
+    """As `Source.read_regions`, but with a load's threads and checks."""
+    targets, at = [], 0
+    for info, region in reads:
+        targets.append(Target(info.name, packed_placement(region, info.dtype.itemsize, at), memory))
+        at += region.size * info.dtype.itemsize
+    _plan_reads(source, targets)(fetch)
 
 
 def read_elements(

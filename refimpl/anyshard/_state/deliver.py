@@ -43,14 +43,14 @@ def deliver(wanted: Wanted, elements: Array) -> None:
     itemsize = memory.dtype.itemsize
     with memory.device.receiver() as receiver:
         for part in batches_of(wanted.view.region, memory.dtype):
-            data = memory_of(_cast(elements[done : done + part.size], wanted)).span
+            data = memory_of(in_target_dtype(elements[done : done + part.size], wanted)).span
             receiver.buffer(len(data))[:] = data.data
             copies = plan_copies(packed_placement(part, itemsize), placement, itemsize)
             receiver.scatter([CopyIn(copy, memory, wanted.name) for copy in copies])
             done += part.size
 
 
-def _cast(elements: Array, wanted: Wanted) -> Array:
+def in_target_dtype(elements: Array, wanted: Wanted) -> Array:
     if elements.dtype == wanted.memory.dtype:
         return elements
     converted = np.empty(elements.shape, wanted.memory.dtype)

@@ -7,10 +7,11 @@ from typing import Any
 
 from anyshard._errors import Advice, Hint
 from anyshard._formats.huggingface.repacking import Repacking
-from anyshard._job.framework import Framework, Options
+from anyshard._job.framework import Fill, Framework, Options
 from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import DEFAULT_TIMEOUT, Team
+from anyshard._read.fill import fill
 from anyshard._state.shards import State
 from anyshard.jax._coordination import membership
 from anyshard.jax._loading import TreeLoad
@@ -47,20 +48,12 @@ class _Jax:
     def plan_load(self, team: Team, state: TreeLoad, plan: LoadPlan) -> State:
         return state.plan(plan)
 
-    def share_reading(self, team: Team, plan: LoadPlan, options: Options) -> _EachForItself:
+    def share_reading(self, team: Team, plan: LoadPlan, options: Options) -> Fill:
         team.barrier("check its tree")
-        return _EachForItself()
+        return fill
 
     def arrays_in(self, state: TreeLoad) -> Iterable[tuple[str, Any]]:
         return ()  # JAX itself brings its arrays to the host, so no device can lack anything.
-
-
-class _EachForItself:
-    def __init__(self) -> None:
-        self.received: set[str] = set()
-
-    def send(self) -> None:
-        pass
 
 
 JAX: Framework[Team] = _Jax()

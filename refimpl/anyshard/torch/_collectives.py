@@ -49,7 +49,7 @@ def broadcast_parameters(
         return
     keys, tensors = _gathered(model, lambda module: [*module.parameters(), *module.buffers()])
     _check_replicas(keys, tensors, group)
-    broadcast_tensors(list(map(local_tensor, tensors)), root, group, bucket_bytes)
+    _broadcast_tensors(list(map(local_tensor, tensors)), root, group, bucket_bytes)
 
 
 @torch.no_grad()
@@ -74,7 +74,7 @@ def average_gradients(
     if not parameters:
         return
     flags = [[p.grad is not None, _is_unusual(p), _can_have_gradient(p)] for p in parameters]
-    seen = torch.tensor(flags, dtype=torch.int32, device=_device_for_flags(parameters, group))
+    seen = torch.tensor(flags, dtype=torch.int32, device=device_for_flags(parameters, group))
     dist.all_reduce(seen, group=group)
     if seen[:, 1].any():
         cause = "a gradient is sparse, or is not placed as its parameter is"
@@ -127,7 +127,7 @@ def _can_have_gradient(tensor: torch.Tensor) -> bool:
     return tensor.requires_grad or isinstance(tensor, nn.Parameter) or tensor.grad is not None
 
 
-def broadcast_tensors(
+def _broadcast_tensors(
     tensors: Sequence[torch.Tensor], root: int, group: dist.ProcessGroup, bucket_bytes: int
 ) -> None:
     for bucket in _buckets(tensors, bucket_bytes):
@@ -180,7 +180,7 @@ def _check_replicas(
 ) -> None:
     """Ranks that hold unlike tensors would hang, or would mix one shard with another."""
     described = repr([keys, [(tuple(each.shape), each.dtype, _cuts(each)) for each in tensors]])
-    ours = torch.tensor([zlib.crc32(described.encode())], device=_device_for_flags(tensors, group))
+    ours = torch.tensor([zlib.crc32(described.encode())], device=device_for_flags(tensors, group))
     everyone = [torch.empty_like(ours) for _ in range(group.size())]
     dist.all_gather(everyone, ours, group=group)
     digests = torch.cat(everyone).tolist()
@@ -210,6 +210,6 @@ def _device_for(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> to
     )
 
 
-def _device_for_flags(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> torch.device:
+def device_for_flags(tensors: Sequence[torch.Tensor], group: dist.ProcessGroup) -> torch.device:
     """The same kind of device on every rank, even if their tensors differ."""
     return _device_for([] if "cpu:" in dist.get_backend_config(group) else tensors, group)

@@ -10,15 +10,15 @@ import torch
 
 from anyshard._errors import Advice, Error, Hint, blame
 from anyshard._formats.huggingface.repacking import Repacking
-from anyshard._job.framework import Framework, Options
+from anyshard._job.framework import Fill, Framework, Options
 from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.ownership import Layouts, RankShare
 from anyshard._state.shards import Shard, State
 from anyshard.torch._live.entries import Entries, JobState, join_name
 from anyshard.torch._live.placements import Placements, is_dense, local_tensor
-from anyshard.torch._loading.broadcast import ReadingOnce
 from anyshard.torch._loading.pretrained import repacking_for
+from anyshard.torch._loading.sharing import agree_on_sharing
 from anyshard.torch._loading.state import add_state
 from anyshard.torch._options import LoadOptions, TeamOptions
 from anyshard.torch._saving.description import JobDescription
@@ -71,9 +71,8 @@ class PyTorch:
             shards[name] = own if len(own) > 1 else own[0]
         return shards
 
-    def share_reading(self, team: TorchTeam, plan: LoadPlan, options: Options) -> ReadingOnce:
-        tensors = plan.tensors.items() if options.get("broadcast") else ()
-        return ReadingOnce(team, {name: t for name, t in tensors if is_dense(t)}, plan.sources)
+    def share_reading(self, team: TorchTeam, plan: LoadPlan, options: Options) -> Fill:
+        return agree_on_sharing(team, plan.tensors.values(), options)
 
     def arrays_in(self, state: JobState) -> Iterator[tuple[str, Any]]:
         try:

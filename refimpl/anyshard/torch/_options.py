@@ -49,10 +49,12 @@ class ResumeOptions(TeamOptions, ReadOptions, total=False):
 
     policy: "cycle" or "fresh": what per-rank entries get when the number of ranks has changed.
     broadcast: read each replicated tensor on one rank, and send it to the others.
+    exchange: read each stored chunk on one rank, and send every rank its part of it.
     """
 
     policy: str | None
     broadcast: bool
+    exchange: bool
 
 
 class LoadOptions(ResumeOptions, TransformOptions, total=False):

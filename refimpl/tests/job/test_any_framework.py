@@ -5,6 +5,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import Queue
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,10 +16,13 @@ import anyshard
 from anyshard._errors import Hint
 from anyshard._formats.huggingface.repacking import Repacking
 from anyshard._job import collective_load, collective_save
+from anyshard._job.exchange import schedule
+from anyshard._job.exchange.rounds import Exchange
 from anyshard._job.framework import Described
 from anyshard._job.ownership import Layouts, RankShare, Spread, find_replica_sets
 from anyshard._job.steps import collective_manager
 from anyshard._job.team import Membership, StoreLost, Team
+from anyshard._read.fill import fill
 from support.helpers import arange, assert_same, chunk
 
 WHOLE = arange(7, 3)
@@ -51,7 +56,7 @@ class DictStore:
 class Numpy:
     """Its state is a dict of Shards."""
 
-    own_save_options = load_options = frozenset(["timeout"])
+    own_save_options, load_options = frozenset(["timeout"]), frozenset(["timeout", "link"])
 
     def __init__(self, membership):
         self.advice, self.membership = {Hint.REPLICAS_DIFFER: "ask NumPy"}, membership
@@ -76,7 +81,7 @@ class Numpy:
 
     def share_reading(self, team, plan, options):
         team.barrier("check its state")
-        return SimpleNamespace(received=set(), send=lambda: None)
+        return Exchange(team, options["link"](team)).fill if "link" in options else fill
 
     def arrays_in(self, state):
         return [(name, shard.array) for name, shard in state.items()]
@@ -191,3 +196,40 @@ def test_what_ranks_say_of_their_meshes_grows_as_the_job_does():
 def test_an_unknown_option_is_a_type_error(path):
     with pytest.raises(TypeError, match="'strikt'"):
         collective_load.load(Numpy(None), path, {}, {"strikt": False})
+
+
+class QueueLink:
+    def __init__(self, queues, team):
+        self.queues, self.rank = queues, team.rank
+
+    def buffers(self, sent, received):
+        self.outbox, self.inbox = np.empty(sent, np.uint8), np.empty(received, np.uint8)
+        return self.outbox, self.inbox
+
+    def swap(self, receiver, sent, sender, received):
+        self.queues[self.rank, receiver].put(self.outbox[:sent].copy())
+        self.inbox[:received] = self.queues[sender, self.rank].get(timeout=60)
+
+
+def test_an_exchange_goes_between_padded_and_flat_layouts(tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "ROUND_BYTES", 8)
+    mesh = anyshard.Mesh(dp=3)
+    padded = np.pad(WHOLE, [(0, 0), (0, 3)])
+    held = {  # each layout, and the array that its ranks share out
+        mesh.pad(0, 9).split("dp"): np.pad(WHOLE, [(0, 2), (0, 0)]),
+        mesh.flatten().pad(0, 12).split("dp"): np.pad(WHOLE.ravel(), (0, 3)),
+        mesh.pad(1, 6).flatten().split("dp"): padded.ravel(),
+    }
+    link = partial(QueueLink, {(a, b): Queue() for a in range(3) for b in range(3)})
+
+    def work(framework, rank):
+        for number, (saved, array) in enumerate(held.items()):
+            state = {"w": anyshard.Shard(chunk(array, 3, rank), WHOLE.shape, saved)}
+            collective_save.save(framework, tmp_path / str(number), state, {"fsync": False})
+            for layout, expected in held.items():
+                target = np.full_like(chunk(expected, 3, rank), -1)
+                state = {"w": anyshard.Shard(target, layout=layout)}
+                collective_load.load(framework, tmp_path / str(number), state, {"link": link})
+                assert_same(target, chunk(expected, 3, rank))
+
+    assert on_threads(3, work) == [None] * 3
