@@ -1,4 +1,4 @@
-"""What anyshard costs beside its I/O: checksums, memory beyond the arrays, and starting up.
+"""What anyshard costs beside its I/O: checksums, memory, many regions, and starting up.
 
 Memory is the rise of the peak resident size during one call, in a new process. It needs Linux.
 """
@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,14 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from fastcrc import crc32
-from harness import argument_parser, describe_run, gpt2_with_adam, in_new_process, seconds
+from harness import (
+    argument_parser,
+    check_equal,
+    describe_run,
+    gpt2_with_adam,
+    in_new_process,
+    seconds,
+)
 
 import anyshard
 
@@ -42,6 +50,20 @@ def checksum_seconds(rounds, threads):
     return statistics.median(times)
 
 
+def many_regions_seconds(folder, rounds, rows=16_384):
+    """CPU time, since nearly all of it is Python's."""
+    whole = np.random.default_rng(0).random((rows, 8), np.float32)
+    pieces = [np.s_[n : n + 1, :] for n in range(rows)]
+    state = {"w": [anyshard.Shard(whole[at], whole.shape, region=at) for at in pieces]}
+    times = []
+    for number in range(rounds):
+        start = time.process_time()
+        anyshard.save(path := f"{folder}/rows-{number}", state)
+        times.append(time.process_time() - start)
+    check_equal({"w": anyshard.open(path).read("w")}, {"w": whole})
+    return statistics.median(times)
+
+
 def start_seconds(rounds, *command):
     run = partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
     run()  # To warm up, and to let Python write its bytecode.
@@ -58,6 +80,8 @@ def main():
         for action in ("save", "load"):
             extra = in_new_process(extra_mib, action, path, arguments.threads)
             print(f"| memory beyond the arrays: {action} GPT-2 + Adam | {extra:.1f} MiB |")
+        took = in_new_process(many_regions_seconds, folder, arguments.rounds)
+        print(f"| a save of 16,384 explicit one-row regions, in CPU time | {took:.2f} s |")
         anyshard.save(narrow, {"weight": np.ones((4, 4), ml_dtypes.bfloat16)})
         program = Path(sys.executable).with_name("anyshard")
         commands = {

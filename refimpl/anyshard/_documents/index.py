@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import chain
@@ -12,12 +13,13 @@ import numpy as np
 from anyshard._documents.envelope import invalid
 from anyshard._documents.part import CRC_LIMIT, Part
 from anyshard._layout.integers import Shape
-from anyshard._layout.region import Interval, Region, check_within
+from anyshard._layout.region import Interval, Region, check_within, plain_box
 
 _WORD = np.dtype("<i8")
 _PIECE_WORDS = 5  # array, offset, flat start, flat stop, number of intervals
 _INTERVAL_WORDS = 3  # dimension, start, stop
 _INTERVAL_BYTES = _INTERVAL_WORDS * _WORD.itemsize
+_INTERVAL = struct.Struct(f"<{_INTERVAL_WORDS}q")
 
 
 class StoredPiece(NamedTuple):
@@ -82,15 +84,20 @@ class Index:
 @lru_cache(maxsize=4096)
 def spelled(region: Region) -> tuple[int, int, bytes]:
     """Its flat range, and its rows in the table of intervals."""
-    rows = [(dim, *span) for dim, each in enumerate(region.intervals) for span in each]
-    return *region.flat, np.array(rows, _WORD).tobytes()
+    dims = enumerate(region.intervals)
+    return *region.flat, b"".join(
+        [_INTERVAL.pack(dim, *span) for dim, each in dims for span in each]
+    )
 
 
 @lru_cache(maxsize=4096)
 def _parse_region(words: bytes, flat: Interval, shape: Shape) -> Region:
-    ndim = len(shape)
+    rows, ndim = [*_INTERVAL.iter_unpack(words)], len(shape)
+    box = [row[1:] for dim, row in enumerate(rows) if row[0] == dim]
+    if len(rows) == ndim and (plain := plain_box(box, shape)) and plain.flat == flat:
+        return plain
     intervals: list[list[Interval]] = [[] for _ in range(ndim)]
-    for dim, start, stop in np.frombuffer(words, _WORD).reshape(-1, _INTERVAL_WORDS).tolist():
+    for dim, start, stop in rows:
         if dim >= ndim:  # IDX-2
             raise invalid(f"a piece has an interval in dimension {dim}, of {ndim}")
         intervals[dim].append((start, stop))

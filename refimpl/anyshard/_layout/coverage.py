@@ -15,7 +15,7 @@ from itertools import product
 from anyshard import _limits
 from anyshard._errors import Code, Error, list_some
 from anyshard._layout.integers import Shape
-from anyshard._layout.region import Box, Intervals, Region, products
+from anyshard._layout.region import Box, Interval, Intervals, Region, products
 
 Product = tuple[Intervals, ...]
 
@@ -25,18 +25,8 @@ def check_cover(shape: Shape, pieces: Sequence[tuple[int, Region]]) -> None:
     if not math.prod(shape):
         return
     held = [(rank, each) for rank, region in pieces for each in products(region)]
-    excess: defaultdict[tuple[int, ...], int] = defaultdict(int, {(0,) * len(shape): -1})
-    corners = 0
-    for _, each in held:
-        edges = [
-            [(start, 1) for start, _ in dim] + [(stop, -1) for _, stop in dim if stop < extent]
-            for dim, extent in zip(each, shape, strict=True)
-        ]
-        corners += math.prod(map(len, edges))
-        _limits.check("the number of region corners", corners, _limits.REGION_CORNERS)
-        for corner in product(*edges):
-            excess[tuple([at for at, _ in corner])] += math.prod([sign for _, sign in corner])
-
+    excess = _signed_corners(shape, [each for _, each in held])
+    excess[(0,) * len(shape)] -= 1
     index = min((corner for corner, count in excess.items() if count), default=None)
     if index is None:
         return
@@ -49,6 +39,33 @@ def check_cover(shape: Shape, pieces: Sequence[tuple[int, Region]]) -> None:
         Code.OVERLAP,
         f"element {list(index)} is stored {len(ranks)} times, by ranks {list_some(ranks)}",
     )
+
+
+def _signed_corners(shape: Shape, held: list[Product]) -> defaultdict[tuple[int, ...], int]:
+    """Products that differ only in their rows go together, as most of those edges cancel."""
+    excess: defaultdict[tuple[int, ...], int] = defaultdict(int)
+    if not shape:
+        excess[()] = len(held)
+        return excess
+    stacks: defaultdict[Product, list[Interval]] = defaultdict(list)
+    for each in held:
+        stacks[each[1:]] += each[0]
+    corners = 0
+    for others, rows in stacks.items():
+        edges = list(map(_edges, (rows, *others), shape))
+        corners += math.prod(map(len, edges))
+        _limits.check("the number of region corners", corners, _limits.REGION_CORNERS)
+        steps: defaultdict[int, int] = defaultdict(int)
+        for at, sign in edges[0]:
+            steps[at] += sign
+        for corner in product([step for step in steps.items() if step[1]], *edges[1:]):
+            excess[tuple([at for at, _ in corner])] += math.prod([sign for _, sign in corner])
+    return excess
+
+
+def _edges(intervals: Sequence[Interval], extent: int) -> list[tuple[int, int]]:
+    starts = [(start, 1) for start, _ in intervals]
+    return starts + [(stop, -1) for _, stop in intervals if stop < extent]
 
 
 def describe_box(box: Box) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import pairwise, repeat
 from typing import Any
 
 from anyshard import _limits
@@ -95,6 +95,8 @@ def as_region(selection: Any, shape: Shape) -> Region:
     if isinstance(selection, Region):
         check_within(selection, shape)
         return selection
+    if (plain := _of_plain_slices(selection, shape)) is not None:
+        return plain
     index = list(selection) if isinstance(selection, tuple) else [selection]
     at = next((dim for dim, item in enumerate(index) if item is ...), len(index))
     index[at : at + 1] = [slice(None)] * (len(shape) - len(index) + (at < len(index)))
@@ -105,6 +107,27 @@ def as_region(selection: Any, shape: Shape) -> Region:
         for item, extent in zip(index, shape, strict=True)
     )
     check_within(region, shape)
+    return region
+
+
+def plain_box(box: Sequence[Interval], shape: Shape) -> Region | None:
+    """The usual region, quickly: in each dimension, one interval with elements, within `shape`.
+
+    None for anything else, which `Region` and `check_within` then accept or refuse.
+    """
+    if len(box) != len(shape):
+        return None
+    intervals, lengths = [*whole(shape).intervals], [*shape]
+    for dim, (start, stop) in enumerate(box):
+        if not (type(start) is type(stop) is int and 0 <= start < stop <= shape[dim]):
+            return None
+        if stop - start < shape[dim]:
+            intervals[dim], lengths[dim] = ((start, stop),), stop - start
+    # Thousands of regions then share most of their tuples, which spares Python's collector.
+    like, region = whole(tuple(lengths)), Region.__new__(Region)
+    region.shape, region.flat, region.size = like.shape, like.flat, like.size
+    region.intervals = tuple(intervals)
+    region._hash = hash((region.intervals, region.flat))
     return region
 
 
@@ -169,6 +192,8 @@ def flat_boxes(shape: Sequence[int], start: int, stop: int) -> list[Box]:
 
 def products(region: Region) -> list[tuple[Intervals, ...]]:
     """`region` as a few plain products of intervals, which need no flat range."""
+    if region.size and not region.is_flat:
+        return [region.intervals]
     return [
         tuple(
             tuple(slice_intervals(dim, *span))
@@ -187,6 +212,19 @@ def index_at(region: Region, position: int) -> tuple[int, ...]:
     )
 
 
+def _of_plain_slices(selection: Any, shape: Shape) -> Region | None:
+    box = [*zip(repeat(0), shape)]
+    for dim, item in enumerate(selection if type(selection) is tuple else (selection,)):
+        if type(item) is int and dim < len(box):
+            box[dim] = item, item + 1
+        elif type(item) is slice and item.step is None and dim < len(box):
+            start, stop = item.start, item.stop
+            box[dim] = 0 if start is None else start, shape[dim] if stop is None else stop
+        else:
+            return None
+    return plain_box(box, shape)
+
+
 def _interval(pair: Any) -> Interval:
     bounds = integers(pair, "an interval")
     if len(bounds) != 2 or bounds[0] > bounds[1]:  # LAY-11
@@ -195,6 +233,11 @@ def _interval(pair: Any) -> Interval:
 
 
 def _dimension(given: Any) -> Intervals:
+    match given:  # The usual forms, quickly.
+        case (int(start), int(stop)) | [(int(start), int(stop))] if (
+            type(start) is type(stop) is int and 0 <= start < stop <= _limits.INTEGER
+        ):
+            return ((start, stop),)
     if not isinstance(given, Iterable):
         raise Error(Code.INVALID_LAYOUT, f"a region's dimension lists intervals, not {given!r}")
     items = list(given)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
+from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,9 @@ from anyshard._layout.view import View, view_on_rank
 from anyshard._state.shards import FlatShard, Shard, State
 
 BARE = Shard(None)  # What is known of an array that comes without a Shard.
+_labels_of = attrgetter(
+    *{f.name for f in fields(Shard)} - {"array", "shape", "region", "attributes"}
+)
 
 
 Intake = Callable[[Any], Memory]  # such as `intake.readable`
@@ -170,6 +175,24 @@ def describe_tensor(tensor: Resolved, layout: Layout | Explicit) -> TensorInfo:
     if shard.attributes and isinstance(shard.attributes, Mapping) and QUANTIZED in shard.attributes:
         check_component(info)
     return info
+
+
+def is_another_region(first: Resolved, second: Resolved) -> bool:
+    """Whether they plainly say the same of one tensor. If not, they may still agree."""
+    ours, theirs = first.shard, second.shard
+    return (
+        first.name == second.name
+        and ours.region is not None
+        and theirs.region is not None
+        and first.shape == second.shape
+        and first.memory.dtype == second.memory.dtype
+        and all(map(is_, _labels_of(ours), _labels_of(theirs)))
+        and (ours.attributes is theirs.attributes or _are_empty(ours.attributes, theirs.attributes))
+    )
+
+
+def _are_empty(first: Any, second: Any) -> bool:
+    return type(first) is type(second) is dict and not (first or second)
 
 
 def view_of(shape: Shape, layout: Layout | Mesh | None, region: Any, rank: int | None) -> View:

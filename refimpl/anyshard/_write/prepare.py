@@ -32,6 +32,7 @@ from anyshard._layout.copies import (
     view_placement,
 )
 from anyshard._layout.holders import replica_count, replica_number, replica_sets
+from anyshard._layout.integers import c_strides
 from anyshard._layout.layout import Layout, as_layout
 from anyshard._layout.region import Region
 from anyshard._layout.view import View
@@ -39,6 +40,7 @@ from anyshard._options import BATCH_BYTES, WriteSettings
 from anyshard._state.resolve import (
     Resolved,
     describe_tensor,
+    is_another_region,
     resolve_state,
 )
 from anyshard._state.shards import State
@@ -50,6 +52,7 @@ from anyshard._write.replicas import spread_over_replicas
 
 Optimizers = Optimizer | Mapping[str, Optimizer]
 _PieceName = tuple[str, Region]
+_dense_strides = lru_cache(maxsize=4096)(c_strides)
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,7 +142,9 @@ def _pieces(held: list[Resolved], rank: int, catalog: Catalog) -> tuple[list[Pie
 def _tensors(held: list[Resolved], default: Layout) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     with blame() as culprit:
-        for local in held:
+        for number, local in enumerate(held):
+            if number and is_another_region(held[number - 1], local):
+                continue
             culprit.tensor = local.name
             info = _describe(local, default)
             known = tensors.setdefault(info.name, info)
@@ -164,8 +169,11 @@ def _describe(local: Resolved, default: Layout) -> TensorInfo:
 def _copy_out(piece: Piece) -> CopyOut:
     view, memory = piece.origin.view, piece.origin.memory
     region, itemsize = piece.region, memory.dtype.itemsize
+    nbytes, is_whole = region.size * itemsize, region is view.region and view.window is None
+    if is_whole and memory.strides == _dense_strides(region.shape, itemsize):
+        return CopyOut(memory, (Copy(memory.offset, 0, nbytes),), nbytes)
     copies = _copies_out(view, memory.strides, memory.offset, region, itemsize)
-    return CopyOut(memory, copies, region.size * itemsize)
+    return CopyOut(memory, copies, nbytes)
 
 
 @lru_cache(maxsize=4096)
