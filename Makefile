@@ -68,6 +68,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python refimpl/benchmarks/overheads.py
 	$(BIN)/python refimpl/benchmarks/compression.py
 	$(BIN)/python refimpl/benchmarks/pytorch_job.py
+	$(BIN)/python refimpl/benchmarks/exchange.py
 	$(BIN)/python refimpl/benchmarks/jax_job.py
 	$(BIN)/python refimpl/benchmarks/dcp_plugin.py
 	$(BIN)/python refimpl/benchmarks/trainer_pause.py
