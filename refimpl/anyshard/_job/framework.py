@@ -6,7 +6,7 @@ its `save`, `save_async`, `load` and `Manager`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from anyshard._documents.catalog import Optimizer
@@ -15,15 +15,12 @@ from anyshard._formats.huggingface.repacking import Repacking
 from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import Team
-from anyshard._read.fetch import Fetch
-from anyshard._sources.source import Source
-from anyshard._state.matching import Padding, Wanted
+from anyshard._read.fill import Fill
 from anyshard._state.shards import Shard, State
 from anyshard._state.snapshot import SnapshotBuffer
 
 AnyTeam = TypeVar("AnyTeam", bound=Team)
 Options = Mapping[str, Any]  # the keyword arguments of the adapter's public function
-Fill = Callable[[Source, Sequence[Wanted], Sequence[Padding], Fetch], None]
 
 
 class Described(NamedTuple):

@@ -7,8 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from anyshard._devices.device import Memory
-from anyshard._devices.host import HOST
+from anyshard._devices.host import HOST, memory_of
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
@@ -17,7 +16,7 @@ from anyshard._layout.region import Region
 from anyshard._read.fetch import Fetch
 from anyshard._read.save_reader import SaveReader
 from anyshard._read.streaming import stream_into
-from anyshard._sources.source import Read, Source
+from anyshard._sources.source import Read, Source, cut_into_batches, nbytes_of
 from anyshard._state.deliver import (
     Staged,
     all_padding,
@@ -26,9 +25,12 @@ from anyshard._state.deliver import (
     untied_error,
 )
 from anyshard._state.matching import Padding, Target, Wanted
+from anyshard._threads import map_threads
 from anyshard._transforms.expressions import Stored
 from anyshard._transforms.source import TransformedSource, made_of_any
 from anyshard._transforms.tracing import trace
+
+Fill = Callable[[Source, Sequence[Wanted], Sequence[Padding], Fetch], None]  # such as `fill`
 
 
 def fill(
@@ -68,13 +70,21 @@ def read_staged(source: Source, wanted: Sequence[Wanted], fetch: Fetch) -> list[
     return staged
 
 
-def read_end_to_end(source: Source, reads: Sequence[Read], memory: Memory, fetch: Fetch) -> None:
-    """As `Source.read_regions`, but with a load's threads and checks."""
-    targets, at = [], 0
-    for info, region in reads:
-        targets.append(Target(info.name, packed_placement(region, info.dtype.itemsize, at), memory))
-        at += region.size * info.dtype.itemsize
-    _plan_reads(source, targets)(fetch)
+def read_end_to_end(source: Source, reads: Sequence[Read], buffer: Array, fetch: Fetch) -> None:
+    """As `Source.read_regions`, on a load's threads. Neighbours that share a chunk go together."""
+    if isinstance(source, SaveReader) and not source.has_patches:
+        targets, memory, at = [], memory_of(buffer), 0
+        for info, region in reads:
+            placement = packed_placement(region, info.dtype.itemsize, at)
+            targets.append(Target(info.name, placement, memory))
+            at += region.size * info.dtype.itemsize
+        return fetch.run(source.plan_stored(targets))
+    jobs, share = [], max(len(buffer) // fetch.threads, fetch.window_bytes)
+    for batch in cut_into_batches(reads, share):
+        nbytes = nbytes_of(parts := [(reads[number][0], part) for number, part in batch])
+        jobs.append((parts, buffer[:nbytes].data))
+        buffer = buffer[nbytes:]
+    map_threads(lambda job: source.read_regions(*job), jobs, fetch.threads)
 
 
 def read_elements(
@@ -119,12 +129,13 @@ def twin_faults(
 
 def _plan_reads(source: Source, targets: Iterable[Target]) -> Callable[[Fetch], None]:
     """A checkpoint of our own goes straight from its chunks. Its documents are checked here."""
-    if isinstance(source, SaveReader):
-        plan = source.plan(targets)
+    if isinstance(source, SaveReader) and not source.has_patches:
+        plan = source.plan_stored(targets)
         return lambda fetch: fetch.run(plan)
     targets = list(targets)
     if isinstance(source, TransformedSource) and (inner := _stored_targets(source, targets)):
         return _plan_reads(source.inner, inner)
+    # Patches are put together in a buffer: in place, two targets that are one array would cancel.
     return partial(stream_into, source, targets)
 
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from anyshard._errors import Code, Error
 from anyshard._layout.integers import integer
 from anyshard._options import Progress
 from anyshard._read.fetch import Fetch
-from anyshard._read.fill import twin_faults
+from anyshard._read.fill import Fill, fill, twin_faults
+from anyshard._read.new_elements import keeping_new_elements
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import Source
-from anyshard._state.matching import Matching
+from anyshard._state.matching import Matching, Padding, Wanted
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import reading_threads
 
@@ -27,6 +28,7 @@ class Loader:
     id: str  # the same on all ranks only if they see the same content
     threads: int = 1
     verify: bool = True
+    filler: Fill = field(default=fill, kw_only=True)  # A job may have its ranks fill together.
 
     @classmethod
     def of_checkpoint(
@@ -38,11 +40,22 @@ class Loader:
     ) -> Loader:
         reader = SaveReader(open_store(path), base=base)
         store, found = reader.store, reader.root.save_id
-        reader.base()
+        list(reader.chain())  # A broken link is found before any array changes.
         return cls(reader, store.location, found, reading_threads(store, threads), verify)
 
     def fetch(self, progress: Progress | None = None) -> Fetch:
         return Fetch(self.threads, self.verify, progress=progress)
+
+    def fill(
+        self,
+        wanted: Sequence[Wanted],
+        padding: Sequence[Padding],
+        progress: Progress | None,
+        own: Container[str] | None = None,
+    ) -> None:
+        """`own` is as for `keeping_new_elements`."""
+        with keeping_new_elements(self.source, wanted, own):
+            self.filler(self.source, wanted, padding, self.fetch(progress))
 
     def check_twins(self, matching: Matching) -> None:
         """The one check that has to read tensors."""

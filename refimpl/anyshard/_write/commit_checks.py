@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from anyshard import _limits
 from anyshard._documents import keys
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo
 from anyshard._documents.envelope import parsing, sha256
+from anyshard._documents.manifest import Declaration
 from anyshard._documents.merge import merge
 from anyshard._documents.part import Part
 from anyshard._errors import Code, Error, Hint, blame, list_some
@@ -32,6 +33,7 @@ class Assembly(NamedTuple):
     catalog: Catalog
     part_digests: tuple[str, ...]
     features: frozenset[str]
+    patched: frozenset[str]
     objects: frozenset[str]  # the keys of the parts, and of all that they need
 
 
@@ -67,12 +69,14 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
         catalog = merge(
             list(zip((d.catalog for d in declarations), declarers.values(), strict=True))
         )
+        patched = _agreed_patches(declarations)
         needed = [keys.declaration(save_id, digest) for digest in declarers]
         for part in parts:
             needed += _checked_objects(store, part, sizes)
             with parsing(store.locate(keys.part(save_id, part.rank))):
                 _check_part(part, catalog)
         readers = [PartReader(store, part) for part in parts]
+        replica_crcs = [part.replica_crcs for part in parts]
         if any(isinstance(info.layout, Explicit) for info in catalog.tensors.values()):
             map_threads(PartReader.index, readers, store.lookups)
         for info in catalog.tensors.values():
@@ -80,11 +84,11 @@ def assemble(store: Store, save_id: str, receipts: Sequence[Receipt] | None) -> 
                 if isinstance(info.layout, Explicit):
                     _check_explicit(info, [readers[rank] for rank in info.layout.ranks])
                 elif info.layout is not None and replica_count(info.layout) > 1:
-                    _check_replicas(info, info.layout, parts)
+                    check_replicas(info, info.layout, replica_crcs)
     if not any(part.rank_values for part in parts):
         catalog = replace(catalog, value_ranks=0)
     features = frozenset[str]().union(*(each.features for each in declarations))
-    return Assembly(catalog, digests, features, frozenset(needed))
+    return Assembly(catalog, digests, features, patched, frozenset(needed))
 
 
 def objects_of(reader: SaveReader) -> dict[str, int]:
@@ -110,6 +114,15 @@ def _check_ranks(ranks: list[int], world_sizes: set[int]) -> None:
             f"rank {list_some(missing)} of {world_size} did not save its part",
             hint=Hint.PART_IS_ABSENT,
         )
+
+
+def _agreed_patches(declarations: Sequence[Declaration]) -> frozenset[str]:  # COM-2
+    patched = frozenset[str]().union(*(each.patched for each in declarations))
+    for each in declarations:
+        if whole := (patched - each.patched) & each.catalog.tensors.keys():
+            cause = "some ranks store it as a patch, and others whole"
+            raise Error(Code.DISAGREEMENT, cause, tensor=min(whole))
+    return patched
 
 
 def _check_receipts(
@@ -155,9 +168,11 @@ def _check_explicit(info: TensorInfo, readers: list[PartReader]) -> None:  # COM
     check_cover(info.shape, regions)
 
 
-def _check_replicas(info: TensorInfo, layout: Layout, parts: Sequence[Part]) -> None:  # COM-4
+def check_replicas(
+    info: TensorInfo, layout: Layout, by_rank: Sequence[Mapping[str, int]]
+) -> None:  # COM-4
     sets = replica_sets(layout)
-    crcs = np.array([parts[rank].replica_crcs.get(info.name, -1) for rank in sets.ravel().tolist()])
+    crcs = np.array([by_rank[rank].get(info.name, -1) for rank in sets.ravel().tolist()])
     crcs = crcs.reshape(sets.shape)
     for row in np.flatnonzero((crcs != crcs[:, :1]).any(axis=1)):
         # In a flat buffer, replicas can be cut at different places; only like regions compare.

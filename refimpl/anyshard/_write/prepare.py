@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -69,6 +69,20 @@ class ArrayFeed:
         return self.device.gather([_copy_out(piece) for piece in batch] for batch in batches)
 
 
+class Holdings(NamedTuple):
+    """What one rank has to save. None of it has been read, apart from its padding."""
+
+    rank: int
+    catalog: Catalog  # the tensors that its process knows of
+    stored: list[Piece]
+    compared: list[Piece]  # those whose CRCs the commit compares with other ranks' (WRI-5)
+    rank_values: Mapping[int, Mapping[str, Any]]
+
+    def content(self, declaration: bytes, crcs: Mapping[_PieceName, int]) -> PartContent:
+        own = {p.tensor.name: crcs[p.tensor.name, p.region] for p in self.compared}
+        return PartContent(self.rank, declaration, self.stored, own, self.rank_values)
+
+
 def prepare_parts(
     states: Mapping[int, State],
     world_size: int,
@@ -80,6 +94,23 @@ def prepare_parts(
     spread_replicas: bool = True,
 ) -> list[PartContent]:
     """For each rank of one process. Those that hold the same piece must give the same array."""
+    ranks = holdings_of(states, world_size, optimizers, values, rank_values, spread_replicas)
+    if not ranks:
+        return []
+    declaration = declare(ranks[0].catalog, settings)
+    distinct = {(p.tensor.name, p.region): p for each in ranks for p in each.compared}
+    crcs = replica_crcs([*distinct.values()], settings.threads)
+    return [each.content(declaration, crcs) for each in ranks]
+
+
+def holdings_of(
+    states: Mapping[int, State],
+    world_size: int,
+    optimizers: Optimizers | None,
+    values: Mapping[str, Any] | None,
+    rank_values: Mapping[str, Any] | None,
+    spread_replicas: bool = True,
+) -> list[Holdings]:
     held = {r: resolve_state(state, r, intake.readable, world_size) for r, state in states.items()}
     tensors: dict[str, TensorInfo] = {}
     for own in held.values():
@@ -95,27 +126,20 @@ def prepare_parts(
 
     pieces = {rank: _pieces(own, rank, catalog) for rank, own in held.items()}
     own_values = decode_named({"": encode_named(rank_values or {})}, "")  # A checked copy.
-    declaration = declare(catalog, settings)
 
     @cache
     def has_one_copy(layout: Any) -> bool:
         return len(states) > 1 and bool(np.isin(replica_sets(layout), [*states]).all())
 
-    compared = {  # WRI-5
-        rank: [p for p in own if p.tensor.name not in pinned and not has_one_copy(p.tensor.layout)]
-        for rank, (_, own) in pieces.items()
-    }
-    distinct = {(p.tensor.name, p.region): p for p in chain(*compared.values())}
-    crcs = _replica_crcs([*distinct.values()], settings.threads)
     return [
-        PartContent(
+        Holdings(
             rank,
-            declaration,
+            catalog,
             stored,
-            {p.tensor.name: crcs[p.tensor.name, p.region] for p in compared[rank]},
+            [p for p in own if p.tensor.name not in pinned and not has_one_copy(p.tensor.layout)],
             {rank: own_values} if own_values else {},
         )
-        for rank, (stored, _) in pieces.items()
+        for rank, (stored, own) in pieces.items()
     ]
 
 
@@ -185,21 +209,27 @@ def _copies_out(
     )
 
 
-def _replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:
+def replica_crcs(pieces: list[Piece], threads: int) -> dict[_PieceName, int]:
+    crcs = zip(pieces, piece_crcs(pieces, threads), strict=True)
+    return {(piece.tensor.name, piece.region): crc for piece, crc in crcs}
+
+
+def piece_crcs(pieces: list[Piece], threads: int) -> list[int]:
     """Small pieces go together, as a GPU would otherwise be waited for once for each."""
-    jobs: list[list[Piece]] = []
-    filling: dict[Feed, tuple[list[Piece], int]] = {}
-    for piece in pieces:
+    jobs: list[list[int]] = []
+    filling: dict[Feed, tuple[list[int], int]] = {}
+    for number, piece in enumerate(pieces):
         job, room = filling.get(piece.feed, ([], 0))
         if piece.nbytes > room:
             job, room = [], BATCH_BYTES
             jobs.append(job)
-        job.append(piece)
+        job.append(number)
         filling[piece.feed] = job, room - piece.nbytes
-    return dict(chain.from_iterable(map_threads(_crcs_of, jobs, threads)))
+    found = map_threads(lambda job: _crcs_of([pieces[number] for number in job]), jobs, threads)
+    return [crc for _, crc in sorted(zip(chain(*jobs), chain(*found), strict=True))]
 
 
-def _crcs_of(pieces: list[Piece]) -> list[tuple[_PieceName, int]]:
+def _crcs_of(pieces: list[Piece]) -> list[int]:
     """For one piece of any size, or several that fit in a batch."""
     batches = [pieces]
     if pieces[0].nbytes > BATCH_BYTES:
@@ -215,7 +245,7 @@ def _crcs_of(pieces: list[Piece]) -> list[tuple[_PieceName, int]]:
             buffer = buffer or next(buffers)
             taken, buffer = buffer[:remaining], buffer[remaining:]
             crc, remaining = crc32c([taken], crc), remaining - len(taken)
-        crcs.append(((piece.tensor.name, piece.region), crc))
+        crcs.append(crc)
     return crcs
 
 

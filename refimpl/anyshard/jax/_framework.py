@@ -7,11 +7,11 @@ from typing import Any
 
 from anyshard._errors import Advice, Hint
 from anyshard._formats.huggingface.repacking import Repacking
-from anyshard._job.framework import Fill, Framework, Options
+from anyshard._job.framework import Framework, Options
 from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.team import DEFAULT_TIMEOUT, Team
-from anyshard._read.fill import fill
+from anyshard._read.fill import Fill, fill
 from anyshard._state.shards import State
 from anyshard.jax._coordination import membership
 from anyshard.jax._loading import TreeLoad

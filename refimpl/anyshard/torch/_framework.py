@@ -10,10 +10,11 @@ import torch
 
 from anyshard._errors import Advice, Error, Hint, blame
 from anyshard._formats.huggingface.repacking import Repacking
-from anyshard._job.framework import Fill, Framework, Options
+from anyshard._job.framework import Framework, Options
 from anyshard._job.job_names import JobNames
 from anyshard._job.load_plan import LoadPlan
 from anyshard._job.ownership import Layouts, RankShare
+from anyshard._read.fill import Fill
 from anyshard._state.shards import Shard, State
 from anyshard.torch._live.entries import Entries, JobState, join_name
 from anyshard.torch._live.placements import Placements, is_dense, local_tensor

@@ -18,7 +18,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import anyshard
 from anyshard._job.exchange import rounds, schedule
-from anyshard.torch import Manager, load, save
+from anyshard._read.save_reader import SaveReader
+from anyshard._storage.locations import open_store
+from anyshard.torch import Manager, Publisher, load, save
 from anyshard.torch._loading import sharing
 from support.gpu.torch_backends import TorchSimulator
 from support.helpers import data_files, record_reads, refused
@@ -150,6 +152,14 @@ def from_any_source(rank, folder):
     save(folder / "delta", spread(newer, mesh, ROWS), base=path, inherit=kept, chunk_bytes=CHUNK)
     assert 1 <= check(folder / "delta", newer) < 1.1
 
+    publisher, patched = Publisher(folder / "steps", chunk_bytes=CHUNK), dict(tensors)
+    for step in range(3):
+        patched[f"{step}.weight"] = patched[f"{step}.weight"].index_fill(1, torch.tensor(5), step)
+        publisher.publish(step, spread(patched, mesh, ROWS))
+    (last,) = (folder / "steps").glob("*2")
+    assert SaveReader(open_store(last)).manifest.patched
+    check(last, patched)
+
     if rank == 0:
         safetensors.torch.save_file(tensors, folder / "model.safetensors")
         matrix, halves = tensors["0.weight"].numpy(), (np.s_[:, 100:], np.s_[:, :100])
@@ -160,7 +170,7 @@ def from_any_source(rank, folder):
     check(folder / "regions", {"w": tensors["0.weight"]})
 
 
-def test_casts_transforms_deltas_and_other_formats_are_exchanged(tmp_path):
+def test_casts_transforms_deltas_patches_and_other_formats_are_exchanged(tmp_path):
     on_ranks(3, from_any_source, tmp_path)
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
-from anyshard._devices.host import Scratch, memory_of, run_copy
+from anyshard._devices.host import Scratch, run_copy
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
@@ -143,7 +143,7 @@ class _Rounds:
         for batches in self._rounds:
             reads = batches.get(self._team.rank, ())
             batch = scratch.take(nbytes_of(reads))
-            read_end_to_end(self._source, reads, memory_of(batch), fetch)
+            read_end_to_end(self._source, reads, batch, fetch)
             self._pass_round(batches, batch, meter, touched)
             if self._failure is not None:
                 raise self._failure

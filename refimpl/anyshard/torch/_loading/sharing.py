@@ -12,9 +12,9 @@ import torch.distributed as dist
 from anyshard._dtypes import Array
 from anyshard._errors import log
 from anyshard._job.exchange.rounds import Exchange, Link, LinkLost
-from anyshard._job.framework import Fill, Options
+from anyshard._job.framework import Options
 from anyshard._job.team import DEFAULT_TIMEOUT
-from anyshard._read.fill import fill
+from anyshard._read.fill import Fill, fill
 from anyshard.torch._collectives import device_for_flags
 from anyshard.torch._team import TorchTeam
 
