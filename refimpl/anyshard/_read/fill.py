@@ -78,7 +78,8 @@ def read_end_to_end(source: Source, reads: Sequence[Read], buffer: Array, fetch:
             placement = packed_placement(region, info.dtype.itemsize, at)
             targets.append(Target(info.name, placement, memory))
             at += region.size * info.dtype.itemsize
-        return fetch.run(source.plan_stored(targets))
+        fetch.run(source.plan_stored(targets))
+        return
     jobs, share = [], max(len(buffer) // fetch.threads, fetch.window_bytes)
     for batch in cut_into_batches(reads, share):
         nbytes = nbytes_of(parts := [(reads[number][0], part) for number, part in batch])

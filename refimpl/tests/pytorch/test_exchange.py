@@ -168,6 +168,7 @@ def from_any_source(rank, folder):
     dist.barrier()
     check(folder / "model.safetensors", tensors, format="auto")
     check(folder / "regions", {"w": tensors["0.weight"]})
+    check(folder / "regions", {"w": grown["0.weight"]}, transform={"grow": "w", "size": 256})
 
 
 def test_casts_transforms_deltas_patches_and_other_formats_are_exchanged(tmp_path):
