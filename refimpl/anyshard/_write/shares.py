@@ -16,12 +16,19 @@ from anyshard._documents.merge import differences
 from anyshard._errors import Code, Error, blame
 from anyshard._layout.copies import Copy, packed_placement, plan_copies, view_placement
 from anyshard._layout.holders import replica_count, replica_number, replica_sets
+from anyshard._layout.integers import c_strides
 from anyshard._layout.layout import Layout, as_layout
 from anyshard._layout.region import Region
 from anyshard._layout.view import View
 from anyshard._memo import Memo
 from anyshard._state.outline import StateOutline, Unbound
-from anyshard._state.resolve import BARE, Resolved, describe_tensor, resolve_state
+from anyshard._state.resolve import (
+    BARE,
+    Resolved,
+    describe_tensor,
+    is_another_region,
+    resolve_state,
+)
 from anyshard._state.snapshot import copy_of
 from anyshard._write.replicas import spread_over_replicas
 
@@ -50,6 +57,7 @@ class SavePlan(NamedTuple):
 
 
 _plans = Memo[SavePlan]()
+_dense_strides = lru_cache(maxsize=4096)(c_strides)
 
 
 def plan_save(
@@ -109,7 +117,9 @@ def _is_plain(view: View, memory: Memory) -> bool:
 def _tensors(held: list[Resolved], default: Layout) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     with blame() as culprit:
-        for local in held:
+        for number, local in enumerate(held):
+            if number and is_another_region(held[number - 1], local):
+                continue
             culprit.tensor = local.name
             info = _describe(local, default)
             known = tensors.setdefault(info.name, info)
@@ -134,7 +144,10 @@ def _describe(local: Resolved, default: Layout) -> TensorInfo:
 
 def copies_out(view: View, memory: Memory, region: Region) -> tuple[Copy, ...]:
     """Those that put a region of an array end to end."""
-    return _copies_out(view, memory.strides, memory.offset, region, memory.dtype.itemsize)
+    itemsize, is_whole = memory.dtype.itemsize, region is view.region and view.window is None
+    if is_whole and memory.strides == _dense_strides(region.shape, itemsize):
+        return (Copy(memory.offset, 0, region.size * itemsize),)
+    return _copies_out(view, memory.strides, memory.offset, region, itemsize)
 
 
 @lru_cache(maxsize=4096)

@@ -11,7 +11,7 @@ import anyshard
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import in_batches, nbytes_of
 from anyshard._storage.locations import open_store
-from anyshard._write.prepare import ArrayFeed
+from anyshard._write.prepare import PlainArrayFeed
 from support.helpers import arange, assert_same, random_bits, refused, save_rows
 
 TINY = {"a": random_bits((37, 11), "bfloat16"), "b": arange(100), "c": np.ones(3, np.float32)}
@@ -136,7 +136,7 @@ def test_reads_are_sixteen_at_a_time(url, proxy, path, operation):
 
 
 def test_objects_are_fed_once_and_by_no_more_threads_than_were_asked_for(url, monkeypatch):
-    stream, feeding, seen = ArrayFeed.stream, [], []
+    stream, feeding, seen = PlainArrayFeed.stream, [], []
 
     def watched(feed, batches):
         feeding.append(None)
@@ -145,7 +145,7 @@ def test_objects_are_fed_once_and_by_no_more_threads_than_were_asked_for(url, mo
         yield from stream(feed, batches)
         feeding.pop()
 
-    monkeypatch.setattr(ArrayFeed, "stream", watched)
+    monkeypatch.setattr(PlainArrayFeed, "stream", watched)
     anyshard.save(url, {"w": arange(8, 256)}, threads=1, object_bytes=1024)
     assert seen == [1] * 8
 
