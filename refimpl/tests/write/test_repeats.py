@@ -170,7 +170,7 @@ def check_against_fresh_plans(works):
         forget()
         expected[name] = outcome(work)
     forget()
-    for name in [*works, *works]:
+    for name in [*reversed(works), *works]:
         assert outcome(works[name]) == expected[name], name
     return expected
 
