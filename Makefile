@@ -6,7 +6,7 @@ GPU_CPU ?= x86_64
 BIN := .venv/bin
 
 .PHONY: demo test test-integrations test-models test-gpu bench-gpu gpu-ready gpu-wheels
-.PHONY: conformance-long cases mutants faults fuzz lint bench clean
+.PHONY: conformance-long cases mutants faults fuzz lint bench bench-quick clean
 
 demo: .venv/.installed
 	$(BIN)/anyshard demo
@@ -61,7 +61,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.installed-dev
+bench-quick: .venv/.installed-bench
+	$(BIN)/python refimpl/benchmarks/quick.py
+
+bench: .venv/.installed-bench
 	$(BIN)/python refimpl/benchmarks/save_load.py
 	$(BIN)/python refimpl/benchmarks/save_load.py --workload gpt2 --folder $(DISK) --cold
 	$(BIN)/python refimpl/benchmarks/resharding.py
@@ -90,6 +93,10 @@ $(BIN)/ajv: | .venv/.installed
 
 .venv/.installed-dev: .venv/.installed requirements-dev.txt
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv/.installed-bench: .venv/.installed-dev requirements-bench.txt
+	$(BIN)/pip install --quiet --requirement requirements-bench.txt
 	touch $@
 
 .venv/.installed-trainers: .venv/.installed-dev requirements-trainers.txt

@@ -7,14 +7,15 @@ import re
 from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs/benchmarks.md"
-LABELS, PANEL, BAR, ROW, TOP = 120, 300, 230, 24, 62
+LABELS, PANEL, BAR, ROW, TOP = 130, 240, 180, 24, 62
 
 
 def first_table():
-    """The contenders, and by measure their seconds as they are printed."""
+    """The contenders, and by measure their seconds as printed. A cell may be empty."""
     lines = re.search(r"(^\|.*\n)+", PAGE.read_text(), re.MULTILINE)[0].splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    return header[1:], {measure: times for measure, *times in rows}
+    names, *columns = zip(*rows, strict=True)
+    return names, dict(zip(header[1:], columns, strict=True))
 
 
 def text(x, y, content, style=""):
@@ -23,7 +24,7 @@ def text(x, y, content, style=""):
 
 def chart():
     names, measures = first_table()
-    longest = max(float(each) for times in measures.values() for each in times)
+    longest = max(float(each) for times in measures.values() for each in times if each)
     width, height = LABELS + PANEL * len(measures), TOP + ROW * len(names) + 8
     yield (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}" width="{width}"'
@@ -37,6 +38,8 @@ def chart():
         left = LABELS + PANEL * column
         yield text(left, TOP - 10, measure, 'font-weight="bold"')
         for row, (name, time) in enumerate(zip(names, times, strict=True)):
+            if not time:
+                continue
             top, length = TOP + ROW * row, BAR * float(time) / longest
             colour = "#0b63ce" if name == "anyshard" else "#b4bac2"
             yield f'<rect x="{left}" y="{top}" width="{length:.1f}" height="17" fill="{colour}"/>'

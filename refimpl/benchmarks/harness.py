@@ -1,6 +1,7 @@
-"""What the benchmarks share: the workload, the plain-I/O limit, and interleaved timing."""
+"""What the benchmarks share: the workload, the plain-I/O limit, interleaved timing and tables."""
 
 import argparse
+import mmap
 import os
 import platform
 import statistics
@@ -12,11 +13,12 @@ import numpy as np
 
 from anyshard import slot_name  # This imports the whole API, so that no timing includes that.
 
+PAGE = mmap.PAGESIZE
 _MOST_BUFFERS = 1024
 
 
-def gpt2_shapes():
-    """The 148 parameters of GPT-2 small."""
+def gpt2_shapes(scale=1):
+    """The 148 parameters of GPT-2 small. For a rehearsal, `scale` cuts the matrices' rows."""
     shapes = {"wte.weight": (50257, 768), "wpe.weight": (1024, 768)}
     layer = {
         "ln_1": (768,),
@@ -29,15 +31,18 @@ def gpt2_shapes():
     modules = {f"h.{n}.{name}": shape for n in range(12) for name, shape in layer.items()}
     for name, shape in (modules | {"ln_f": (768,)}).items():
         shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
-    return shapes
+    return {
+        name: (max(round(rows * scale), 16), *rest) if rest else (rows,)
+        for name, (rows, *rest) in shapes.items()
+    }
 
 
-def gpt2_with_adam():
+def gpt2_with_adam(scale=1):
     """444 float32 arrays of random values, 1.49 GB in all."""
     random = np.random.default_rng(0)
     return {
         slot_name(name, slot) if slot else name: random.random(shape, np.float32)
-        for name, shape in gpt2_shapes().items()
+        for name, shape in gpt2_shapes(scale).items()
         for slot in (None, "exp_avg", "exp_avg_sq")
     }
 
@@ -48,8 +53,8 @@ def small_tensors(count=5000):
 
 
 def _shares(arrays, threads):
-    """The arrays' bytes end to end, in one equal share per thread."""
-    each = -(-sum(array.nbytes for array in arrays) // threads)
+    """The arrays' bytes end to end, in one share of whole pages per thread."""
+    each = -(-sum(array.nbytes for array in arrays) // (threads * PAGE)) * PAGE
     shares, at = [[] for _ in range(threads)], 0
     for array in arrays:
         data = array.reshape(-1).view(np.uint8).data
@@ -130,16 +135,45 @@ def check_equal(loaded, expected):
             raise SystemExit(f"{name} was not loaded as it was saved")
 
 
-def argument_parser(description):
+def argument_parser(description, scalable=False):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--folder", default="/dev/shm" if os.path.isdir("/dev/shm") else None)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
+    if scalable:
+        parser.add_argument("--scale", type=float, default=1, help="below 1, to rehearse")
     return parser
 
 
 def describe_run(arguments):
+    scale = getattr(arguments, "scale", 1)
     return (
         f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()},"
         f" in {arguments.folder}, {arguments.threads} threads, medians of {arguments.rounds}"
+        f"{'' if scale == 1 else f', a rehearsal at {scale} of the size'}"
     )
+
+
+def print_table(header, rows, labels=1):
+    """As docs/benchmarks.md holds it. A float is seconds, and None an empty cell."""
+
+    def cell(value):
+        if isinstance(value, float):
+            return f" {value:.{3 if value < 1 else 2}f} |"
+        return " |" if value is None else f" {value} |"
+
+    lines = ["|" + "".join(map(cell, row)) for row in (header, *rows)]
+    lines.insert(1, "|" + "---|" * labels + "--:|" * (len(header) - labels))
+    print("", *lines, sep="\n", flush=True)
+
+
+RATIOS = ("Work", "Time / the baseline's", "Speed / DCP's")
+
+
+def print_ratios(works):
+    """Rows for the page's table of ratios, from the baseline's, anyshard's and DCP's seconds."""
+    rows = [
+        [work, baseline and f"{ours / baseline:.2f}", dcp and f"{dcp / ours:.1f}"]
+        for work, (baseline, ours, dcp) in works.items()
+    ]
+    print_table(RATIOS, rows)

@@ -15,7 +15,14 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 from fastcrc import crc32
-from harness import argument_parser, describe_run, gpt2_with_adam, in_new_process, seconds
+from harness import (
+    argument_parser,
+    describe_run,
+    gpt2_with_adam,
+    in_new_process,
+    print_table,
+    seconds,
+)
 
 import anyshard
 
@@ -50,24 +57,25 @@ def start_seconds(rounds, *command):
 
 def main():
     arguments = argument_parser(__doc__).parse_args()
-    print(f"{describe_run(arguments)}\n\n| Measure | Result |\n|---|--:|")
+    print(describe_run(arguments))
     alone = checksum_seconds(arguments.rounds, arguments.threads)
-    print(f"| the CRC-32C of GPT-2 + Adam, and nothing else | {alone:.3f} s |")
+    rows = [["the state's CRC-32C, and nothing else", f"{alone:.3f} s"]]
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
         path, narrow = f"{folder}/gpt2", f"{folder}/bfloat16"
         for action in ("save", "load"):
             extra = in_new_process(extra_mib, action, path, arguments.threads)
-            print(f"| memory beyond the arrays: {action} GPT-2 + Adam | {extra:.1f} MiB |")
+            rows.append([f"a {action}", f"{extra:.1f} MiB"])
         anyshard.save(narrow, {"weight": np.ones((4, 4), ml_dtypes.bfloat16)})
         program = Path(sys.executable).with_name("anyshard")
         commands = {
-            "`python -c 'import numpy'`": (sys.executable, "-c", "import numpy"),
+            '`python -c "import numpy"`': (sys.executable, "-c", "import numpy"),
             "`anyshard --help`": (program, "--help"),
-            "`anyshard inspect`, GPT-2 + Adam": (program, "inspect", path),
+            "`anyshard inspect`": (program, "inspect", path),
             "`anyshard inspect`, one bfloat16 tensor": (program, "inspect", narrow),
         }
         for what, command in commands.items():
-            print(f"| {what} | {start_seconds(arguments.rounds, *command):.2f} s |")
+            rows.append([what, f"{start_seconds(arguments.rounds, *command):.2f} s"])
+    print_table([None, "Result"], rows)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """Real ranks over gloo on loopback, for the benchmarks that need a job."""
 
 import os
+import pickle
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,11 +14,15 @@ from harness import seconds
 
 
 def on_ranks(size, threads, work, *arguments):
-    """Call `work(*arguments, threads)` on `size` forked ranks, which share the threads out."""
+    """Call `work(*arguments, threads)` on `size` forked ranks, which share the threads out.
+
+    Returns what it returns on rank 0.
+    """
     sys.stdout.flush()
     with tempfile.TemporaryDirectory() as folder:
-        job = size, f"{folder}/store", max(threads // size, 1), work, arguments
+        job = size, folder, max(threads // size, 1), work, arguments
         mp.start_processes(_run_rank, job, size, start_method="fork")
+        return pickle.loads(Path(folder, "result").read_bytes())
 
 
 def slowest(work):
@@ -32,11 +38,14 @@ def say(text):
         print(text, flush=True)
 
 
-def _run_rank(rank, size, store, threads, work, arguments):
+def _run_rank(rank, size, folder, threads, work, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     warnings.simplefilter("ignore")
     torch.set_num_threads(threads)
-    dist.init_process_group("gloo", store=dist.FileStore(store, size), rank=rank, world_size=size)
-    work(*arguments, threads)
+    store = dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size)
+    result = work(*arguments, threads)
+    if rank == 0:
+        Path(folder, "result").write_bytes(pickle.dumps(result))
     dist.barrier()
     dist.destroy_process_group()

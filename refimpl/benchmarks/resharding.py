@@ -22,10 +22,13 @@ from harness import (
     describe_run,
     gpt2_with_adam,
     interleaved,
+    print_ratios,
+    print_table,
     seconds,
     warm_free_memory,
 )
-from ranks import on_ranks, say, slowest
+from peers import BASELINE
+from ranks import on_ranks, slowest
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -51,7 +54,7 @@ COUNTED = [*TIMED, (rows, 8, rows, 64), (rows, 64, rows, 8)]
 
 
 def label(saved, before, loaded, after):
-    return f"{saved.__name__} {before} -> {loaded.__name__} {after}"
+    return f"load {saved.__name__} on {before} as {loaded.__name__} on {after}"
 
 
 def local_part(array, kind, size, rank):
@@ -100,7 +103,10 @@ class Rank:
         """The file, offset and length of each read of chunks that a load makes."""
         with mock.patch.object(files, "read_into", wraps=files.read_into) as spy:
             self.checked(partial(self.load, path, 1))
-        return [(file, at, sum(map(len, into))) for (file, at, into), _ in spy.call_args_list]
+        ranges = [(file, at, sum(map(len, into))) for (file, at, into), _ in spy.call_args_list]
+        if sum(length for *_, length in ranges) < sum(a.nbytes for a in self.arrays.values()):
+            raise SystemExit("the load read past files.read_into, so its ranges are not known")
+        return ranges
 
 
 def save_as(path, state, kind, size):
@@ -131,7 +137,7 @@ def read_plainly(ranges, memory, threads):
         list(pool.map(read, range(threads)))
 
 
-def time_loads(folder, state, case, rounds, threads):
+def load_on_rank(folder, state, case, rounds, threads):
     own, path = Rank(state, *case[2:], dist.get_rank()), f"{folder}/anyshard"
     memory = np.ones(sum(array.nbytes for array in own.arrays.values()), np.uint8)
     plainly = partial(read_plainly, own.ranges_read(path), memory, threads)
@@ -140,19 +146,25 @@ def time_loads(folder, state, case, rounds, threads):
         return {"load": own.checked(partial(slowest, load))}
 
     contenders = {
-        "limit": lambda: {"load": slowest(plainly)},
+        BASELINE: lambda: {"load": slowest(plainly)},
         "anyshard": partial(checked, partial(own.load, path, threads)),
     }
     if os.path.isdir(theirs := f"{folder}/dcp"):
         contenders["DCP"] = partial(
             checked, partial(dcp.load, own.dtensors(), checkpoint_id=theirs)
         )
-    say(row(label(*case), *(each["load"] for each in interleaved(rounds, contenders).values())))
+    return {name: each["load"] for name, each in interleaved(rounds, contenders).items()}
 
 
-def row(work, limit, ours, theirs=None):
-    time, speed = ("", "") if theirs is None else (f"{theirs:.3f}", f"{theirs / ours:.1f}")
-    return f"| {work} | {limit:.3f} | {ours:.3f} | {time} | {ours / limit:.2f} | {speed} |"
+def time_load(case, state, arguments):
+    """Seconds by contender."""
+    saved, before, _, after = case
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        save_as(f"{folder}/anyshard", state, saved, before)
+        if saved is not flat:  # DCP cannot load a flattened tensor by rows.
+            on_ranks(before, arguments.threads, save_with_dcp, f"{folder}/dcp", state, saved)
+        job = folder, state, case, arguments.rounds
+        return on_ranks(after, arguments.threads, load_on_rank, *job)
 
 
 def copy_files(source, destination, threads):
@@ -167,9 +179,8 @@ def copy_files(source, destination, threads):
         list(pool.map(copy, [file for file in source.rglob("*") if file.is_file()]))
 
 
-def time_offline(folder, state, rounds, threads):
-    source, new = Path(folder, "eight"), Path(folder, "three")
-    save_as(source, state, rows, 8)
+def time_offline(state, arguments):
+    """Seconds by contender."""
 
     def timed(work):
         warm_free_memory(state.values())
@@ -179,45 +190,49 @@ def time_offline(folder, state, rounds, threads):
         shutil.rmtree(new)
         return {"time": took}
 
-    works = {
-        "limit": partial(copy_files, source, new, threads),
-        "anyshard": partial(anyshard.reshard, source, new, world_size=3, threads=threads),
-    }
-    medians = interleaved(rounds, {name: partial(timed, work) for name, work in works.items()})
-    print(row("offline: rows 8 -> rows 3", *(each["time"] for each in medians.values())))
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        source, new, threads = Path(folder, "eight"), Path(folder, "three"), arguments.threads
+        save_as(source, state, rows, 8)
+        works = {
+            BASELINE: partial(copy_files, source, new, threads),
+            "anyshard": partial(anyshard.reshard, source, new, world_size=3, threads=threads),
+        }
+        medians = interleaved(arguments.rounds, {n: partial(timed, f) for n, f in works.items()})
+    return {name: each["time"] for name, each in medians.items()}
 
 
-def amplification(path, state, saved, before, loaded, after):
-    save_as(path, state, saved, before)
-    ranks = (Rank(state, loaded, after, rank) for rank in range(after))
-    read = sum(length for own in ranks for *_, length in own.ranges_read(path))
+def amplification(case, state, arguments):
+    saved, before, loaded, after = case
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as path:
+        save_as(path, state, saved, before)
+        ranks = (Rank(state, loaded, after, rank) for rank in range(after))
+        read = sum(length for own in ranks for *_, length in own.ranges_read(path))
     return read / sum(array.nbytes for array in state.values())
 
 
 def main():
-    parser = argument_parser(__doc__)
+    parser = argument_parser(__doc__, scalable=True)
     parser.add_argument("--only", choices=["loads", "offline", "bytes"])
     arguments = parser.parse_args()
-    threads, rounds, state = arguments.threads, arguments.rounds, gpt2_with_adam()
-    new_folder = partial(tempfile.TemporaryDirectory, dir=arguments.folder)
+    loads, offline, count = (arguments.only in (None, n) for n in ("loads", "offline", "bytes"))
+    state, table, ratios = gpt2_with_adam(arguments.scale), [], {}
     print(f"{describe_run(arguments)}, torch {torch.__version__}; seconds")
-    print("| Work | Baseline | anyshard | DCP | Time / baseline's | Speed / DCP's |")
-    print("|---" * 6 + "|")
-    for case in TIMED if arguments.only in (None, "loads") else ():
-        saved, before, _, after = case
-        with new_folder() as folder:
-            save_as(f"{folder}/anyshard", state, saved, before)
-            if saved is not flat:  # DCP cannot load a flattened tensor by rows.
-                on_ranks(before, threads, save_with_dcp, f"{folder}/dcp", state, saved)
-            on_ranks(after, threads, time_loads, folder, state, case, rounds)
-    if arguments.only in (None, "offline"):
-        with new_folder() as folder:
-            time_offline(folder, state, rounds, threads)
-    if arguments.only in (None, "bytes"):
-        print("\n| Load | Bytes read / needed |\n|---|---|")
-        for case in COUNTED:
-            with new_folder() as folder:
-                print(f"| {label(*case)} | {amplification(folder, state, *case):.2f} |")
+    for case in COUNTED if count else TIMED * loads:
+        saved, before, loaded, after = case
+        cells = [None] * 3
+        if loads and case in TIMED:
+            times = time_load(case, state, arguments)
+            ratios[label(*case)] = times[BASELINE], times["anyshard"], times.get("DCP")
+            cells = times[BASELINE], times["anyshard"], times.get("DCP", "cannot")
+        layouts = f"{saved.__name__} on {before}", f"{loaded.__name__} on {after}"
+        read = f"{amplification(case, state, arguments):.2f}" if count else None
+        table.append([*layouts, *cells, read])
+    if offline:
+        ratios["offline reshard"] = cells = *time_offline(state, arguments).values(), None
+        table.append(["rows on 8", "offline, to rows on 3", *cells, None])
+    print_table(["Saved", "Loaded", "Baseline", "anyshard", "DCP", "Bytes read / needed"], table, 2)
+    if ratios:
+        print_ratios(ratios)
 
 
 if __name__ == "__main__":
