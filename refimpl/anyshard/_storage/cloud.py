@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import re
 import time
@@ -55,6 +56,7 @@ class CloudStore:
         """`bucket` is a URL such as s3://name, and `prefix` has no slash at either end."""
         self._prefix = f"{prefix}/" if prefix else ""
         self._own = own
+        self.upload_bytes = upload_bytes
         self._part_bytes = max(upload_bytes // (_PARTS_AT_ONCE + 1), _LEAST_PART_BYTES)
         self._parts_at_once = max(upload_bytes // self._part_bytes - 1, 1)
         self.location = bound(f"{bucket}/{prefix}".rstrip("/"), own)
@@ -94,33 +96,59 @@ class CloudStore:
             np.asarray(buffer)[:] = data[start : start + len(buffer)]
             start += len(buffer)
 
+    def read_end(self, key: str, offset: int, size: int) -> memoryview | None:
+        def get(client: ObjectStore, path: str) -> memoryview | None:
+            reply = obstore.get(client, path, options={"range": (offset, size)})
+            # The reply to a range gives the size of the whole, so no HEAD is needed.
+            return memoryview(reply.bytes()) if reply.meta["size"] == size else None
+
+        try:
+            return self._request(key, "read", get)
+        except Error as error:
+            if _BAD_RANGE.search(error.cause) and self.size(key) != size:
+                return None
+            raise
+
     def size(self, key: str) -> int:
         return self._request(key, "read", obstore.head)["size"]
 
     @contextmanager
     def write(self, key: str) -> Iterator[Append]:
-        """One request for a small object, and a multipart upload for a large one."""
-        written, start = 0, b""
+        """One request where that fits in memory, since an upload in parts takes three in series."""
+        most = self.upload_bytes // 2  # Handing it over to an upload in parts takes as much again.
+        # Unlike the heap of each of many threads, a mapping gives its pages back when it is freed.
+        held = np.frombuffer(mmap.mmap(-1, most, mmap.MAP_PRIVATE), np.uint8)
+        written = 0
         file: WritableFile | None = None
 
         def append(buffers: Sequence[memoryview]) -> None:
-            nonlocal written, start, file
-            start = b"".join([start, *buffers])
-            written += sum(map(len, buffers))
-            if written > _SMALL_BYTES:
-                with self._reporting(key, "write"):
-                    file = file or obstore.open_writer(
+            nonlocal written, held, file
+            if file is None and written + sum(map(len, buffers)) <= most:
+                for buffer in buffers:
+                    held[written : written + len(buffer)] = np.asarray(buffer)
+                    written += len(buffer)
+                return
+            with self._reporting(key, "write"):
+                if file is None:
+                    file = obstore.open_writer(
                         self._connection.uploader,
                         self._prefix + key,
                         buffer_size=self._part_bytes,
                         max_concurrency=self._parts_at_once,
                     )
-                    file.write(start)
-                start = b""
+                    file.write(held[:written].data)
+                    held = np.empty(0, np.uint8)
+                file.write(joined := b"".join(buffers))
+                written += len(joined)
 
         yield append  # After a failure the file is not closed, so no half object appears.
         if file is None:
-            self._request(key, "write", partial(obstore.put, file=start))
+            put = partial(obstore.put, file=held[:written].data, use_multipart=False)
+            if written <= _SMALL_BYTES:
+                self._request(key, "write", put)
+            else:
+                with self._reporting(key, "write"):
+                    put(self._connection.uploader, self._prefix + key)
             return
         try:
             with self._reporting(key, "write"):
