@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from anyshard._devices.host import HOST
+from anyshard._devices.host import HOST, memory_of
 from anyshard._documents.catalog import TensorInfo
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error
@@ -16,7 +16,7 @@ from anyshard._layout.region import Region
 from anyshard._read.fetch import Fetch
 from anyshard._read.save_reader import SaveReader
 from anyshard._read.streaming import stream_into
-from anyshard._sources.source import Source
+from anyshard._sources.source import Read, Source, cut_into_batches, nbytes_of
 from anyshard._state.deliver import (
     Staged,
     all_padding,
@@ -25,9 +25,12 @@ from anyshard._state.deliver import (
     untied_error,
 )
 from anyshard._state.matching import Padding, Target, Wanted
+from anyshard._threads import map_threads
 from anyshard._transforms.expressions import Stored
 from anyshard._transforms.source import TransformedSource, made_of_any
 from anyshard._transforms.tracing import trace
+
+Fill = Callable[[Source, Sequence[Wanted], Sequence[Padding], Fetch], None]  # such as `fill`
 
 
 def fill(
@@ -65,6 +68,24 @@ def read_staged(source: Source, wanted: Sequence[Wanted], fetch: Fetch) -> list[
         staged.append((each, array))
     _plan_reads(source, targets)(fetch)
     return staged
+
+
+def read_end_to_end(source: Source, reads: Sequence[Read], buffer: Array, fetch: Fetch) -> None:
+    """As `Source.read_regions`, on a load's threads. Neighbours that share a chunk go together."""
+    if isinstance(source, SaveReader) and not source.has_patches:
+        targets, memory, at = [], memory_of(buffer), 0
+        for info, region in reads:
+            placement = packed_placement(region, info.dtype.itemsize, at)
+            targets.append(Target(info.name, placement, memory))
+            at += region.size * info.dtype.itemsize
+        fetch.run(source.plan_stored(targets))
+        return
+    jobs, share = [], max(len(buffer) // fetch.threads, fetch.window_bytes)
+    for batch in cut_into_batches(reads, share):
+        nbytes = nbytes_of(parts := [(reads[number][0], part) for number, part in batch])
+        jobs.append((parts, buffer[:nbytes].data))
+        buffer = buffer[nbytes:]
+    map_threads(lambda job: source.read_regions(*job), jobs, fetch.threads)
 
 
 def read_elements(
