@@ -54,14 +54,14 @@ class Pipeline:
         ]
 
     def _depth(self) -> int:
-        """As many threads as memory has room for. The heap of each stays as large as its batch."""
+        """As many threads as memory has room for. Each keeps the heap of a batch and its source."""
         settings, upload_bytes = self._settings, self._store.upload_bytes
         if not (upload_bytes and self._objects):
             return settings.threads
         array, number = sorted(self._objects, key=lambda at: _nbytes(*at))[len(self._objects) // 2]
         batch = 0 if array.pieces[0].feed.may_change else settings.batch_bytes  # Views take none.
         nbytes = _nbytes(array, number)
-        usual = min(batch, nbytes) + (1 if settings.compression else nbytes)
+        usual = 2 * min(batch, nbytes) + (1 if settings.compression else nbytes)
         room = settings.threads * upload_bytes // usual
         return min(max(room, settings.threads), settings.threads + self._store.lookups)
 
