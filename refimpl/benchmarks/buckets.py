@@ -105,8 +105,9 @@ def dcp_round(bucket, state, targets, folder):
 def new_bucket(server):
     server.create_bucket(Bucket=(name := f"benchmark-{secrets.token_hex(4)}"))
     yield name
-    for each in server.list_objects_v2(Bucket=name).get("Contents", ()):
-        server.delete_object(Bucket=name, Key=each["Key"])
+    for page in server.get_paginator("list_objects_v2").paginate(Bucket=name):
+        for each in page.get("Contents", ()):
+            server.delete_object(Bucket=name, Key=each["Key"])
     server.delete_bucket(Bucket=name)
 
 
@@ -138,6 +139,16 @@ def use_only(port):
     )
 
 
+@contextmanager
+def distant_server(round_trip, bits_per_second):
+    """Sends this process's S3 requests over a slow link, and gives a client that goes past it."""
+    if not (port := int(os.environ.get("ANYSHARD_TEST_S3_PORT", 0))):
+        raise SystemExit("run it under .ci/seaweedfs")
+    with link(port, round_trip=round_trip, up=bits_per_second, down=bits_per_second) as distant:
+        use_only(distant)
+        yield boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", region_name=REGION)
+
+
 def main():
     parser = argument_parser(__doc__)
     parser.add_argument("--mib", type=int, default=256)
@@ -146,8 +157,6 @@ def main():
     parser.add_argument("--no-peer", action="store_true")
     parser.set_defaults(rounds=2)
     arguments = parser.parse_args()
-    if not (port := int(os.environ.get("ANYSHARD_TEST_S3_PORT", 0))):
-        parser.error("run it under .ci/seaweedfs")
     warnings.filterwarnings("ignore", module="torch")
     random, count = np.random.default_rng(0), arguments.mib * 2**20 // PIECE_BYTES
     state = {f"w{n}": random.random((PIECE_BYTES // 4096, 1024), np.float32) for n in range(count)}
@@ -156,9 +165,7 @@ def main():
     if find_spec("s3torchconnector") and not arguments.no_peer:
         contenders["DCP over s3torchconnector"] = dcp_round
     rate, trip = arguments.gbits * 1e9, arguments.milliseconds / 1000
-    with link(port, round_trip=trip, up=rate, down=rate) as distant:
-        use_only(distant)
-        server = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", region_name=REGION)
+    with distant_server(trip, rate) as server:
         run = partial(one_round, server=server, state=state, targets=targets, top=arguments.folder)
         medians = interleaved(arguments.rounds, {k: partial(run, v) for k, v in contenders.items()})
     plain, limit = medians.pop("plain"), f"{arguments.gbits:g} Gbit/s" if rate else "no rate limit"

@@ -8,10 +8,8 @@ by one or two units in the last place. The peer sends a whole safetensors file t
 
 import ctypes
 import os
-import secrets
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import ml_dtypes
@@ -19,8 +17,8 @@ import numpy as np
 import obstore
 import safetensors.torch
 import torch
+from buckets import distant_server, new_bucket
 from harness import argument_parser, check_equal, describe_run, in_new_process, interleaved, seconds
-from link import link
 from obstore.store import S3Store
 
 import anyshard
@@ -154,22 +152,6 @@ class PeakMemory:
         return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) * 1024
 
 
-@contextmanager
-def bucket_behind_link(**options):
-    import boto3
-
-    port, name = int(os.environ["ANYSHARD_TEST_S3_PORT"]), "b" + secrets.token_hex(4)
-    with link(port, **options) as slow:
-        os.environ.update(
-            AWS_ENDPOINT_URL=f"http://127.0.0.1:{slow}",
-            AWS_ALLOW_HTTP="true",
-            AWS_REGION="us-east-1",
-        )
-        os.environ.update(AWS_ACCESS_KEY_ID="dummy-key", AWS_SECRET_ACCESS_KEY="dummy-secret")
-        boto3.client("s3").create_bucket(Bucket=name)
-        yield name
-
-
 def main():
     parser = argument_parser(__doc__.splitlines()[0])
     parser.add_argument("--share", type=float, default=0.02)
@@ -177,7 +159,7 @@ def main():
     arguments = parser.parse_args()
     print(describe_run(arguments))
     nbytes = sum(array.nbytes for array in smollm2_weights().values())
-    with bucket_behind_link(round_trip=arguments.round_trip, up=1e9, down=1e9) as name:
+    with distant_server(arguments.round_trip, 1e9) as server, new_bucket(server) as name:
         store = S3Store(name)
         contenders = {
             "whole safetensors files": WholeFiles(store, smollm2_weights(), arguments),

@@ -14,6 +14,7 @@ from typing import Any
 
 from anyshard import _limits
 from anyshard._errors import Code, Error, blame
+from anyshard._storage.direct import read_if_cold
 from anyshard._storage.versions import watcher
 
 _MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS
@@ -56,12 +57,17 @@ def opened(path: str) -> Iterator[tuple[int, int]]:
             os.close(descriptor)
 
 
-def read_into(path: str, offset: int, buffers: Sequence[memoryview]) -> None:
+def read_into(
+    path: str, offset: int, buffers: Sequence[memoryview], *, may_bypass_cache: bool = False
+) -> None:
     with storage_errors(path, "read"):  # Not `opened`: a load would pay for a generator per window.
         descriptor = os.open(path, _READING)
         try:
             size = _regular_size(descriptor, path)
-            if not _transfer(lambda some, at: os.preadv(descriptor, some, offset + at), buffers):
+            is_read = may_bypass_cache and read_if_cold(descriptor, offset, buffers)
+            if not is_read and not _transfer(
+                lambda some, at: os.preadv(descriptor, some, offset + at), buffers
+            ):
                 raise Error(Code.CORRUPT, f"the file is cut short, at {size:,} bytes", file=path)
             if versions := watcher.get():  # Again, since a write in place may have begun meanwhile.
                 versions.note(path, os.fstat(descriptor))

@@ -43,7 +43,7 @@ class LocalStore:
         return files.read_small(self.locate(key), limit)
 
     def read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        files.read_into(self.locate(key), offset, buffers)
+        files.read_into(self.locate(key), offset, buffers, may_bypass_cache=self.lookups == 1)
 
     def read_end(self, key: str, offset: int, size: int) -> memoryview | None:
         if self.size(key) != size:

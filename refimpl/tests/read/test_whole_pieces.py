@@ -40,8 +40,10 @@ def expected(wanted):
 
 
 def test_whole_pieces_are_not_planned_one_by_one(saved, monkeypatch):
-    planned, plan = [], SaveReader.plan
-    monkeypatch.setattr(SaveReader, "plan", lambda self, x: planned.extend(x) or plan(self, x))
+    planned, plan = [], SaveReader.plan_stored
+    monkeypatch.setattr(
+        SaveReader, "plan_stored", lambda self, x: planned.extend(x) or plan(self, x)
+    )
     wanted = [*EVERY_PIECE, ("t0", (1, 3))]
     assert read(saved, wanted) == expected(wanted)
     assert [target.name for target in planned] == ["t0"]

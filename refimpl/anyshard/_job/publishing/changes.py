@@ -12,11 +12,15 @@ from anyshard._dtypes import DType
 from anyshard._layout.integers import Shape
 from anyshard._layout.region import Region
 from anyshard._layout.view import View
+from anyshard._options import MIB
 from anyshard._read.save_reader import SaveReader, read_layers
 from anyshard._sources.source import Read, Source
 from anyshard._state.matching import Wanted
 from anyshard._transforms.expressions import Expression, stored
 from anyshard._transforms.source import TransformedSource, expressions_of
+
+# A small model's patch comes from a bucket at once, and not with a request for each batch.
+_SMALL_MODEL, _KEPT_BYTES = 1024 * MIB, 12 * MIB
 
 
 class Portion(NamedTuple):
@@ -87,6 +91,10 @@ class Changes:
         if action is Action.RELOAD:
             list(reader_of(self._source).chain())  # A broken link is found before arrays change.
             return self._source
+        links = self._links or []
+        for link in links:
+            if sum(link.catalog.tensors[n].nbytes for n in link.manifest.patched) < _SMALL_MODEL:
+                link.prefetch(_KEPT_BYTES // len(links))
 
         def read(reads: Sequence[Read], buffer: memoryview) -> None:
             read_layers(lambda name: self._layers[name] or (), reads, buffer)
