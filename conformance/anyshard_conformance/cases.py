@@ -16,7 +16,7 @@ class Case:
     """Files to start from, and steps to take.
 
     Attributes:
-        features: what a reader has to implement to read the files.
+        features: what a reader has to implement to read the files, or what the case tests.
         optional: the spec leaves this to choice, so `unsupported` is a fair reply.
         mixed: the reference writes every other rank, and this says who commits first.
     """

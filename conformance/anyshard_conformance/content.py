@@ -46,7 +46,7 @@ _DEFAULTS: dict[str, Json] = {
     "align": 1,
     "axis": [],
 }
-_STORAGE_MEMBERS = ("layout", "replica", "data", "inherited")
+_STORAGE_MEMBERS = ("layout", "replica", "data", "inherited", "patch")
 _TENSOR_MEMBERS = ("name", "shape", "dtype", "role", "parameter", "optimizer", "slot", "reduction")
 
 
@@ -91,6 +91,16 @@ def entry(tensor: Json) -> Json:
 def inherited(tensor: Json) -> Json:
     """The same tensor in a delta that leaves it to the base."""
     return entry(tensor) | {"data": tensor["data"], "inherited": True}
+
+
+def patched(tensor: Json) -> Json:
+    """The same tensor in a link that stores it as a patch."""
+    return tensor | {"patch": True}
+
+
+def xor(first: str, second: str) -> str:
+    pairs = zip(bytes.fromhex(first), bytes.fromhex(second), strict=True)
+    return bytes(a ^ b for a, b in pairs).hex()
 
 
 def product_size(intervals: Json) -> int:
@@ -187,6 +197,7 @@ def _canonical_tensor(tensor: Json) -> Json:
         "aliases": tensor.get("aliases", []),
         "attributes": canonical_values(tensor.get("attributes", {})),
         "inherited": tensor.get("inherited", False),
+        "patch": tensor.get("patch", False),
     }
 
 

@@ -16,7 +16,8 @@ from anyshard_conformance.oracle import Json
 # From a request to its reply. A function will do in place of a process.
 Implementation = Callable[[Json], Json]
 
-FEATURES = ("compression", "base")
+FIRST_FEATURES = ("compression", "base")  # Those of version 1.0.
+FEATURES = (*FIRST_FEATURES, "patch")
 _STATUSES = ("accepted", "rejected", "unsupported")
 
 

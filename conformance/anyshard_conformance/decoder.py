@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import struct
 from collections import defaultdict
 from collections.abc import Iterator
@@ -13,7 +14,7 @@ import numcodecs
 import numpy as np
 
 from anyshard_conformance import oracle
-from anyshard_conformance.content import WIDTHS, carrier, elements, entry, stored_pieces
+from anyshard_conformance.content import WIDTHS, carrier, elements, entry, stored_pieces, xor
 from anyshard_conformance.encoder import crc, digest, with_crc
 from anyshard_conformance.oracle import Json
 from anyshard_conformance.resources import schema_fault
@@ -27,10 +28,10 @@ class Breach(Exception):
 
 
 def decode(path: Path, *, schemas: bool = True, replica_crcs: bool = False) -> Json:
-    """Check every byte of a checkpoint, and return its content.
+    """Check every byte of a checkpoint and of the bases below it, and return its content.
 
-    That also has the manifest's `replaces`, and `compressed`: whether each rank that stores
-    anything has a compressed array.
+    That also has the root's `version` and `features`, the manifest's `base` and `replaces`, and
+    `compressed`: whether each rank that stores anything has a compressed array.
 
     Args:
         schemas: also check the documents against their schemas, which is slow.
@@ -46,6 +47,14 @@ def decode(path: Path, *, schemas: bool = True, replica_crcs: bool = False) -> J
 def _require(condition: object, message: str) -> None:
     if not condition:
         raise Breach(message)
+
+
+def _supplied(base: dict[str, Json], listed: Json) -> str:
+    """The data of the base's tensor that an entry patches or inherits."""
+    theirs = base.get(listed["name"], {})
+    is_alike = all(theirs.get(key) == listed[key] for key in ("shape", "dtype"))
+    _require(is_alike, f"no base has {listed['name']!r} with its shape and dtype (MOD-8, READ-8)")
+    return str(theirs["data"])
 
 
 def _is_portable(tree: Json, depth: int) -> bool:
@@ -75,8 +84,10 @@ class _Decoder:
     def __init__(self, path: Path, schemas: bool) -> None:
         self._path = path
         self._schemas = schemas
+        self._may_patch = False
         self._root = self._json("zarr.json", "root", None)
         self._save = self._root["save"]
+        self._may_patch = "patch" in self._root["features"]
         self._manifest = self._json(
             f"{self._save}/zarr.json", "manifest", self._root["manifest_sha256"]
         )
@@ -100,12 +111,15 @@ class _Decoder:
         base = self._base()
         tensors = []
         for each in manifest["tensors"]:
+            is_patch = self._is_patch(each)
             if "layout" in each:
-                tensors.append(tensor := self._tensor(each, pieces.pop(each["name"], [])))
+                tensor = self._tensor(each, pieces.pop(each["name"], []))
+                if is_patch:
+                    tensor |= {"data": xor(tensor["data"], _supplied(base, each)), "patch": True}
                 self._check_holders(tensor, parts, replica_crcs)
             else:
-                _require(each["name"] in base, f"{each['name']!r} has no layout (MOD-8)")
-                tensors.append(each | {"data": base[each["name"]], "inherited": True})
+                tensor = entry(each) | {"data": _supplied(base, each), "inherited": True}
+            tensors.append(tensor)
         _require(not pieces, f"pieces of {list(pieces)}, which have no layout (IDX-2, IDX-4)")
         return {
             "world_size": manifest["world_size"],
@@ -113,9 +127,20 @@ class _Decoder:
             "optimizers": manifest.get("optimizers", []),
             "values": manifest.get("values", {}),
             "rank_values": self._rank_values(parts),
+            "version": self._root["version"],
+            "features": self._root["features"],
+            "base": manifest.get("base"),
             "replaces": manifest.get("replaces"),
             "compressed": all(self._compresses.values()),
         }
+
+    def _is_patch(self, listed: Json) -> bool:
+        if self._root["version"] == "1.0" and not self._may_patch:  # It is an unknown field.
+            return False
+        is_patch = listed.get("patch", False) is not False
+        _require(self._may_patch or not is_patch, "the root does not list `patch` (DOC-5)")
+        _require("layout" in listed or not is_patch, "a patch has no layout (MOD-13)")
+        return is_patch
 
     def _tensor(self, listed: Json, pieces: list[Json]) -> Json:
         name, shape = listed["name"], listed["shape"]
@@ -170,6 +195,8 @@ class _Decoder:
     def _declaration(self, pinned: str) -> set[str]:
         if pinned not in self._declared:
             body = self._json(f"{self._save}/declaration-{pinned}/zarr.json", "declaration", pinned)
+            is_patch = body["version"] != "1.0" and any(x.get("patch") for x in body["tensors"])
+            _require("patch" in body["features"] or not is_patch, "undeclared patches (DOC-5)")
             self._declared[pinned] = {tensor["name"] for tensor in body["tensors"]}
         return self._declared[pinned]
 
@@ -246,14 +273,20 @@ class _Decoder:
                 values[each["rank"]] = each.get("values", {})
         return values
 
-    def _base(self) -> dict[str, str]:
+    def _depth(self) -> int:
+        return self._manifest["base"]["depth"] if self._may_patch else int("base" in self._manifest)
+
+    def _base(self) -> dict[str, Json]:
         if not (pin := self._manifest.get("base")):
+            _require(not self._may_patch, "the root lists `patch`, and there is no base (DOC-5)")
             return {}
         _require("base" in self._root["features"], "the root does not list `base` (DOC-4)")
-        base = _Decoder(self._path / pin["locator"], self._schemas)
+        place = os.path.normpath(self._path.resolve() / pin["locator"])
+        base = _Decoder(Path(place), self._schemas)
         is_pinned = base._root["manifest_sha256"] == pin["manifest_sha256"]
-        _require(is_pinned and "base" not in base._manifest, "the base is not right (MOD-8)")
-        return {tensor["name"]: tensor["data"] for tensor in base.run(False)["tensors"]}
+        _require(is_pinned, f"{place} is not the base that is pinned (READ-4, READ-8)")
+        _require(self._depth() == base._depth() + 1, f"the depth above {place} (MOD-8, MOD-14)")
+        return {tensor["name"]: tensor for tensor in base.run(False)["tensors"]}
 
     def _json(self, key: str, kind: str, pinned: str | None) -> Json:
         def refuse(constant: str) -> NoReturn:
@@ -278,7 +311,13 @@ class _Decoder:
             raise Breach(f"{key} breaks its schema at {fault} ({'ARR-1' if is_array else 'DOC-2'})")
         if self._schemas and (fault := schema_fault("portable", document)):
             raise Breach(f"{key} is not valid Zarr at {fault} (LIM-2)")
-        return document if is_array else document["attributes"]["anyshard"]
+        if is_array:
+            return document
+        body = document["attributes"]["anyshard"]
+        may_patch = self._may_patch if kind == "manifest" else "patch" in body.get("features", ())
+        if self._schemas and may_patch and (fault := schema_fault("patch", document)):
+            raise Breach(f"{key} breaks the schema of patches at {fault} (DOC-5)")
+        return body
 
     def _bytes(self, key: str, pinned: str | None) -> bytes:
         try:

@@ -52,7 +52,11 @@ class Storage:
 def encode(
     content: Json, storage: Storage | None = None, edits: Edits | None = None, base: Json = None
 ) -> Files:
-    """The files of a checkpoint by key. `base` is the manifest's member of that name."""
+    """The files of a checkpoint by key. `base` is the manifest's member of that name.
+
+    A `depth` in it calls for the feature `patch`. Each tensor's `data` is stored as it is, so
+    `chains.encode_chain` first takes the XOR.
+    """
     return _Encoder(content, storage or Storage(), edits or {}, base).run()
 
 
@@ -64,6 +68,10 @@ def base_pin(base: Files, locator: str = "../base") -> Json:
     """What a delta's manifest says of that base."""
     root = json.loads(base["zarr.json"])["attributes"]["anyshard"]
     return {"manifest_sha256": root["manifest_sha256"], "locator": locator}
+
+
+def version_for(features: list[str]) -> str:  # VER-4
+    return "1.1" if "patch" in features else "1.0"
 
 
 def crc(data: bytes) -> int:
@@ -90,6 +98,8 @@ class _Encoder:
     def run(self) -> Files:
         save, tensors = self._storage.save, self._content["tensors"]
         features = ["compression"] if self._storage.compression else []
+        features += ["patch"] if "depth" in (self._base or {}) else []
+        version = version_for(features)
         pieces = self._edit(
             "pieces",
             [
@@ -99,7 +109,7 @@ class _Encoder:
             ],
         )
         declared = self._catalog([each for each in tensors if "layout" in each], declaring=True)
-        text = self._document("declaration", {"version": "1.0", "features": features} | declared)
+        text = self._document("declaration", {"version": version, "features": features} | declared)
         self._files[f"{save}/declaration-{digest(text)}/zarr.json"] = text
         parts = [
             self._part(rank, [piece for piece in pieces if piece["rank"] == rank], digest(text))
@@ -109,7 +119,7 @@ class _Encoder:
         if self._base:
             manifest["base"], features = self._base, [*features, "base"]
         pinned = self._put(f"{save}/zarr.json", self._document("manifest", manifest))
-        root = {"version": "1.0", "features": features, "save": save, "manifest_sha256": pinned}
+        root = {"version": version, "features": features, "save": save, "manifest_sha256": pinned}
         self._put("zarr.json", self._document("root", root))
         files = self._edit("files", self._files)
         if self._edits:
@@ -125,8 +135,7 @@ class _Encoder:
                     ranks = {rank for rank, _ in stored_pieces(tensor)}
                     layout = {"ranks": [] if declaring else sorted(ranks)}
                 entries[-1]["layout"] = tables.position(layout)
-            if tensor.get("replica"):
-                entries[-1]["replica"] = tensor["replica"]
+            entries[-1] |= {key: tensor[key] for key in ("replica", "patch") if tensor.get(key)}
         optional = tables.members | {
             "optimizers": self._content.get("optimizers"),
             "values": self._content.get("values"),

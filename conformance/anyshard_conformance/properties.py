@@ -9,12 +9,20 @@ from hypothesis import strategies as st
 
 from anyshard_conformance import oracle, steps
 from anyshard_conformance.cases import Case
+from anyshard_conformance.chains import Link, encode_chain, pinned_by
 from anyshard_conformance.content import entry, inherited
 from anyshard_conformance.encoder import Files, base_pin, encode, under
 from anyshard_conformance.oracle import Json
 from anyshard_conformance.resizing import resized
 from anyshard_conformance.steps import PATH
-from anyshard_conformance.strategies import contents, placed, regions, storages, write_hints
+from anyshard_conformance.strategies import (
+    chains,
+    contents,
+    placed,
+    regions,
+    storages,
+    write_hints,
+)
 from anyshard_conformance.strategies.choices import between, one_in, pick, several
 from anyshard_conformance.strategies.contents import following
 from anyshard_conformance.strategies.layouts import WORLD_SIZES, mesh_over
@@ -43,10 +51,13 @@ class Property:
 PROPERTIES: list[Property] = []
 
 
-def _property(level: str, share: int, requirements: str) -> Callable[[Drawing], None]:
+def _property(
+    level: str, share: int, requirements: str, features: str = ""
+) -> Callable[[Drawing], None]:
     def register(example: Drawing) -> None:
         name = f"property/{example.__name__.replace('_', '-')}"
-        heading = Case(name, example.__doc__ or name, level, requirements.split())
+        description = example.__doc__ or name
+        heading = Case(name, description, level, requirements.split(), features=features.split())
         PROPERTIES.append(Property(heading, share, example))
 
     return register
@@ -64,41 +75,13 @@ def read_whole(draw: st.DrawFn, features: Features) -> Example:
 def damage_is_never_data(draw: st.DrawFn, features: Features) -> Example:
     """After damage to any one file below the root, a read gives the saved bits or an error."""
     content, files = _stored(draw, draw(contents()), set(features) - {"base"})
-    keys = [key for key in reversed(files) if "/rank-" in key or key.endswith("/s1/zarr.json")]
-    objects = [key for key in keys if "/c." in key]
-    key = pick(draw, objects if objects and not one_in(draw, 3) else keys)
-    data, at = files[key], between(draw, 0, len(files[key]) - 1)
-    match pick(draw, ("flip", "flip", "truncate", "remove", "swap")):
-        case "flip":
-            files[key] = data[:at] + bytes([data[at] ^ 1 << between(draw, 0, 7)]) + data[at + 1 :]
-        case "truncate":
-            files[key] = data[:at]
-        case "remove":
-            del files[key]
-        case "swap":
-            other = pick(draw, [each for each in keys if len(files[each]) == len(data)])
-            files[key], files[other] = files[other], data
-    either = {"rejected": ["corrupt", "missing_object"]}
-    return files, [step | either for step in steps.read_all(content)]
+    return _damaged(draw, content, files)
 
 
 @_property("full", 8, "READ-2 READ-4 CORE-6 MOD-7 LAY-3 LAY-7")
 def load_any_layout(draw: st.DrawFn, features: Features) -> Example:
     """Each rank of any layout loads just the oracle's elements, with zeros in the padding."""
-    content, files = _stored(draw, draw(contents()), features)
-    tensors = [entry(tensor) | {"data": tensor["data"]} for tensor in content["tensors"]]
-    target = draw(placed({"tensors": tensors}))
-    taken = [*steps.load_all(target, flat=not one_in(draw, 4)), steps.describe(content)]
-    tensor, rank = pick(draw, target["tensors"]), between(draw, 0, target["world_size"] - 1)
-    if "mesh" in tensor["layout"]:
-        taken.append(steps.read_view(tensor, tensor["layout"], rank))
-    if one_in(draw, 3):
-        layout = {"regions": [{"rank": 0} | draw(regions(tensor["shape"]))]}
-        taken += [
-            steps.load({"tensors": [tensor | {"layout": layout}]}, 0),
-            steps.request("validate"),
-        ]
-    return files, taken
+    return _loaded(draw, *_stored(draw, draw(contents()), features))
 
 
 @_property("split-writer", 4, "MOD-9 IDX-3 WRI-4 WRI-5 ARR-2 ARR-3 DOC-3")
@@ -152,6 +135,78 @@ def steps_follow_the_mesh(draw: st.DrawFn, features: Features) -> Example:
     if codes:
         return files, [steps.rejected(step, *codes), steps.inspect(None, "b")]
     return files, [step, steps.inspect(target, "b")]
+
+
+@_property("core", 2, "MOD-13 READ-8", "base patch")
+def read_a_chain(draw: st.DrawFn, features: Features) -> Example:
+    """Whole, patched and inherited tensors read back bit for bit, whatever each link's layout."""
+    content, files = _chain(draw, features)
+    return files, steps.read_all(content)
+
+
+@_property("core", 1, "READ-8 CORE-2 CORE-3 CORE-4", "base patch")
+def damage_in_a_chain(draw: st.DrawFn, features: Features) -> Example:
+    """After damage to any one link below its root, a read gives the saved bits or an error."""
+    return _damaged(draw, *_chain(draw, features), "base_mismatch")
+
+
+@_property("full", 2, "MOD-13 READ-8 READ-2", "base patch")
+def load_a_chain(draw: st.DrawFn, features: Features) -> Example:
+    """A chain loads into any layout, which need not be that of any link."""
+    return _loaded(draw, *_chain(draw, features))
+
+
+@_property("resharder", 1, "RES-5 MOD-13 VER-4", "base patch")
+def reshard_a_chain(draw: st.DrawFn, features: Features) -> Example:
+    """A resharded chain has the same bits, and stands alone or has the same base."""
+    content, files = _chain(draw, features)
+    whole = [entry(tensor) | {"data": tensor["data"]} for tensor in content["tensors"]]
+    target = draw(placed(content | {"tensors": whole}, explicit=False))
+    step = steps.reshard(target, PATH, "b", hints=draw(write_hints()))
+    # State may follow its parameter (RES-2), which may lie as the resharder has chosen.
+    pairs = zip(whole, target["tensors"], strict=True)
+    result = target | {"tensors": [free if "parameter" in free else laid for free, laid in pairs]}
+    return files, [step, steps.inspect(result, "b", alone_or_on=pinned_by(files))]
+
+
+def _chain(draw: st.DrawFn, features: Features) -> tuple[Json, Files]:
+    links: list[Link] = draw(chains(compression="compression" in features))
+    return links[-1].content, encode_chain(*links)
+
+
+def _damaged(draw: st.DrawFn, content: Json, files: Files, *codes: str) -> Example:
+    keys = [key for key in reversed(files) if "/rank-" in key or key.endswith("/s1/zarr.json")]
+    objects = [key for key in keys if "/c." in key]
+    key = pick(draw, objects if objects and not one_in(draw, 3) else keys)
+    data, at = files[key], between(draw, 0, len(files[key]) - 1)
+    match pick(draw, ("flip", "flip", "truncate", "remove", "swap")):
+        case "flip":
+            files[key] = data[:at] + bytes([data[at] ^ 1 << between(draw, 0, 7)]) + data[at + 1 :]
+        case "truncate":
+            files[key] = data[:at]
+        case "remove":
+            del files[key]
+        case "swap":
+            other = pick(draw, [each for each in keys if len(files[each]) == len(data)])
+            files[key], files[other] = files[other], data
+    either = {"rejected": ["corrupt", "missing_object", *codes]}
+    return files, [step | either for step in steps.read_all(content)]
+
+
+def _loaded(draw: st.DrawFn, content: Json, files: Files) -> Example:
+    tensors = [entry(tensor) | {"data": tensor["data"]} for tensor in content["tensors"]]
+    target = draw(placed({"tensors": tensors}))
+    taken = [*steps.load_all(target, flat=not one_in(draw, 4)), steps.describe(content)]
+    tensor, rank = pick(draw, target["tensors"]), between(draw, 0, target["world_size"] - 1)
+    if "mesh" in tensor["layout"]:
+        taken.append(steps.read_view(tensor, tensor["layout"], rank))
+    if one_in(draw, 3):
+        layout = {"regions": [{"rank": 0} | draw(regions(tensor["shape"]))]}
+        taken += [
+            steps.load({"tensors": [tensor | {"layout": layout}]}, 0),
+            steps.request("validate"),
+        ]
+    return files, taken
 
 
 def _saved(draw: st.DrawFn, content: Json) -> Example:

@@ -13,7 +13,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from anyshard_conformance import lifecycle, mixed, steps
 from anyshard_conformance.cases import Case
-from anyshard_conformance.contract import FEATURES, Crashed, Implementation
+from anyshard_conformance.contract import FIRST_FEATURES, Crashed, Implementation
 from anyshard_conformance.levels import LEVELS, at_level, under_test
 from anyshard_conformance.properties import PROPERTIES, Drawing, Property
 from anyshard_conformance.session import Failure, Session
@@ -87,8 +87,8 @@ class Runner:
             raise Crashed(f"the reply to hello must list `levels` among {LEVELS}, and is {hello}")
         chosen = {*(levels or claimed)}
         self.levels = under_test(chosen)
-        # Only a core reader may lack a feature.
-        self._features = FEATURES if chosen & {"full", "resharder"} else features
+        implied = FIRST_FEATURES if chosen & {"full", "resharder"} else ()
+        self._features = [*implied, *features]
         self._ask = ask
         self._skips = skips
         self._shrink_seconds = shrink_seconds if shrink else 0.0
@@ -97,7 +97,8 @@ class Runner:
 
     def cases(self, cases: Collection[Case]) -> Iterator[Result]:
         for each in cases:
-            if case := at_level(each, self.levels):
+            case = at_level(each, self.levels)
+            if case and (case.level == "core" or self._has_later_features(case)):
                 result = self._case(self._adapted(case))
                 if matches(case.name, self._skips):
                     stale = "stale", "it passes, so take it off the skip list"
@@ -116,7 +117,8 @@ class Runner:
         results, running = [], []
         for tested in self._properties:
             heading = tested.heading
-            if examples and heading.level in self.levels and matches(heading.name, only):
+            binds = heading.level in self.levels and self._has_later_features(heading)
+            if examples and binds and matches(heading.name, only):
                 results.append(Result(heading))
                 if matches(heading.name, self._skips):
                     results[-1].outcome = "skipped"
@@ -133,6 +135,10 @@ class Runner:
                 progress(sum(result.examples for result in results))
         # A property whose share came to nothing has not passed.
         return [result for result in results if result.examples or result.outcome != "passed"]
+
+    def _has_later_features(self, case: Case) -> bool:
+        """The levels are frozen with 1.0, so a later feature binds only those who claim it."""
+        return set(case.features) <= {*FIRST_FEATURES, *self._features}
 
     def _adapted(self, case: Case) -> Case:
         """A reader that lacks a feature has to say so (VER-2), and do no more."""

@@ -8,7 +8,7 @@ from anyshard_conformance.cases import Case
 from anyshard_conformance.content import canonical
 from anyshard_conformance.contract import Crashed, Hung, Implementation
 from anyshard_conformance.decoder import Breach, decode
-from anyshard_conformance.encoder import crc
+from anyshard_conformance.encoder import crc, version_for
 from anyshard_conformance.folder import CaseFolder
 from anyshard_conformance.judging import difference, judge
 from anyshard_conformance.mixed import Turns, ask_reference
@@ -108,7 +108,13 @@ class Session:
             found = canonical(decoded)
         except (Breach, ValueError) as error:
             return str(error)
+        if decoded["version"] != version_for(decoded["features"]):
+            return f"version {decoded['version']} for the features {decoded['features']} (VER-4)"
         expected = canonical(expected)
+        if pinned := step.get("alone_or_on"):
+            if decoded["base"] and decoded["base"]["manifest_sha256"] != pinned:
+                return "it has another base (RES-5)"
+            _hold_alike(found["tensors"], expected["tensors"])
         for name, tensor in found["tensors"].items():
             if "layout" not in expected["tensors"].get(name, {}):
                 tensor.pop("layout", None)
@@ -127,6 +133,14 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _hold_alike(found: Json, expected: Json) -> None:
+    """Expect each tensor to be whole, patched or inherited as it was found to be."""
+    for name in found.keys() & expected.keys():
+        expected[name] |= {key: found[name][key] for key in ("inherited", "patch")}
+        if found[name]["inherited"]:
+            expected[name].pop("layout", None)
 
 
 def _title(step: Json) -> str:

@@ -10,6 +10,7 @@ from anyshard_conformance.generate.readers import (
     every_field,
     full,
     malformed,
+    patches,
     portability,
     validation,
     wide_integers,
@@ -19,6 +20,7 @@ from anyshard_conformance.generate.writers import (
     commits,
     deletions,
     deltas,
+    links,
     merges,
     parts,
     repeats,
@@ -27,6 +29,6 @@ from anyshard_conformance.generate.writers import (
 
 def all_cases() -> list[Case]:
     readers = core, full, damage, compression, bad_layouts, every_field, malformed, wide_integers
-    writers = parts, agreements, merges, commits, repeats, deltas, deletions
-    modules = scenarios, *readers, validation, portability, *writers, resharder
+    writers = parts, agreements, merges, commits, repeats, deltas, links, deletions
+    modules = scenarios, *readers, validation, portability, patches, *writers, resharder
     return [case for module in modules for case in module.cases()]
