@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from anyshard_conformance import oracle, steps
 from anyshard_conformance.cases import Case
-from anyshard_conformance.chains import Link, encode_chain, pinned_by
+from anyshard_conformance.chains import encode_chain, pinned_by
 from anyshard_conformance.content import entry, inherited
 from anyshard_conformance.encoder import Files, base_pin, encode, under
 from anyshard_conformance.oracle import Json
@@ -170,7 +170,7 @@ def reshard_a_chain(draw: st.DrawFn, features: Features) -> Example:
 
 
 def _chain(draw: st.DrawFn, features: Features) -> tuple[Json, Files]:
-    links: list[Link] = draw(chains(compression="compression" in features))
+    links = draw(chains(compression="compression" in features))
     return links[-1].content, encode_chain(*links)
 
 

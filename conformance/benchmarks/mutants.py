@@ -1,6 +1,6 @@
 """How many of cosmic-ray's mutants the suite's fixed cases catch, with no other test.
 
-    python conformance/benchmarks/mutants.py [reader] [commit] [layout] [--seed N]
+    python conformance/benchmarks/mutants.py [reader] [commit] [layout] [patch] [--seed N]
 
 It prints each mutant that survives. Each is tried in a forked process and never written to disk:
 cosmic-ray's own runner would start Python, and load the cases, once for every mutant.
@@ -37,6 +37,8 @@ class Target(NamedTuple):
     files: list[str]
     levels: list[str]
     sample: int | None
+    functions: tuple[str, ...] = ()  # Only these are mutated, if any are named.
+    topics: tuple[str, ...] = ("",)  # Only the cases with one of these in their names are run.
 
 
 TARGETS = {
@@ -54,6 +56,24 @@ TARGETS = {
         ["full", "writer", "resharder"],
         300,
     ),
+    "patch": Target(
+        [
+            f"refimpl/anyshard/{name}.py"
+            for name in (
+                *("_documents/manifest", "_read/bases", "_read/save_reader", "_devices/xor"),
+                *("_write/delta", "_write/commit_checks"),
+            )
+        ],
+        ["core", "full", "writer", "resharder"],
+        None,
+        functions=(
+            *("depth", "needs_base", "check_supplied_by", "features_for", "_version_for"),
+            *("_encode_content", "_parse_patched", "_parse_base", "open_base", "chain"),
+            *("has_patches", "layers", "read_layers", "_xor", "for_delta", "for_patches"),
+            *("inherit_from", "_agreed_patches"),
+        ),
+        topics=("patch", "delta", "base"),
+    ),
 }
 
 
@@ -61,16 +81,24 @@ def mutants(target, seed):
     """Each as a file and its new text, in random order. A change to an annotation is none."""
     places = []
     for file in (REPOSITORY / name for name in target.files):
+        lines = lines_of(file.read_text(), target.functions)
         nodes = list(ast_nodes(get_ast(file.read_text())))
         for name in sorted(plugins.operator_names()):
             if not (kind := plugins.get_operator(name)).arguments():
-                count = sum(len(list(kind().mutation_positions(node))) for node in nodes)
-                places += [(file, kind, number) for number in range(count)]
+                starts = [at[0] for node in nodes for at in kind().mutation_positions(node)]
+                places += [(file, kind, n) for n, (line, _) in enumerate(starts) if line in lines]
     random.Random(seed).shuffle(places)
     for file, kind, number in places:
         text = mutate_code(file.read_text(), kind(), number)
         if behaviour(text) not in (None, behaviour(file.read_text())):
             yield file, text
+
+
+def lines_of(text, functions):
+    if not functions:
+        return range(1, text.count("\n") + 2)
+    found = [x for x in ast.walk(ast.parse(text)) if isinstance(x, ast.FunctionDef)]
+    return {n for x in found if x.name in functions for n in range(x.lineno, x.end_lineno + 1)}
 
 
 def behaviour(text):
@@ -118,6 +146,7 @@ def judge(file, text, levels, cases):
 def measure(name, seed):
     target, counts = TARGETS[name], Counter()
     cases = [case for case in fixed_cases() if case.level in target.levels]
+    cases = [case for case in cases if any(topic in case.name for topic in target.topics)]
     assert judge(None, None, target.levels, cases) is None, "it fails with no mutation"
     for file, text in mutants(target, seed):
         failed = judge(file, text, target.levels, cases)

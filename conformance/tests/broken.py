@@ -33,9 +33,9 @@ def broken(level, requirement, found_by=None):
     return register
 
 
-def edited_reader(name, requirement, *edits, found_by=None):
+def edited_reader(name, requirement, *edits, found_by=None, source=None):
     """The example core reader, with a slip in its source."""
-    source = Path(core_reader.__file__).read_text()
+    source = source or Path(core_reader.__file__).read_text()
     for old, new in edits:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
@@ -98,6 +98,17 @@ def rewritten(tree, change):
 def misreading(step, change, request):
     """The reference, where it takes one kind of step to mean something else."""
     return REFERENCE(rewritten(request, lambda o: change(o) if o.get("step") == step else o))
+
+
+def edit_documents(location, old, new):
+    """Replace text in the manifest and the root, and mend the digest."""
+    root = Path(location, "zarr.json")
+    save = json.loads(root.read_bytes())["attributes"]["anyshard"]["save"]
+    manifest = Path(location, save, "zarr.json")
+    texts = manifest.read_bytes(), manifest.read_bytes().replace(old, new)
+    manifest.write_bytes(texts[1])
+    digests = (hashlib.sha256(text).hexdigest().encode() for text in texts)
+    root.write_bytes(root.read_bytes().replace(*digests).replace(old, new))
 
 
 def with_floats(reply, change):
@@ -294,12 +305,7 @@ def guesses_instead_of_refusing(request):
 def trainability_lost(request):
     reply = REFERENCE(request)
     if request["op"] == "reshard" and reply["status"] == "accepted":
-        root = Path(request["destination"], "zarr.json")
-        (manifest,) = root.parent.glob("*/zarr.json")
-        old = manifest.read_bytes()
-        manifest.write_bytes(new := old.replace(b'"trainable"', b'"other"'))
-        digests = (hashlib.sha256(text).hexdigest() for text in (old, new))
-        root.write_text(root.read_text().replace(*digests))
+        edit_documents(request["destination"], b'"trainable"', b'"other"')
     return reply
 
 

@@ -16,8 +16,10 @@ from suite_helpers import invoke, run
 
 import anyshard
 from anyshard_conformance.cases import fixed_cases
+from anyshard_conformance.runner import Runner
 
 REFERENCE = shlex.join([sys.executable, "-m", "anyshard_conformance.reference"])
+CASES = fixed_cases()
 ONE_CASE = "--only", "core/valid/smallest"
 THREE_CASES = "--only", "core/invalid/changed-[ip]*", "--only", "core/valid/smallest"
 
@@ -142,6 +144,24 @@ def test_a_reader_without_a_feature_has_to_refuse_it():
     assert run(refusing, "--only", "core/valid/zstd", "--level", "full").exit_code == 1
 
 
+@pytest.mark.parametrize("level", ["full", "writer", "resharder"])
+def test_no_level_implies_patches(level):
+    def results(*features):
+        def ask(request):
+            hello = {"status": "accepted", "levels": [level], "features": list(features)}
+            refusal = {"status": "rejected", "code": "unsupported_feature"}
+            return hello if request["op"] == "hello" else refusal
+
+        runner = Runner(ask, shrink=False)
+        chosen = [case for case in CASES if "patch" in case.features and "deepest" not in case.name]
+        return [*runner.cases(chosen), *runner.properties(5, seed=0, only=["*-chain"])]
+
+    unclaimed = {(each.case.level, *each.case.requirements, each.outcome) for each in results()}
+    assert unclaimed == ({("core", "VER-2", "passed")} if level == "full" else set())
+    claimed = {each.outcome for each in results("base", "patch") if each.case.level == level}
+    assert claimed == {"failed"}
+
+
 def test_the_three_reports_agree():
     result = run(ALWAYS_CORRUPT, *THREE_CASES, "--json", "report.json", "--junit", "out/junit.xml")
     assert result.exit_code == 1
@@ -193,6 +213,7 @@ def test_what_cannot_be_seen_is_never_shown_as_passed():
     assert "COM-10 0/1 FAIL" in run(fake("sys.exit(1)", ["writer"]), *chosen).output
 
 
+@pytest.mark.integration
 def test_a_writer_of_only_splits_gets_a_verdict():
     only_splits = wrapped("""
         if request["op"] == "hello":
@@ -296,7 +317,7 @@ def test_list():
 
 def test_copy_gives_cases_and_real_checkpoints():
     assert invoke("copy", "suite").exit_code == 0
-    assert len(list(Path("suite/cases").glob("*/*/*.json"))) == len(fixed_cases())
+    assert len(list(Path("suite/cases").glob("*/*/*.json"))) == len(CASES)
     assert Path("suite/core_reader.py").is_file()
     assert Path("suite/schemas/case.schema.json").is_file()
     checkpoint = anyshard.open("suite/cases/core/valid/smallest/checkpoint")

@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import pytest
 from hypothesis import given, settings
 from suite_helpers import SEEDED, imports_of, run
 
@@ -21,14 +22,15 @@ def test_it_needs_only_zarr_and_numpy():
     assert imports_of(Path(core_reader.__file__)) == {"numpy", "zarr"}
 
 
-def test_a_copy_passes_the_core_level_as_a_program(tmp_path):
+@pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.integration)])
+def test_a_copy_passes_the_core_level_as_a_program(tmp_path, examples):
     command = shlex.join([sys.executable, str(shutil.copy(core_reader.__file__, tmp_path))])
-    result = run(command, "--examples", 100, "--json", tmp_path / "report.json")
+    result = run(command, "--examples", examples, "--json", tmp_path / "report.json")
     assert result.exit_code == 0, result.output
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["levels"] == ["core"]
     assert report["outcomes"].keys() == {"passed"}
-    assert sum(each["examples"] for each in report["results"]) == 100
+    assert sum(each["examples"] for each in report["results"]) == examples
 
 
 @settings(SEEDED, max_examples=40)

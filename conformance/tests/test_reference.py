@@ -19,6 +19,10 @@ EXAMPLES = {
     "by-way-of": 100,
     "steps-follow-the-mesh": 400,
     "lifecycle": 100,
+    "read-a-chain": 50,
+    "damage-in-a-chain": 25,
+    "load-a-chain": 50,
+    "reshard-a-chain": 25,
 }
 
 
@@ -46,9 +50,10 @@ def test_it_passes_as_a_split_writer():
     assert [each.outcome for each in results] == ["passed"] * 3
 
 
-def test_it_shares_saves_with_itself():
-    results = list(Runner(Reference()).cases(list(mixed.variants(fixed_cases()))))
-    assert len(results) > 300
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.integration)])
+def test_it_shares_saves_with_itself(stride):
+    results = list(Runner(Reference()).cases(list(mixed.variants(fixed_cases()))[::stride]))
+    assert len(results) > 300 / stride
     assert [(each.case.name, each.message) for each in results if each.outcome != "passed"] == []
 
 

@@ -19,8 +19,12 @@ from anyshard._documents.manifest import TOMBSTONE, Declaration, Manifest, Root
 from anyshard._documents.part import Part
 from anyshard._dtypes import NAMES
 from anyshard._errors import Code
+from anyshard_conformance.cases import unpack
+from anyshard_conformance.content import inherited, patched
 from anyshard_conformance.decoder import decode
+from anyshard_conformance.encoder import base_pin, encode
 from anyshard_conformance.example.core_reader import read_tensor
+from anyshard_conformance.generate.kit import content, mesh, on, tensor
 from support.helpers import (
     REPOSITORY,
     arange,
@@ -84,6 +88,27 @@ def test_the_worked_bytes_are_the_ones_written(path):
     )
     (index,) = path.glob("*/rank-00000/index.*/c.0")
     assert np.fromfile(index, "<i8").tolist() == list(map(int, block("index", r"^[0-9 ]+").split()))
+
+
+def test_the_worked_chain_reads_as_it_says(tmp_path):
+    def data(words):
+        return np.array([int(word, 16) for word in words.split()], "<u2").tobytes()
+
+    rows = re.findall(r"^(step-\d) +(\w+) +stores (.*) and reads as (.*)$", SPEC, re.MULTILINE)
+    assert len(rows) == 4
+    base = None
+    for depth, (folder, way, stored, elements) in enumerate(rows):
+        w = tensor("w", [4], on(mesh(dp=1)), "bfloat16", data=data(stored).hex())
+        held = {"whole": w, "patched": patched(w), "inherited": inherited(w)}[way]
+        unpack(files := encode(content(1, held), base=base), tmp_path / folder)
+        assert anyshard.open(tmp_path / folder).read("w").tobytes() == data(elements)
+        base = base_pin(files, f"../{folder}") | {"depth": depth + 1}
+    (shown,) = [json.loads(text) for _, text in BLOCKS if '"depth"' in text]
+    validator("patch").validate(shown)
+    assert (
+        shown["attributes"]["anyshard"]["tensors"]
+        == body_of(tmp_path / "step-3/s1/zarr.json")["tensors"]
+    )
 
 
 def test_the_whole_example_is_its_files_and_reads_as_it_says():
@@ -259,6 +284,24 @@ def test_the_parser_refuses_whatever_the_schema_refuses(documents, kind):
             parse(json.dumps(mutated).encode())
         except anyshard.Error:
             refusals += 1
+        else:
+            schema.validate(mutated)
+    assert refusals > 50
+
+
+@pytest.mark.parametrize("key", ["*/zarr.json", "*/declaration-*/zarr.json"])
+def test_the_parser_refuses_whatever_the_schema_of_patches_refuses(key):
+    folder = REPOSITORY / "refimpl/tests/golden/1.1/step-3"
+    root = Root.parse((folder / "zarr.json").read_bytes())
+    document = json.loads(min(folder.glob(key)).read_bytes())
+    parse = Declaration.parse if "declaration" in key else lambda data: Manifest.parse(data, root)
+    schema, refusals = validator("patch"), 0
+    schema.validate(document)
+    for mutated in mutations(document):
+        try:
+            parse(json.dumps(mutated).encode())
+        except anyshard.Error:
+            refusals += not schema.is_valid(mutated)
         else:
             schema.validate(mutated)
     assert refusals > 50

@@ -30,6 +30,11 @@ def documents():
     return found
 
 
+def has_patches(document):
+    body = document.get("attributes", {}).get("anyshard", {})
+    return "patch" in body.get("features", ()) or "depth" in body.get("base", ())
+
+
 def defined(schema, at):
     """The place of each property, alternative and enum value in a schema."""
     if not isinstance(schema, dict | list):
@@ -87,6 +92,8 @@ def test_they_satisfy_the_schemas():
     for kind, document in documents():
         validator(kind).validate(document)
         validator("anyshard").validate(document)
+        if has_patches(document):
+            validator("patch").validate(document)
 
 
 def test_they_use_every_property_alternative_and_enum_value():
@@ -95,6 +102,8 @@ def test_they_use_every_property_alternative_and_enum_value():
         wanted.update(defined(SCHEMAS[file], f"{file}#"))
     for kind, document in documents():
         found.update(used(document, SCHEMAS[f"{kind}.schema.json"], f"{kind}.schema.json#"))
+        if has_patches(document):
+            found.update(used(document, SCHEMAS["patch.schema.json"], "patch.schema.json#"))
     assert 'definitions.schema.json#/$defs/dtype/enum/"bool"' in wanted
     assert sorted(wanted - found) == []
 

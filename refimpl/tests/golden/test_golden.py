@@ -10,6 +10,7 @@ import pytest
 import anyshard
 from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
+from anyshard_conformance.content import entry
 from anyshard_conformance.generate.kit import flat_rows
 from anyshard_conformance.reference import Reference
 from anyshard_conformance.session import Session
@@ -32,6 +33,11 @@ PINS = {
     "1.0/training": "9592a861daa19abbb604291553f67d1d78cf2c180ad74ab87410abab0c21d862",
     "1.0/values": "601970af4a3ee5a0ea3ed3a51954578ff9e9938506e06add508b76e573849bbf",
     "1.0/zstd": "576f12d892ad1d99ffff17a1758e7c8aeab610a87344bc07ce1ee78ca7a9fb17",
+    "1.1/step-0": "54197f61010b07557a02ac94f26a0f7c92c9d6bac86e929d69769bed92fd476e",
+    "1.1/step-1": "58f6dc1379bd4e3e84315f1e4ea8b5b28121e76bad637122f4f3fb6d2f0758cf",
+    "1.1/step-2": "24d219f244f184c32697b50c95da6de0d61a116ce6a3222fd0c0db35b8117919",
+    "1.1/step-3": "dc8bc7305fac9fd44136db64bb6b17da0a824eeb1ddcc7631a0f5bf22d55b4ed",
+    "1.1/step-4": "7090967c17fa00fc5683a5ce597f782fb53eba45a25eeda7a12da90ae7df4f7f",
 }
 
 
@@ -72,8 +78,14 @@ def test_it_verifies_and_reads_as_it_was_saved(name):
 @pytest.mark.parametrize("name", PINS)
 def test_it_reshards(name):
     path, content = golden(name)
+    if name.startswith("1.1/"):  # A chain's result stands alone.
+        whole = [
+            entry(tensor) | {key: tensor[key] for key in ("layout", "data") if key in tensor}
+            for tensor in content["tensors"]
+        ]
+        content |= {"tensors": whole}
     flat = [
-        tensor | {"layout": flat_rows(3)} if "layout" in tensor else tensor
+        tensor if tensor.get("inherited") else tensor | {"layout": flat_rows(3)}
         for tensor in content["tensors"]
     ]
     target = content | {"world_size": 3, "tensors": flat}
@@ -84,6 +96,12 @@ def test_it_reshards(name):
         steps.reshard(target, path, "flat"),
         steps.inspect(target, "flat"),
     )
+
+
+@pytest.mark.parametrize("name", [name for name in PINS if name.startswith("1.1/")])
+def test_the_suite_s_decoder_reads_each_link_as_it_was_saved(name):
+    path, content = golden(name)
+    check(steps.inspect(content, path, replica_crcs=True))
 
 
 def test_values_come_back_as_these_python_objects():
