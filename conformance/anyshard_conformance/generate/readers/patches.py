@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import count
 
 from anyshard_conformance import steps
 from anyshard_conformance.cases import Case
 from anyshard_conformance.chains import Link, encode_chain, pinned_by
 from anyshard_conformance.content import WIDTHS, entry, fragile, inherited, noise, patched
-from anyshard_conformance.encoder import Files, Storage, encode, under
+from anyshard_conformance.encoder import Files, Storage, digest, encode, under
 from anyshard_conformance.generate.kit import (
     SMALL,
     Edit,
@@ -196,10 +197,10 @@ def _broken_links() -> Iterator[Case]:
     yield refused("link-absent", "One link is not there.", absent, "base_mismatch")
     rootless = {folder: without(CHAIN, f"{folder}/zarr.json") for folder in lower}
     yield refused("link-uncommitted", "One link has no root.", rootless, "base_mismatch")
-    other = encode_chain(Link(content(2, version(9))), *LINKS[1:])
     replaced = {
-        folder: absent[folder] | {k: v for k, v in other.items() if k.startswith(folder)}
-        for folder in lower
+        f"{folder}-{side}": absent[folder] | _other_link(depth, side)
+        for depth, folder in enumerate(lower)
+        for side in ("below", "above")
     }
     yield refused("link-of-another-run", "One link has another digest.", replaced, "base_mismatch")
     unlocated = {"step-2": edited(2, manifest=setting("base", "locator", to=...))}
@@ -233,9 +234,17 @@ def _broken_links() -> Iterator[Case]:
         "full/invalid/patch-validated",
         "READ-8 READ-1",
         "A validator meets a link that is absent, damaged or of another run.",
-        {"absent": absent["step-0"], "replaced": replaced["step-0"]} | damaged,
+        {"absent": absent["step-0"], "replaced": replaced["step-0-above"]} | damaged,
         rejected(VALIDATE, "base_mismatch", "corrupt"),
     )
+
+
+def _other_link(depth: int, side: str) -> Files:
+    """A sound link on the same base, whose digest sorts on that side of the right one."""
+    key = f"step-{depth}/s1/zarr.json"
+    links = (Link(content(2, version(n)), folder=f"step-{depth}") for n in count(9))
+    chains = (encode_chain(*LINKS[:depth], link) for link in links)
+    return next(x for x in chains if (digest(x[key]) < digest(CHAIN[key])) == (side == "below"))
 
 
 def _with_flipped_chunk(folder: str) -> Files:
