@@ -9,6 +9,6 @@ def test_a_future_major_version_is_refused_with_both_versions(path):
     rewrite(path / "zarr.json", lambda root: root.update(version="2.3"))
     before = files_under(path)
     for use in (anyshard.open, anyshard.gc, lambda at: anyshard.save(at, {}, overwrite=True)):
-        with refused("unsupported_version", "2.3", "1.0"):
+        with refused("unsupported_version", "2.3", "1.1"):
             use(path)
     assert files_under(path) == before
