@@ -68,6 +68,7 @@ bench: .venv/.installed-dev
 	$(BIN)/python refimpl/benchmarks/overheads.py
 	$(BIN)/python refimpl/benchmarks/compression.py
 	$(BIN)/python refimpl/benchmarks/pytorch_job.py
+	$(BIN)/python refimpl/benchmarks/exchange.py
 	$(BIN)/python refimpl/benchmarks/jax_job.py
 	$(BIN)/python refimpl/benchmarks/dcp_plugin.py
 	$(BIN)/python refimpl/benchmarks/trainer_pause.py
@@ -77,6 +78,8 @@ bench: .venv/.installed-dev
 	$(BIN)/python refimpl/benchmarks/rust_formats.py
 	$(BIN)/python refimpl/benchmarks/scale.py --disk $(DISK)
 	$(BIN)/python refimpl/benchmarks/damage.py
+	$(BIN)/pip install --quiet --no-deps s3torchconnector==1.5.0 s3torchconnectorclient==1.5.0 tenacity
+	.ci/seaweedfs $(BIN)/python refimpl/benchmarks/buckets.py
 
 clean:
 	rm -rf .venv build dist

@@ -91,11 +91,9 @@ def load_from(
 
     if team.rank == 0:
         report_leaving_ruda(plan.sources.values())
-    sharing = framework.share_reading(team, plan, options)
-    wanted = [each for each in matching.wanted if each.name not in sharing.received]
-    loader.fill(wanted, matching.padding, options.get("progress"), plan.own)
+    loader = replace(loader, filler=framework.share_reading(team, plan, options))
+    loader.fill(matching.wanted, matching.padding, options.get("progress"), plan.own)
     team.barrier("read its share")  # What follows may run collectives, which a failure would hang.
-    sharing.send()
     for step in plan.afterwards:
         step()
     plan.afterwards.clear()  # They refer to the plan, and the cycle would keep its tensors alive.

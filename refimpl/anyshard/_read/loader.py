@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from anyshard._errors import Code, Error
 from anyshard._layout.integers import integer
 from anyshard._options import Progress
 from anyshard._read.fetch import Fetch
-from anyshard._read.fill import fill, twin_faults
+from anyshard._read.fill import Fill, fill, twin_faults
 from anyshard._read.new_elements import keeping_new_elements
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import Source
@@ -28,6 +28,7 @@ class Loader:
     id: str  # the same on all ranks only if they see the same content
     threads: int = 1
     verify: bool = True
+    filler: Fill = field(default=fill, kw_only=True)  # A job may have its ranks fill together.
 
     @classmethod
     def of_checkpoint(
@@ -54,7 +55,7 @@ class Loader:
     ) -> None:
         """`own` is as for `keeping_new_elements`."""
         with keeping_new_elements(self.source, wanted, own):
-            fill(self.source, wanted, padding, self.fetch(progress))
+            self.filler(self.source, wanted, padding, self.fetch(progress))
 
     def check_twins(self, matching: Matching) -> None:
         """The one check that has to read tensors."""
