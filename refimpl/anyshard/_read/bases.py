@@ -16,6 +16,8 @@ def open_base(delta: SaveReader, given: Location | None) -> SaveReader:
     link = delta.manifest.base
     assert link is not None
     location = given or (link.locator and follow_locator(delta.store, link.locator))
+    if not location and link.depth:
+        raise _mismatch(delta, "it is a link of a chain, and does not say where its base is")
     if not location:
         raise _mismatch(
             delta, "it is a delta, and needs " + option("base") + " to say where its base is"

@@ -7,6 +7,7 @@ import pytest
 import zarr
 
 import anyshard
+from anyshard_conformance.decoder import decode
 from support.helpers import assert_same, data_files, refused
 from support.published import Run, assert_all_same, manifest_of, read_all
 
@@ -91,3 +92,9 @@ def test_a_plain_delta_is_not_saved_on_a_patch_nor_a_patch_rebased(run, path, tm
         anyshard.save(tmp_path / "delta", {}, base=path / "step-2")
     with refused("invalid_argument", "materialize"):
         anyshard.rebase(path / "step-2", path / "step-1")
+
+
+def test_the_suites_own_decoder_reads_it(run, path):
+    content = decode(path / "step-3", replica_crcs=True)
+    found = {each["name"]: each["data"] for each in content["tensors"]}
+    assert found == {name: array.tobytes().hex() for name, array in run.state.items()}
