@@ -62,7 +62,16 @@ class PendingSave(Generic[Result]):
         self._ended = threading.Event()
         self._error: BaseException | None = None
         self._reported = False
-        threading.Thread(target=self._run, args=[write], name="anyshard-save", daemon=False).start()
+        self._claim = threading.Lock()
+        thread = threading.Thread(
+            target=self._run, args=[write], name="anyshard-save", daemon=False
+        )
+        try:
+            thread.start()
+        except BaseException:  # After Ctrl-C no one knows of this save, and its buffer is reused.
+            if not self._claim.acquire(blocking=False):
+                self._ended.wait()
+            raise
 
     def done(self) -> bool:
         """Whether the save has ended, well or badly."""
@@ -82,6 +91,8 @@ class PendingSave(Generic[Result]):
 
     def _run(self, write: Callable[[], Result]) -> None:
         time.sleep(0.001)  # Or the caller, still in `Thread.start`, would wait 5 ms for the GIL.
+        if not self._claim.acquire(blocking=False):
+            return
         try:
             self._result = write()
         except BaseException as error:

@@ -1,6 +1,8 @@
 """A Follower reaches the published bits, and reads no more than it must."""
 
+import gc
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -33,6 +35,13 @@ def test_with_no_step_nothing_changes(path):
     assert state["w"].tolist() == [1, 1, 1]
     with refused("not_found", "no step 3"):
         follower.update(state, step=3)
+
+
+def test_one_step_is_not_taken_for_a_folder_of_steps(path):
+    step = Run(path).publish(1).publisher.path(1)
+    for use in (Follower(step).latest, lambda: Run(step).publish(2)):
+        with refused("invalid_argument", step, "a checkpoint itself"):
+            use()
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -107,6 +116,41 @@ def test_a_new_run_in_the_same_folder_is_not_taken_for_the_old(path, steps, wipe
     assert_all_same(state, new.state)
 
 
+def test_an_abandoned_step_is_not_taken_for_the_new_runs(path):
+    follower, state = following(Run(path).publish(1, 2))
+    new = Run(path, seed=1).publish(1)
+    with refused("not_found", "step 2", "abandoned"):
+        follower.update(state, step=2)
+    new.publish(2)
+    assert follower.update(state, step=2) == 2
+    assert_all_same(state, new.state)
+
+
+def test_a_step_that_is_pruned_as_it_is_found_gives_way_to_the_next(path, monkeypatch):
+    run, live_steps = Run(path, full_every=1, keep_last=1).publish(1), follower_module.live_steps
+
+    def and_move_on(names):
+        run.publish(*{2} - run.history.keys())
+        return live_steps(names)
+
+    monkeypatch.setattr(follower_module, "live_steps", and_move_on)
+    assert Follower(path).latest() == 2
+
+
+def test_an_array_whose_own_elements_share_memory_is_not_patched(path, monkeypatch):
+    def windows(array):
+        return {"w": np.lib.stride_tricks.sliding_window_view(array, 32, writeable=True)}
+
+    monkeypatch.setattr(follower_module, "_WINDOW_BYTES", 256)
+    trained, served = np.zeros(35), np.zeros(35)
+    publisher, follower = anyshard.Publisher(path, fsync=False), Follower(path, threads=1)
+    for step in range(2):
+        trained[9] += 1
+        publisher.publish(step, windows(trained))
+        follower.update(windows(served))
+        assert_same(served, trained)
+
+
 def test_after_a_failure_half_way_the_next_update_mends_all(path, monkeypatch):
     monkeypatch.setattr(follower_module, "_WINDOW_BYTES", 256)
     run = Run(path).publish(1)
@@ -172,6 +216,26 @@ def test_what_was_fetched_ahead_is_not_read_again(path, read, monkeypatch, in_me
     read.clear()
     assert (follower.update(state, rank=1), read) == (9, {9})
     assert_all_same(state, columns_of(run.state, 1))
+
+
+def test_steps_that_wait_to_be_applied_do_not_pile_up_in_memory(path):
+    trained, served = {"w": np.zeros(2**17)}, {"w": np.zeros(2**17)}
+    publisher, follower = anyshard.Publisher(path, fsync=False), Follower(path)
+    for step in range(5):
+        trained["w"][::3] += 1
+        publisher.publish(step, trained)
+    follower.update(served, step=0)
+    follower.prefetch(1)
+    tracemalloc.start()
+    try:
+        for step in (2, 3, 4):
+            follower.prefetch(step)
+        gc.collect()
+        assert tracemalloc.get_traced_memory()[0] < trained["w"].nbytes
+    finally:
+        tracemalloc.stop()
+    follower.update(served)
+    assert_same(served["w"], trained["w"])
 
 
 def test_damage_that_a_prefetch_finds_leaves_the_arrays_whole(path):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
+from anyshard._documents import keys
 from anyshard._errors import Code, Error, list_some, log
 from anyshard._job.steps.places import OWN, Places, SavedStep
 from anyshard._job.steps.pruning import Pruner
@@ -23,6 +24,14 @@ def live_steps(names: Sequence[str]) -> list[int]:
     return [number for number in numbers_in(names) if number not in abandoned]
 
 
+def names_in(folder: Store) -> list[str]:
+    """Given one step for the folder, a follower would wait for ever."""
+    if keys.ROOT in (names := folder.names()):
+        cause = "it is a checkpoint itself, and not a folder of steps"
+        raise Error(Code.INVALID_ARGUMENT, cause, file=folder.location)
+    return names
+
+
 class PublishedFolder:
     def __init__(self, store: Store, keep_last: int | None) -> None:
         self._store, self._places = store, Places({OWN: store})
@@ -33,8 +42,8 @@ class PublishedFolder:
         self._later: list[SavedStep] = []  # an earlier run's, from the present step on
 
     def open_base(self, step: int, chain: Sequence[int], save_id: str) -> SaveReader | None:
-        """The end of the chain that `step` would continue, if all of that is as it was left."""
-        self._names = self._store.names()
+        """The end of the chain that `step` would continue, if no step of that has gone."""
+        self._names = names_in(self._store)
         if not chain and (marks := list(filter(MARK.fullmatch, self._names))):
             self._places.settle(marks)  # A kill may have left one whose step is new.
             self._names = self._store.names()
@@ -60,17 +69,16 @@ class PublishedFolder:
         if self.has(step):
             self._pruner.before_save(step, overwrite=True)
 
-    def abandon_after(self, step: int) -> None:
-        """Just before the commit, so that followers never take an earlier run's later step."""
+    def after_commit(self, step: int) -> None:
+        """An earlier run's steps are abandoned only now, so that followers always have a step."""
+        self._survey.forget(step)
+        if marks := [name for name in self._names if marked_steps([name]) == {step}]:
+            self._store.delete(marks)
+            self._store.flush()
         if later := [each for each in self._later if each.number > step]:
             steps = list_some(sorted(each.number for each in later))
             log.warning("the run has gone back to step %d, and abandons step %s", step, steps)
             self._places.abandon(each.mark for each in later)
-
-    def after_commit(self, step: int) -> None:
-        if marks := [name for name in self._names if marked_steps([name]) == {step}]:
-            self._store.delete(marks)
-        self._survey.forget(step)
 
     def prune(self, step: int, depth: int) -> None:
         """Once the kept steps all lie in the present chain, no more can go until the next."""

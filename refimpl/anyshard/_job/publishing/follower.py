@@ -10,14 +10,14 @@ from typing import Any
 
 from anyshard._documents.manifest import Root
 from anyshard._errors import Code, Error, list_some
-from anyshard._job.publishing.folder import live_steps
+from anyshard._job.publishing.folder import live_steps, names_in
 from anyshard._job.publishing.updating import Updater
 from anyshard._job.steps.retention import count
-from anyshard._job.steps.survey import step_in
+from anyshard._job.steps.survey import mark_of, step_in
 from anyshard._job.team import Team
 from anyshard._options import MIB, Progress
 from anyshard._read.checkpoint import Checkpoint
-from anyshard._read.documents import current_root
+from anyshard._read.documents import current_root, read_if_present
 from anyshard._read.fetch import Fetch
 from anyshard._read.loader import Loader
 from anyshard._read.save_reader import SaveReader
@@ -123,15 +123,24 @@ class BaseFollower:
 
     def _find(self, step: int | None) -> list[Any] | None:
         """A step's number and its root, so that all ranks read the same save."""
-        numbers = live_steps(self._store.names()) if step is None else [count(step, "the step", 0)]
-        for number in numbers:
-            if current := current_root(step_in(self._store, number)):
-                return [number, current[1].decode()]
         if step is not None:
-            steps = list_some(live_steps(self._store.names())) or "none"
-            cause = f"there is no step {step}; the steps are: {steps}"
-            raise Error(Code.NOT_FOUND, cause, file=self.folder)
+            return self._find_given(count(step, "the step", 0))
+        tried = None
+        # Those that were listed may all be pruned by the time that their roots are read.
+        while tried != (numbers := live_steps(names_in(self._store))):
+            for number in (tried := numbers):
+                if current := current_root(step_in(self._store, number)):
+                    return [number, current[1].decode()]
         return None
+
+    def _find_given(self, step: int) -> list[Any]:
+        cause = f"there is no step {step}"
+        if current := current_root(step_in(self._store, step)):
+            if read_if_present(self._store, mark_of(step, current[1])) is None:
+                return [step, current[1].decode()]
+            cause = f"step {step} was abandoned when the run went back"
+        steps = list_some(live_steps(names_in(self._store))) or "none"
+        raise Error(Code.NOT_FOUND, f"{cause}; the steps are: {steps}", file=self.folder)
 
     def _open(self, number: int, root: str) -> Loader:
         reader = SaveReader(step_in(self._store, number), root=Root.parse(root.encode()))

@@ -13,8 +13,9 @@ _MOST_WORK = 10_000
 
 
 def overlapping(memories: Sequence[Memory]) -> set[int]:
-    """The numbers of those that may have a byte in common with another."""
-    found, open_ = set[int](), list[tuple[str, int, int]]()
+    """The numbers of those that may have a byte in common with another, or with themselves."""
+    found = {number for number, each in enumerate(memories) if _may_repeat_a_byte(each)}
+    open_: list[tuple[str, int, int]] = []
     extents = [(each.device.name, *_extent(each), number) for number, each in enumerate(memories)]
     for device, start, stop, number in sorted(extents):
         open_ = [each for each in open_ if each[0] == device and each[1] > start]
@@ -23,6 +24,16 @@ def overlapping(memories: Sequence[Memory]) -> set[int]:
                 found |= {number, other}
         open_.append((device, stop, number))
     return found
+
+
+def _may_repeat_a_byte(memory: Memory) -> bool:
+    """None is repeated if each stride passes over all that the smaller ones reach."""
+    reach = memory.dtype.itemsize
+    for stride, length in sorted(zip(map(abs, memory.strides), memory.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return True
+        reach += (length - 1) * stride
+    return False
 
 
 def _extent(memory: Memory) -> tuple[int, int]:

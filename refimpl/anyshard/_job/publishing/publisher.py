@@ -161,7 +161,6 @@ class BasePublisher:
         if base is not None and own.plan is not None:
             unchanged = tuple(base.catalog.tensors[name] for name in own.plan.unchanged)
             inheritance = Inheritance.of(base, store, unchanged)
-        folder.abandon_after(step)
         save_id, overwrite = receipts[0].save_id, folder.has(step)
         commit_save(store, save_id, receipts, inheritance, overwrite=overwrite, advice=self._advice)
         folder.after_commit(step)

@@ -33,8 +33,9 @@ class _Stretch(NamedTuple):
 class SparseSpool:
     """Any flat range of what was added can be read. Safe to use from several threads."""
 
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+    def __init__(self, *, on_disk: bool = False) -> None:
+        most_in_memory = 1 if on_disk else _IN_MEMORY_BYTES
+        self._file = tempfile.SpooledTemporaryFile(most_in_memory)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         self._size = 0

@@ -100,9 +100,10 @@ class Updater:
         changed = {id(each) for _, _, targets in passes for each in targets}
         again = [n for n, each in enumerate(distinct) if id(each) in changed]
         crcs.update(zip(again, _crcs([distinct[n] for n in again], fetch.threads), strict=True))
-        self._crcs = {portion: crcs[n] for n, portion in enumerate(portions)}
-        self._digest = reader_of(source).root.manifest_sha256
-        self._source = source
+        held = {portion: crcs[n] for n, portion in enumerate(portions)}
+        digest = reader_of(source).root.manifest_sha256
+        # At one stroke: Ctrl-C between them would let the new arrays pass for the step before.
+        self._crcs, self._digest, self._source = held, digest, source
         later = [n for n, each in enumerate(self._ahead) if each.since == self._digest]
         self._ahead = self._ahead[later[0] :] if later else []
 
@@ -113,7 +114,8 @@ class Updater:
             return
         changes = Changes(source := with_inner(self._source, reader), since)
         actions = {p: changes.action_for(p) for p in self._crcs if _can_fetch(reader, p)}
-        spools = {action: SparseSpool() for action in set(actions.values()) - {Action.KEEP}}
+        on_disk = bool(self._ahead)  # Or memory would grow with each step that waits.
+        spools = {a: SparseSpool(on_disk=on_disk) for a in set(actions.values()) - {Action.KEEP}}
         for action, spool in spools.items():
             regions = {(p.name, p.view.region): None for p in actions if actions[p] is action}
             reads = [(source.catalog.tensors[name], region) for name, region in regions]
