@@ -15,7 +15,7 @@ from itertools import compress
 
 from anyshard._documents import keys
 from anyshard._documents.envelope import dump_json, parse_json, sha256
-from anyshard._documents.manifest import BASE, Base, Root
+from anyshard._documents.manifest import BASE, PATCH, Base, Root
 from anyshard._errors import Code, Error
 from anyshard._read.documents import current_root, read_if_present
 from anyshard._read.save_reader import SaveReader
@@ -78,6 +78,14 @@ def may_be_delta_on(digest: str, place: str) -> bool:
     except Error as error:
         return _is_hidden(error)
     return base is not None and base.manifest_sha256 == digest
+
+
+def is_link(place: str) -> bool:
+    with suppress(Error):
+        return (current := current_root(open_store(place))) is not None and PATCH in current[
+            0
+        ].features
+    return False
 
 
 def base_of(store: Store, root: Root) -> Base | None:

@@ -13,7 +13,7 @@ from anyshard._errors import Code, Error, list_some, log
 from anyshard._read.documents import current_root, read_if_present, read_pinned, require_root
 from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import Store, StoredObject
-from anyshard._write.dependents import deltas_on
+from anyshard._write.dependents import deltas_on, is_link
 
 DEFAULT_MIN_AGE = 3600.0
 
@@ -75,14 +75,14 @@ def remove_replaced(store: Store, root: Root) -> None:
     if manifest is None or sha256(manifest) != root.manifest_sha256:
         return
     entries = written_in(store, root.save_id)
-    if deltas := deltas_on(store, root.save_id, entries):
+    if not (deltas := deltas_on(store, root.save_id, entries)):
+        _remove(store, root.save_id, entries)
+    elif not all(map(is_link, deltas)):  # A chain finds the replaced save by itself.
         log.warning(
             "%s may be the base of %s, so the replaced save stays. Move each delta onto the new one"
             " with `rebase`, or name this path as its base to go on reading the old",
             *(store.location, list_some(deltas, 3)),
         )
-    else:
-        _remove(store, root.save_id, entries)
 
 
 def abandon(store: Store, save_id: str) -> None:

@@ -195,7 +195,7 @@ def test_a_manager_prunes_a_chain_from_its_end(path):
 def test_a_run_that_goes_back_abandons_the_later_steps_and_deletes_none(path, caplog):
     old = Run(path).publish(1, 2, 3, 4)
     new = Run(path, seed=1).publish(2)
-    assert "abandons step 3, 4" in caplog.text
+    assert caplog.messages == ["the run has gone back to step 2, and abandons step 3, 4"]
     assert anyshard.Follower(path).latest() == 2 == anyshard.Manager(path).latest()
     assert_all_same(read_all(path / "step-4"), old.history[4])
     new.publish(3, 4, 5)

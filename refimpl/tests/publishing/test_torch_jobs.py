@@ -93,12 +93,14 @@ def ranks_that_differ(rank, path):
     if rank == 1:
         publisher.close()
     publisher.publish(4, state)
+    if rank == 0:
+        publisher.publish(5, state, distributed=False)
 
 
 @pytest.mark.integration
 def test_ranks_that_differ_get_one_error_and_a_lost_snapshot_a_full_step(path):
     on_ranks(2, ranks_that_differ, path)
-    assert depth_of(path / "step-4") == 0
+    assert depth_of(path / "step-4") == depth_of(path / "step-5") == 0
 
 
 def damage_on_one_rank(rank, path):

@@ -28,11 +28,14 @@ class Snapshot:
         self.save_id: str | None = None
         self.tensors: dict[str, TensorInfo] = {}
         self._crcs: Mapping[str, int] = {}
+        self._world_size = 0
         self._arrays: dict[str, dict[Region, Array]] = {}
         self._runs: dict[object, list[tuple[int, int, Array]]] = {}
 
     def ballot(self, held: RankPieces, crcs: Mapping[str, int], threads: int) -> Ballot:
         """A tensor counts as changed if anything of it has, so that the commit checks it again."""
+        if held.catalog.world_size != self._world_size:  # No one would speak for a lost rank.
+            return Ballot(None)
         regions, tensors = _regions_by_name(held.stored), held.catalog.tensors
         new = {name for name, info in tensors.items() if not self._fits(info, regions[name])}
         known = [piece for piece in held.stored if piece.tensor.name not in new]
@@ -58,7 +61,7 @@ class Snapshot:
             name: replace(info, attributes=copy_of(info.attributes)) if info.attributes else info
             for name, info in tensors.items()
         }
-        self._crcs = crcs
+        self._crcs, self._world_size = crcs, held.catalog.world_size
         for name, info in tensors.items():
             if name not in self._arrays:
                 self._arrays[name] = {
