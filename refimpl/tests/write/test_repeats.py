@@ -369,7 +369,8 @@ def test_damage_is_found_with_a_kept_plan(path):
     noticed = 0
     for file in files:
         sound = file.read_bytes()
-        middle = len(sound) // 3
+        # No digest covers the root, whose length is random: "1.0" could become a sound "1.1".
+        middle = 0 if file.parent == place else len(sound) // 3
         file.write_bytes(sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :])
         kept = outcome(lambda: loaded(place, arrays(9)))
         forget()
