@@ -7,6 +7,7 @@ from threading import Lock
 
 import numpy as np
 
+from anyshard._devices.host import Scratch
 from anyshard._documents import keys
 from anyshard._documents.arrays import ArrayMetadata
 from anyshard._documents.envelope import IS_LFS_POINTER, LFS_POINTER
@@ -26,7 +27,7 @@ from anyshard._storage.store import Append, Store
 _SLOT = np.dtype("<u8")
 _ABSENT = 2**64 - 1
 _LONG_COPY_BYTES = 2**16
-_APPEND_BYTES = 2**19  # Written while their CRC has left them in the core's cache.
+_APPEND_BYTES = 2**20  # Written while their CRC has left them in the cache.
 _SMALL_OBJECT_BYTES = 2**18  # Takes about as long to fetch as its shard index alone.
 
 
@@ -57,16 +58,14 @@ def _encode(
     compressor = _compressor(metadata)
     slots = np.full((metadata.chunks_per_object, 2), _ABSENT, _SLOT)
     crcs: list[int] = []
-    size = appended = 0
-    copies = np.empty(may_change * (_APPEND_BYTES + metadata.chunk_bytes), np.uint8)
-    for batch in batches:
+    size, chunk_bytes = 0, metadata.chunk_bytes
+    run_bytes = max(_APPEND_BYTES // chunk_bytes, 1) * chunk_bytes
+    copies = Scratch().take(may_change * run_bytes)
+    for run in (run for batch in batches for run in _runs(batch, run_bytes)):
         encoded: list[memoryview] = []
-        for chunk in _chunks(batch, metadata.chunk_bytes):
-            if may_change:
-                at = 0 if compressor else size - appended
-                chunk = [_joined(chunk, copies[at : at + metadata.chunk_bytes])]
+        for chunk in _chunks([_joined(run, copies)] if may_change else run, chunk_bytes):
             stored_crc = payload_crc = crc32c(chunk)
-            nbytes = metadata.chunk_bytes
+            nbytes = chunk_bytes
             if compressor:
                 chunk = [compressor.compress(chunk)]
                 stored_crc, nbytes = crc32c(chunk), len(chunk[0])
@@ -74,12 +73,7 @@ def _encode(
             slots[len(crcs)] = size, nbytes + CRC_BYTES
             size += nbytes + CRC_BYTES
             crcs.append(payload_crc)
-            if size - appended >= _APPEND_BYTES:
-                append(encoded)
-                encoded, appended = [], size
-        if encoded:
-            append(encoded)
-            appended = size
+        append(encoded)
     table = slots.data.cast("B")
     append([table, crc_bytes(crc32c([table]))])
     return size + slots.nbytes + CRC_BYTES, crcs
@@ -279,19 +273,25 @@ def _compressor(metadata: ArrayMetadata) -> Compressor | None:
 
 
 def _chunks(buffers: Sequence[memoryview], chunk_bytes: int) -> list[list[memoryview]]:
-    """Regroup a byte stream into chunks without copying. Zeros complete the last one (ARR-3)."""
-    chunks: list[list[memoryview]] = []
-    room = 0  # in the last chunk
+    """Zeros complete the last one (ARR-3)."""
+    chunks = _runs(buffers, chunk_bytes)
+    if chunks and (room := chunk_bytes - sum(map(len, chunks[-1]))):
+        chunks[-1].append(memoryview(bytes(room)))
+    return chunks
+
+
+def _runs(buffers: Sequence[memoryview], nbytes: int) -> list[list[memoryview]]:
+    """Regroup a byte stream without copying. The last run may be shorter."""
+    runs: list[list[memoryview]] = []
+    room = 0  # in the last run
     for buffer in buffers:
         length = len(buffer)
         if room and length:
-            chunks[-1].append(buffer if length <= room else buffer[:room])
+            runs[-1].append(buffer if length <= room else buffer[:room])
         if length > room:
-            chunks += [[buffer[at : at + chunk_bytes]] for at in range(room, length, chunk_bytes)]
-        room = (room - length) % chunk_bytes
-    if room:
-        chunks[-1].append(memoryview(bytes(room)))
-    return chunks
+            runs += [[buffer[at : at + nbytes]] for at in range(room, length, nbytes)]
+        room = (room - length) % nbytes
+    return runs
 
 
 def _joined(buffers: list[memoryview], target: Array) -> memoryview:
@@ -302,7 +302,7 @@ def _joined(buffers: list[memoryview], target: Array) -> memoryview:
         else:  # NumPy takes longer to start, and lets go of the GIL.
             target[at : at + len(buffer)] = np.asarray(buffer)
         at += len(buffer)
-    return view
+    return view[:at]
 
 
 def spread(data: memoryview, buffers: Sequence[memoryview]) -> None:

@@ -110,7 +110,8 @@ def usual_object_bytes(total: int, threads: int, store: Store) -> int:
     least, most = _OBJECT_BYTES
     if store.upload_bytes:
         return min(max(total // _BUCKET_OBJECTS, _LEAST_BUCKET_OBJECT_BYTES), most)
-    return min(max(total // (4 * threads), least), most)
+    share = total // (4 * threads)  # A little more, or a last short file would have one thread.
+    return min(max(share + share // 32, least), most)
 
 
 def _shaped(
