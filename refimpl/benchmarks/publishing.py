@@ -18,7 +18,15 @@ import obstore
 import safetensors.torch
 import torch
 from buckets import distant_server, new_bucket
-from harness import argument_parser, check_equal, describe_run, in_new_process, interleaved, seconds
+from harness import (
+    argument_parser,
+    check_equal,
+    describe_run,
+    in_new_process,
+    interleaved,
+    print_table,
+    seconds,
+)
 from obstore.store import S3Store
 
 import anyshard
@@ -26,12 +34,14 @@ import anyshard
 MIB = 2**20
 
 
-def smollm2_weights():
-    shapes = {"embed_tokens": (49152, 576), "norm": (576,)}
+def smollm2_weights(size):
+    shapes = {"embed_tokens": (49152 * size, 576), "norm": (576,)}
     layer = {"q_proj": (576, 576), "k_proj": (192, 576), "v_proj": (192, 576), "o_proj": (576, 576)}
     layer |= {"gate_proj": (1536, 576), "up_proj": (1536, 576), "down_proj": (576, 1536)}
     layer |= {"input_layernorm": (576,), "post_attention_layernorm": (576,)}
-    shapes |= {f"layers.{n}.{name}": shape for n in range(30) for name, shape in layer.items()}
+    shapes |= {
+        f"layers.{n}.{name}": shape for n in range(30 * size) for name, shape in layer.items()
+    }
     random = np.random.default_rng(0)
     return {
         f"{name}.weight": (random.standard_normal(shape, np.float32) / 8).astype(ml_dtypes.bfloat16)
@@ -42,12 +52,18 @@ def smollm2_weights():
 def train(weights, share, random=np.random.default_rng(1)):  # noqa: B008
     for array in weights.values():
         bits = array.reshape(-1).view(np.int16)
-        moved = random.choice(len(bits), round(share * len(bits)), replace=False, shuffle=False)
+        gaps = random.geometric(share, round(2 * share * len(bits)) + 1)
+        moved = (places := np.cumsum(gaps) - 1)[places < len(bits)]
         bits[moved] += random.choice(np.int16([1, -1, 1, -1, 2, -2]), len(moved))
 
 
+def as_bits(weights):
+    """A zero that moves down becomes NaN, which is unequal to itself."""
+    return {name: array.view(np.int16) for name, array in weights.items()}
+
+
 def as_torch(weights):
-    return {n: torch.from_numpy(a.view(np.int16)).view(torch.bfloat16) for n, a in weights.items()}
+    return {n: torch.from_numpy(a).view(torch.bfloat16) for n, a in as_bits(weights).items()}
 
 
 class Patches:
@@ -68,7 +84,7 @@ class Patches:
             lambda: self._ahead and (self.publisher.wait(), self._follower.prefetch())
         )
         worker = seconds(lambda: self._follower.update(self._served))
-        check_equal(self._served, self._weights)
+        check_equal(as_bits(self._served), as_bits(self._weights))
         return {"trainer": trainer, "worker": worker, "all": trainer + between + worker}
 
 
@@ -84,7 +100,7 @@ class WholeFiles:
         with tempfile.TemporaryDirectory(dir=self._arguments.folder) as folder:
             trainer = seconds(lambda: self._send(f"{folder}/sent"))
             worker = seconds(lambda: self._receive(f"{folder}/received"))
-        check_equal(self._served, self._weights)
+        check_equal(as_bits(self._served), as_bits(self._weights))
         return {"trainer": trainer, "worker": worker, "all": trainer + worker}
 
     def _send(self, file):
@@ -109,13 +125,13 @@ class WholeFiles:
             target.copy_(loaded[name])
 
 
-def memory_of_each_side(url):
+def memory_of_each_side(url, size):
     """The most that a new process holds beyond its arrays, over a full step and three patches."""
-    return [in_new_process(side, url) for side in (_publishing_memory, _following_memory)]
+    return [in_new_process(side, url, size) for side in (_publishing_memory, _following_memory)]
 
 
-def _publishing_memory(url):
-    weights = smollm2_weights()
+def _publishing_memory(url, size):
+    weights = smollm2_weights(size)
     train(weights, 0.02)
     anyshard.save(f"{url}-warm", {"w": np.ones(9)}, compression="zstd")  # Imports the libraries.
     with PeakMemory() as peak, anyshard.Publisher(url) as publisher:
@@ -125,8 +141,8 @@ def _publishing_memory(url):
     return peak.nbytes
 
 
-def _following_memory(url):
-    weights, follower = smollm2_weights(), anyshard.Follower(url)
+def _following_memory(url, size):
+    weights, follower = smollm2_weights(size), anyshard.Follower(url)
     anyshard.open(f"{url}-warm").read("w")
     with PeakMemory() as peak:
         for step in range(4):
@@ -152,36 +168,47 @@ class PeakMemory:
         return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) * 1024
 
 
-def main():
-    parser = argument_parser(__doc__.splitlines()[0])
-    parser.add_argument("--share", type=float, default=0.02)
-    parser.add_argument("--round-trip", type=float, default=0.001)
-    arguments = parser.parse_args()
-    print(describe_run(arguments))
-    nbytes = sum(array.nbytes for array in smollm2_weights().values())
-    with distant_server(arguments.round_trip, 1e9) as server, new_bucket(server) as name:
-        store = S3Store(name)
+def compare(size, server, arguments):
+    """Rows of the first table, and a row of the second."""
+    first = smollm2_weights(size)
+    nbytes = sum(array.nbytes for array in first.values())
+    with new_bucket(server) as name:
+        store, weights = S3Store(name), lambda: {n: a.copy() for n, a in first.items()}
         contenders = {
-            "whole safetensors files": WholeFiles(store, smollm2_weights(), arguments),
-            "`publish`, `update`": Patches(f"s3://{name}/plain", smollm2_weights(), arguments),
+            "whole safetensors files": WholeFiles(store, weights(), arguments),
+            "`publish`, `update`": Patches(f"s3://{name}/plain", weights(), arguments),
             "`publish_async`, `prefetch`, `update`": Patches(
-                f"s3://{name}/ahead", smollm2_weights(), arguments, ahead=True
+                f"s3://{name}/ahead", weights(), arguments, ahead=True
             ),
         }
         results = interleaved(arguments.rounds, contenders)
         step = sum(each["size"] for each in obstore.list(store, "plain/step-1").collect())
-        publisher, follower = memory_of_each_side(f"s3://{name}/memory")
-    print(
-        "| Seconds | From publish to updated | Times as fast | Trainer's pause | Worker's pause |"
-    )
-    print("|---|---|---|---|---|")
-    for label, each in results.items():
-        ratio = results["whole safetensors files"]["all"] / each["all"]
-        cells = f"{each['all']:.2f} | {ratio:.1f} | {each['trainer']:.2f} | {each['worker']:.2f}"
-        print(f"| {label} | {cells} |")
-    print(f"a step takes {step / 1e6:.1f} MB, {step / nbytes:.1%} of {nbytes / 1e6:.0f} MB")
-    print(f"the publisher holds one snapshot and {(publisher - nbytes) / MIB:.0f} MiB")
-    print(f"the follower holds {follower / MIB:.0f} MiB")
+        del contenders
+        publisher, follower = memory_of_each_side(f"s3://{name}/memory", size)
+    label, whole = f"{nbytes / 1e6:,.0f} MB", results["whole safetensors files"]["all"]
+    times = [
+        [label, way, t["all"], f"{whole / t['all']:.1f}x", t["trainer"], t["worker"]]
+        for way, t in results.items()
+    ]
+    held = f"one snapshot and {(publisher - nbytes) / MIB:.0f} MiB", f"{follower / MIB:.0f} MiB"
+    return times, [label, f"{step / 1e6:.1f} MB, {step / nbytes:.1%}", *held]
+
+
+def main():
+    parser = argument_parser(__doc__.splitlines()[0])
+    parser.add_argument("--share", type=float, default=0.02)
+    parser.add_argument("--size", type=int, action="append", help="times SmolLM2's; 1 and 4")
+    parser.add_argument("--milliseconds", type=float, default=1, help="of a round trip")
+    parser.set_defaults(rounds=3)
+    arguments = parser.parse_args()
+    print(describe_run(arguments))
+    with distant_server(arguments.milliseconds / 1000, 1e9) as server:
+        found = [compare(size, server, arguments) for size in arguments.size or (1, 4)]
+    header = ["Weights", "Sent as", "From publish to updated", "Speed / whole files'"]
+    rows = [row for times, _ in found for row in times]
+    print_table([*header, "The trainer's pause", "The worker's pause"], rows, 2)
+    header = ["Weights", "A step", "The publisher holds", "The follower holds"]
+    print_table(header, [row for _, row in found])
 
 
 if __name__ == "__main__":

@@ -135,7 +135,7 @@ def _prefetch(source: Source, wanted: Iterable[TensorInfo]) -> None:
     total = sum(info.nbytes for info in source.catalog.tensors.values())
     if isinstance(source, SaveReader) and 8 * sum(info.nbytes for info in wanted) >= total:
         with suppress(Error):  # It may not be needed, and a read that needs it names the tensor.
-            source.prefetch(0)
+            source.prefetch()
 
 
 def _request(

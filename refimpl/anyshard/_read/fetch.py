@@ -78,10 +78,18 @@ class Fetch:
             number = window.chunks.start // array.metadata.chunks_per_object
             if isinstance(array, ArrayReader) and array.lookups > 1 and not array.is_open(number):
                 closed.setdefault((array, number), window)
+        whole, nbytes = set(), 0
+        for array, number in closed:  # No more of them than can be kept until they are read.
+            array.kept.most_bytes = most = max(array.kept.most_bytes, self.window_bytes)
+            if 0 < (size := array.bytes_to_keep(number)) <= most - nbytes:
+                whole.add((array, number))
+                nbytes += size
+        if self.xor:  # The rest come whole as they are reached, while others are decoded.
+            return
 
         def open_object(place: tuple[ArrayReader, int]) -> None:
             try:
-                place[0].open(place[1], self.window_bytes)
+                place[0].open(place[1], whole=place in whole)
             except Error as error:
                 raise _naming_tensors(error, place[0], closed[place]) from error.__cause__
 

@@ -138,13 +138,13 @@ def _plan_reads(source: Source, targets: Iterable[Target]) -> Callable[[Fetch], 
         plan = source.plan_stored(targets)
         return lambda fetch: fetch.run(plan)
     targets = list(targets)
-    if isinstance(source, TransformedSource) and (inner := _stored_targets(source, targets)):
+    if isinstance(source, TransformedSource) and (inner := stored_targets(source, targets)):
         return _plan_reads(source.inner, inner)
     # Patches are put together in a buffer: in place, two targets that are one array would cancel.
     return partial(stream_into, source, targets)
 
 
-def _stored_targets(source: TransformedSource, targets: Sequence[Target]) -> list[Target] | None:
+def stored_targets(source: TransformedSource, targets: Sequence[Target]) -> list[Target] | None:
     """The same places as targets for the stored tensors, which are then read in their own order."""
     found = []
     for name, wanted, memory in targets:

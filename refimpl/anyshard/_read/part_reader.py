@@ -15,14 +15,20 @@ from anyshard._documents.index import Index, StoredPiece
 from anyshard._documents.part import Part
 from anyshard._errors import Code, Error
 from anyshard._read.documents import read_pinned
-from anyshard._storage.objects import ArrayReader, KeptBytes
+from anyshard._storage.kept import KeptObjects
+from anyshard._storage.objects import ArrayReader
 from anyshard._storage.store import Store
 from anyshard._threads import call_all
 
 
 class PartReader:
     def __init__(
-        self, store: Store, part: Part, *, may_compress: bool = True, kept: KeptBytes | None = None
+        self,
+        store: Store,
+        part: Part,
+        *,
+        may_compress: bool = True,
+        kept: KeptObjects | None = None,
     ) -> None:
         self.part = part
         self._store = store
@@ -30,7 +36,7 @@ class PartReader:
         self._group = keys.rank_group(part.save_id, part.rank)
         self._index: Index | None = None
         self._arrays: dict[int, ArrayReader] = {}
-        self._kept = kept or KeptBytes()
+        self._kept = kept or KeptObjects()
         self._documents: dict[int, bytes] = {}
         self._fetching = Lock()
         self.is_fetched = False

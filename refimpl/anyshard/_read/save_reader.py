@@ -36,9 +36,10 @@ from anyshard._read.part_reader import PartReader
 from anyshard._read.whole_pieces import plan_whole_pieces
 from anyshard._sources.source import Read
 from anyshard._state.matching import Target
+from anyshard._storage.kept import KeptObjects
 from anyshard._storage.large_chunks import LargeChunks
 from anyshard._storage.locations import Location, is_url
-from anyshard._storage.objects import ArrayReader, KeptBytes
+from anyshard._storage.objects import ArrayReader
 from anyshard._storage.store import Store
 from anyshard._threads import map_threads
 
@@ -94,7 +95,7 @@ class SaveReader:
         self._base: SaveReader | None = None
         self._parts: dict[int, PartReader] = {}
         self._part_locks: dict[int, Lock] = {}
-        self._kept = KeptBytes()
+        self.kept = KeptObjects()
         self._explicit: dict[str, dict[Region, tuple[int, StoredPiece]]] = {}
         self._finders: dict[str, Finder[tuple[int, Region]]] = {}
         self._large_chunks = LargeChunks()
@@ -133,10 +134,10 @@ class SaveReader:
                     self._parts[rank] = self._read_part(rank)
         return self._parts[rank]
 
-    def prefetch(self, max_bytes: int) -> None:
+    def prefetch(self) -> None:
         """For a caller that will read all of this save, a little at a time, from a slow store.
 
-        Fetches every document side by side, and then every object, of which it keeps `max_bytes`.
+        Fetches every document side by side, and then every object's shard index.
         """
 
         def objects_of(rank: int) -> list[tuple[ArrayReader, int]]:
@@ -147,7 +148,7 @@ class SaveReader:
         if (depth := self.store.lookups) > 1:
             found = map_threads(objects_of, range(self.catalog.world_size), depth)
             objects = [each for some in found for each in some]
-            map_threads(lambda at: at[0].open(at[1], max_bytes, needs_all=True), objects, 2 * depth)
+            map_threads(lambda at: at[0].open(at[1]), objects, 2 * depth)
 
     def plan_stored(self, targets: Iterable[Target]) -> ReadPlan:
         """Read and check every document that the targets need. No array changes yet.
@@ -234,7 +235,7 @@ class SaveReader:
             part = Part.parse(data, self.root.save_id, rank)
             part.check_rank_values(self.catalog.world_size, self.catalog.value_ranks)
         may_compress = COMPRESSION in self.root.features
-        return PartReader(self.store, part, may_compress=may_compress, kept=self._kept)
+        return PartReader(self.store, part, may_compress=may_compress, kept=self.kept)
 
     def _has_fetched(self, rank: int) -> bool:
         return rank in self._parts and self._parts[rank].is_fetched

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 from fastcrc import crc32
 
 from anyshard import _dtypes
@@ -15,6 +16,7 @@ from anyshard._errors import Code, Error
 
 CRC_BYTES = 4
 _BLOSC_HEADER_BYTES = 16
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
 
 def crc32c(buffers: Iterable[memoryview], crc: int = 0) -> int:
@@ -83,11 +85,20 @@ class Compressor:
             )
         ):
             raise Error(Code.CORRUPT, "a chunk's blosc header gives the wrong sizes")
-        if self._name == "zstd":  # numcodecs would leave the rest of `chunk` as it was.
-            with suppress(RuntimeError, ValueError):  # At once, if the frame gives its size.
+        # numcodecs would leave the rest of `chunk` as it was.
+        if self._name == "zstd" and _declared_size(encoded) != len(chunk):
+            with suppress(RuntimeError, ValueError):
                 self._codec.decode(encoded, out=chunk[:-1])
                 raise Error(Code.CORRUPT, "a chunk decompresses to too few bytes")
         try:
-            self._codec.decode(encoded, out=chunk)
+            self._codec.decode(np.asarray(encoded), out=np.asarray(chunk))
         except (RuntimeError, ValueError) as error:
             raise Error(Code.CORRUPT, f"a chunk does not decompress: {error}") from None
+
+
+def _declared_size(frame: memoryview) -> int | None:
+    """That of a zstd frame's content, if its header gives it in 4 bytes (RFC 8878, 3.1.1.1)."""
+    if len(frame) < 10 or frame[:4] != _ZSTD_MAGIC or frame[4] & 0b11000011 != 0b10000000:
+        return None
+    start = 5 if frame[4] & 0b100000 else 6  # A single segment has no byte for its window.
+    return int.from_bytes(frame[start : start + 4], "little")

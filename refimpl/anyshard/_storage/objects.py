@@ -22,6 +22,7 @@ from anyshard._storage.codecs import (
     joined_crc,
     most_encoded_bytes,
 )
+from anyshard._storage.kept import KeptObjects
 from anyshard._storage.store import Append, Store
 
 _SLOT = np.dtype("<u8")
@@ -85,20 +86,6 @@ class DamagedChunk(Error):
     chunk: int
 
 
-class KeptBytes:
-    """Counts what the arrays of one save keep of their objects."""
-
-    def __init__(self) -> None:
-        self._nbytes = 0
-        self._lock = Lock()
-
-    def admits(self, nbytes: int, most: int) -> bool:
-        with self._lock:
-            fits = self._nbytes + nbytes <= most
-            self._nbytes += fits * nbytes
-        return fits
-
-
 class ArrayReader:
     """Reads chunks of one stored array. It keeps no file open."""
 
@@ -109,7 +96,7 @@ class ArrayReader:
         entry: ArrayEntry,
         metadata: ArrayMetadata,
         crcs: Array,
-        kept: KeptBytes,
+        kept: KeptObjects,
     ) -> None:
         self.lookups = store.lookups
         self.metadata = metadata
@@ -120,8 +107,7 @@ class ArrayReader:
         self._compressor = _compressor(metadata)
         self._slots: dict[int, Array] = {}
         self._locks: dict[int, Lock] = {}
-        self._kept = kept
-        self._whole: dict[str, memoryview] = {}
+        self.kept = kept
 
     def locate(self, chunk: int) -> str:
         number = chunk // self.metadata.chunks_per_object
@@ -133,18 +119,17 @@ class ArrayReader:
     def is_open(self, number: int) -> bool:
         return number in self._slots
 
-    def open(self, number: int, most_kept: int = 0, *, needs_all: bool = False) -> str:
-        """Fetch an object's shard index, if no one has yet, and return its key.
+    def bytes_to_keep(self, number: int) -> int:
+        """An object's size, if it would take fewer requests whole than by ranges. Otherwise 0."""
+        size = self._entry.objects[number]
+        return size if self._compressor or size <= _SMALL_OBJECT_BYTES else 0
 
-        The chunks come with it where that saves requests, until the save keeps `most_kept` bytes.
-        """
+    def open(self, number: int, *, whole: bool = False) -> str:
+        """Fetch an object's shard index, or all of it, if no one has yet. Returns its key."""
         key = keys.array_object(self._group, self._entry.name, number)
         if number not in self._slots:
             with self._locks.setdefault(number, Lock()), blame(file=self._store.locate(key)):
                 if number not in self._slots:
-                    size = self._entry.objects[number]
-                    is_worth_it = needs_all or self._compressor or size <= _SMALL_OBJECT_BYTES
-                    whole = bool(is_worth_it) and self._kept.admits(size, most_kept)
                     self._slots[number] = self._read_slots(key, number, whole=whole)
         return key
 
@@ -177,11 +162,14 @@ class ArrayReader:
     def _stored_at(self, chunks: range) -> tuple[str, list[list[int]]]:
         """The key of the chunks' object, and each one's offset and length in it."""
         number, first = divmod(chunks.start, self.metadata.chunks_per_object)
-        return self.open(number), self._slots[number][first : first + len(chunks)].tolist()
+        whole = 0 < self.bytes_to_keep(number) <= self.kept.most_bytes // 4
+        return self.open(number, whole=whole), self._slots[number][
+            first : first + len(chunks)
+        ].tolist()
 
     def _read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
-        if key in self._whole:
-            spread(self._whole[key][offset:], buffers)
+        if (whole := self.kept.get(key)) is not None:
+            spread(whole[offset:], buffers)
         else:
             self._store.read_into(key, offset, buffers)
 
@@ -264,7 +252,7 @@ class ArrayReader:
         if (misfits | (offsets + lengths > data_end)).any():  # ARR-2
             raise Error(Code.CORRUPT, "the shard index gives a chunk an impossible place or size")
         if whole:
-            self._whole[key] = end if size > _SMALL_OBJECT_BYTES else memoryview(bytes(end))
+            self.kept.add(key, end if size > _SMALL_OBJECT_BYTES else memoryview(bytes(end)))
         return slots
 
 

@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import anyshard
+from anyshard._devices.host import memory_of
+from anyshard._layout.copies import packed_placement
 from anyshard._read.save_reader import SaveReader
 from anyshard._sources.source import in_batches, nbytes_of
+from anyshard._state.matching import Target
 from anyshard._storage.locations import open_store
 from anyshard._write.prepare import PlainArrayFeed
 from support.helpers import arange, assert_same, random_bits, refused, save_rows
@@ -75,16 +78,15 @@ def test_a_rank_that_is_saved_already_sends_nothing(url, proxy):
     assert [each.method for each in proxy.requests] == ["GET"]
 
 
-@pytest.mark.parametrize("prefetches", [False, True])
-def test_small_compressed_objects_are_fetched_once_for_many_batches(url, proxy, prefetches):
+@pytest.mark.parametrize("keeps_more", [False, True])
+def test_small_compressed_objects_are_fetched_once_for_many_batches(url, proxy, keeps_more):
     sparse = np.zeros(2**21, np.uint8)
     sparse[::97] = random_bits(sparse[::97].shape, "uint8")
     anyshard.save(url, {"w": sparse}, compression="zstd", chunk_bytes="64KiB", object_bytes="1MiB")
     proxy.requests.clear()
     reader, found = SaveReader(open_store(url)), bytearray()
-    if prefetches:
-        reader.prefetch(2**20)
-    for reads in in_batches([reader.catalog.tensors["w"]], 2**15 if prefetches else 2**17):
+    reader.kept.most_bytes = 2**20 * keeps_more
+    for reads in in_batches([reader.catalog.tensors["w"]], 2**15 if keeps_more else 2**17):
         reader.read_regions(reads, buffer := memoryview(bytearray(nbytes_of(reads))))
         found += buffer
     assert (found == sparse.tobytes(), sum(map(is_data, proxy.requests))) == (True, 2)
@@ -92,9 +94,14 @@ def test_small_compressed_objects_are_fetched_once_for_many_batches(url, proxy, 
 
 def test_no_more_is_kept_than_was_allowed(url, proxy):
     anyshard.save(url, {"w": arange(2**14)}, object_bytes="16KiB")
-    SaveReader(open_store(url)).prefetch(40_000)
+    reader, buffer = SaveReader(open_store(url)), memoryview(bytearray(2**16))
+    (reads,) = in_batches([reader.catalog.tensors["w"]], 2**16)
+    reader.fetch_stored(
+        40_000, [Target("w", packed_placement(reads[0][1], 4), memory_of(np.asarray(buffer)))]
+    )
+    assert buffer == arange(2**14).tobytes()
     ranges = [e.headers["range"] for e in proxy.requests if e.method == "GET" and is_data(e)]
-    assert sorted(each.startswith("bytes=0-") for each in ranges) == [False, False, True, True]
+    assert ranges.count(f"bytes=0-{2**14 + 4 + 20 - 1}") == 2  # of the four objects
 
 
 @pytest.mark.parametrize("change", [-(2**19), -1, 1])

@@ -13,14 +13,17 @@ from anyshard._layout.integers import Shape
 from anyshard._layout.region import Region
 from anyshard._layout.view import View
 from anyshard._options import MIB
+from anyshard._read.fetch import Fetch
+from anyshard._read.fill import stored_targets
 from anyshard._read.save_reader import SaveReader, read_layers
+from anyshard._read.streaming import stream_into
 from anyshard._sources.source import Read, Source
-from anyshard._state.matching import Wanted
+from anyshard._state.matching import Target, Wanted
 from anyshard._transforms.expressions import Expression, stored
 from anyshard._transforms.source import TransformedSource, expressions_of
 
-# A small model's patch comes from a bucket at once, and not with a request for each batch.
-_SMALL_MODEL, _KEPT_BYTES = 1024 * MIB, 12 * MIB
+# Of patches from a bucket. An object of one holds many batches, and is best fetched whole.
+_KEPT_BYTES = 8 * MIB
 
 
 class Portion(NamedTuple):
@@ -91,15 +94,27 @@ class Changes:
         if action is Action.RELOAD:
             list(reader_of(self._source).chain())  # A broken link is found before arrays change.
             return self._source
-        links = self._links or []
-        for link in links:
-            if sum(link.catalog.tensors[n].nbytes for n in link.manifest.patched) < _SMALL_MODEL:
-                link.prefetch(_KEPT_BYTES // len(links))
+        for link in (links := self._links or []):
+            link.kept.most_bytes = _KEPT_BYTES // len(links)
 
         def read(reads: Sequence[Read], buffer: memoryview) -> None:
             read_layers(lambda name: self._layers[name] or (), reads, buffer)
 
         return with_inner(self._source, OtherElements(reader_of(self._source), read))
+
+    def xor_into(self, targets: list[Target], fetch: Fetch) -> None:
+        """If it can, it takes each patch in stored order, so that no chunk is decoded twice."""
+        source, fetch = self._source, replace(fetch, xor=True)
+        changed = self.source_for(Action.PATCH)
+        direct = (
+            stored_targets(source, targets) if isinstance(source, TransformedSource) else targets
+        )
+        if direct is None:
+            return stream_into(changed, targets, fetch)
+        for link in self._links or ():
+            own = (each for each in direct if link in (self._layers[each.name] or ()))
+            fetch.run(link.plan_stored(own))
+        return None
 
     def _patches_of(self, name: str) -> list[SaveReader] | None:
         """None if some step has stored the tensor whole."""

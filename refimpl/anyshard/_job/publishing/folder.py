@@ -12,6 +12,7 @@ from anyshard._job.steps.pruning import Pruner
 from anyshard._job.steps.retention import Retention
 from anyshard._job.steps.survey import MARK, Survey, marked_steps, numbers_in
 from anyshard._read.save_reader import SaveReader
+from anyshard._storage.overlap import Lookup, ask_together
 from anyshard._storage.store import Store
 
 _CLAIM = "published-by-anyshard"
@@ -43,7 +44,10 @@ class PublishedFolder:
 
     def open_base(self, step: int, chain: Sequence[int], save_id: str) -> SaveReader | None:
         """The end of the chain that `step` would continue, if no step of that has gone."""
-        self._names = names_in(self._store)
+        listing = Lookup(names_in, self._store)
+        end = Lookup(lambda: SaveReader(self._places.step(chain[-1])))
+        ask_together(self._store, [listing, end] if chain else [])
+        self._names = listing.answer()
         if not chain and (marks := list(filter(MARK.fullmatch, self._names))):
             self._places.settle(marks)  # A kill may have left one whose step is new.
             self._names = self._store.names()
@@ -51,7 +55,7 @@ class PublishedFolder:
         self._later = self._saved([number for number in live if number >= step])
         if chain and {*chain} <= {*live} and not self._later:
             with suppress(Error):
-                base = SaveReader(self._places.step(chain[-1]))
+                base = end.answer()
                 return base if base.root.save_id == save_id else None
         return None
 

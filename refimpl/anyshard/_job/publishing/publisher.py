@@ -20,7 +20,7 @@ from anyshard._job.publishing.snapshot import Snapshot
 from anyshard._job.steps.replacing import without_damaged_root
 from anyshard._job.steps.retention import count
 from anyshard._job.team import Team
-from anyshard._options import WriteOptions, WriteSettings, listing_options
+from anyshard._options import MIB, WriteOptions, WriteSettings, listing_options
 from anyshard._read.save_reader import SaveReader
 from anyshard._state.shards import State
 from anyshard._storage.locations import Location, open_store
@@ -32,6 +32,9 @@ from anyshard._write.delta import Inheritance
 from anyshard._write.part_writer import Receipt
 from anyshard._write.prepare import pieces_by_rank
 from anyshard._write.save import write_parts
+
+_UPLOAD_BYTES = 16 * MIB  # for each thread
+_PATCH_OBJECT_BYTES = 32 * MIB  # Under 1 MiB once compressed, which a follower fetches whole.
 
 
 class BasePublisher:
@@ -60,6 +63,7 @@ class BasePublisher:
             transform, config: publish the results of this transform, as for `anyshard.open`.
         """
         self._settings, self._progress = WriteSettings.of(options), options.get("progress")
+        self._patch_settings = _for_patches(options)
         self._full_every = count(full_every, "full_every", 1)
         _limits.check("full_every", self._full_every, _limits.CHAIN_DEPTH)
         store = open_store(folder, fsync=self._settings.fsync)
@@ -121,7 +125,8 @@ class BasePublisher:
         return partial(self._write, team, step, own, chain if own.plan else [], base_id or "")
 
     def _write(self, team: Team, step: int, own: NextStep, chain: list[int], base_id: str) -> str:
-        store, base = open_store(self.path(step), fsync=self._settings.fsync), None
+        store = open_store(self.path(step), fsync=self._settings.fsync, upload_bytes=_UPLOAD_BYTES)
+        base = None
 
         def begin() -> tuple[str, bool]:
             nonlocal base
@@ -134,9 +139,7 @@ class BasePublisher:
         # A failure is reported before the clearing up, which would fail other ranks' writes too.
         with ExitStack() as clearing_up, team.reporting():
             save_id, is_patch = team.ask_first("begin writing", begin)
-            settings = self._settings
-            if is_patch:
-                settings = replace(settings, compression=settings.compression or "zstd")
+            settings = self._patch_settings if is_patch else self._settings
             content = own.as_patch(settings) if is_patch else own.as_whole(settings)
             written = write_parts(store, save_id, [content], settings, self._progress)
             receipts = gather_receipts(team, store, save_id, written)
@@ -194,6 +197,17 @@ class Publisher(BasePublisher):
         """
         describe = partial(_described, state, values)
         return self._publish_async(step, Team("publishing", None), describe)
+
+
+def _for_patches(options: WriteOptions) -> WriteSettings:
+    """Chunks are longer than usual, since nearly all of each compresses away."""
+    settings = WriteSettings.of({"chunk_bytes": MIB // 2, **options})
+    return replace(
+        settings,
+        compression=settings.compression or "zstd",
+        object_bytes=settings.object_bytes or _PATCH_OBJECT_BYTES,
+        batch_bytes=MIB,  # A batch is gone over four times, so it had better stay in the cache.
+    )
 
 
 def _described(state: Any, values: Any) -> Described:

@@ -48,7 +48,7 @@ class _Fetched(NamedTuple):
 
 class _Pass(NamedTuple):
     action: Action
-    source: Source
+    source: Source | Changes
     wanted: list[Wanted]
 
 
@@ -86,7 +86,9 @@ class Updater:
         try:
             fill(source, [], padding, fetch)
             for action, origin, targets in passes:
-                if action is Action.PATCH:
+                if isinstance(origin, Changes):
+                    origin.xor_into([each.target for each in targets], fetch)
+                elif action is Action.PATCH:
                     stream_into(origin, [each.target for each in targets], replace(fetch, xor=True))
                 else:
                     with keeping_new_elements(source, targets, own):
@@ -142,8 +144,10 @@ class Updater:
             for each, portion, step in zip(wanted, portions, steps, strict=True):
                 if step == since:
                     groups[changes.action_for(portion)].append(each)
-            groups.pop(Action.KEEP, None)
-            yield from (_Pass(a, changes.source_for(a), own) for a, own in groups.items())
+            if patched := groups[Action.PATCH]:
+                yield _Pass(Action.PATCH, changes, patched)
+            if reloaded := groups[Action.RELOAD]:
+                yield _Pass(Action.RELOAD, changes.source_for(Action.RELOAD), reloaded)
 
     def _on_the_way(self, reader: SaveReader) -> list[_Fetched]:
         """What has been fetched for `reader`'s step, or for one that it is made of."""

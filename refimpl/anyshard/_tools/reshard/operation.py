@@ -114,7 +114,7 @@ def reshard(
     if worker is not None:
         return shared.as_worker(*worker, job)
     with suppress(Error):  # The read that needs it names the tensor.
-        reader.prefetch(0)
+        reader.prefetch()
     return conversion.write(store, overwrite=overwrite, inheritance=inheritance, progress=progress)
 
 
