@@ -42,19 +42,17 @@ def smollm2_weights(size):
     shapes |= {
         f"layers.{n}.{name}": shape for n in range(30 * size) for name, shape in layer.items()
     }
-    random = np.random.default_rng(0)
-    return {
-        f"{name}.weight": (random.standard_normal(shape, np.float32) / 8).astype(ml_dtypes.bfloat16)
-        for name, shape in shapes.items()
-    }
+    some = np.random.default_rng(0).normal(0, 0.1, 999_983).astype(ml_dtypes.bfloat16)
+    return {f"{name}.weight": np.resize(some, shape).copy() for name, shape in shapes.items()}
 
 
 def train(weights, share, random=np.random.default_rng(1)):  # noqa: B008
+    """In short blocks, so that it takes next to no memory itself."""
     for array in weights.values():
-        bits = array.reshape(-1).view(np.int16)
-        gaps = random.geometric(share, round(2 * share * len(bits)) + 1)
-        moved = (places := np.cumsum(gaps) - 1)[places < len(bits)]
-        bits[moved] += random.choice(np.int16([1, -1, 1, -1, 2, -2]), len(moved))
+        for bits in np.array_split(array.reshape(-1).view(np.int16), array.size // MIB + 1):
+            places = np.cumsum(random.geometric(share, round(1.2 * share * len(bits)) + 99)) - 1
+            moved = places[places < len(bits)]
+            bits[moved] += random.choice(np.int16([1, -1, 1, -1, 2, -2]), len(moved))
 
 
 def as_bits(weights):
@@ -126,7 +124,7 @@ class WholeFiles:
 
 
 def memory_of_each_side(url, size):
-    """The most that a new process holds beyond its arrays, over a full step and three patches."""
+    """The most that a new process holds beyond its arrays, over a full step and seven patches."""
     return [in_new_process(side, url, size) for side in (_publishing_memory, _following_memory)]
 
 
@@ -135,7 +133,7 @@ def _publishing_memory(url, size):
     train(weights, 0.02)
     anyshard.save(f"{url}-warm", {"w": np.ones(9)}, compression="zstd")  # Imports the libraries.
     with PeakMemory() as peak, anyshard.Publisher(url) as publisher:
-        for step in range(4):
+        for step in range(8):
             (publisher.publish_async if step % 2 else publisher.publish)(step, weights)
             train(weights, 0.02)
     return peak.nbytes
@@ -145,7 +143,7 @@ def _following_memory(url, size):
     weights, follower = smollm2_weights(size), anyshard.Follower(url)
     anyshard.open(f"{url}-warm").read("w")
     with PeakMemory() as peak:
-        for step in range(4):
+        for step in range(8):
             if step % 2:
                 follower.prefetch(step)
             follower.update(weights, step=step)
@@ -172,11 +170,12 @@ def compare(size, server, arguments):
     """Rows of the first table, and a row of the second."""
     first = smollm2_weights(size)
     nbytes = sum(array.nbytes for array in first.values())
-    with new_bucket(server) as name:
+    with new_bucket(server) as name, tempfile.TemporaryDirectory(dir=arguments.folder) as near:
         store, weights = S3Store(name), lambda: {n: a.copy() for n, a in first.items()}
         contenders = {
             "whole safetensors files": WholeFiles(store, weights(), arguments),
             "`publish`, `update`": Patches(f"s3://{name}/plain", weights(), arguments),
+            "the same in a folder, with no link": Patches(near, weights(), arguments),
             "`publish_async`, `prefetch`, `update`": Patches(
                 f"s3://{name}/ahead", weights(), arguments, ahead=True
             ),

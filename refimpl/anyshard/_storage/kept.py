@@ -31,3 +31,7 @@ class KeptObjects:
             self._objects[key] = data
             while self._nbytes > self.most_bytes:
                 self._nbytes -= len(self._objects.popitem(last=False)[1])
+
+    def clear(self) -> None:
+        with self._lock:
+            self._objects, self._nbytes = OrderedDict(), 0

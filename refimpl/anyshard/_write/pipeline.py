@@ -33,7 +33,9 @@ class Pipeline:
         self._store, self._group, self._settings, self._meter = store, group, settings, meter
         self._objects = [(each, n) for each in arrays for n in range(each.metadata.objects)]
         self._turns = Quota(settings.threads)
-        self._memory = Quota(settings.threads * store.upload_bytes)
+        # Or the little that an object has shrunk to would keep the next from starting.
+        spare = store.upload_bytes // 2 if settings.compression else 0
+        self._memory = Quota(settings.threads * store.upload_bytes + spare)
         self._encoded: dict[tuple[str, int], tuple[int, list[int]]] = {}
         self._changed = Condition()
 

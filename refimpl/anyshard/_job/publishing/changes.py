@@ -114,6 +114,7 @@ class Changes:
         for link in self._links or ():
             own = (each for each in direct if link in (self._layers[each.name] or ()))
             fetch.run(link.plan_stored(own))
+            link.kept.clear()
         return None
 
     def _patches_of(self, name: str) -> list[SaveReader] | None:

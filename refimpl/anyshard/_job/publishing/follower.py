@@ -30,7 +30,7 @@ from anyshard._transforms.parsing import TransformChoice
 from anyshard._transforms.transform import Transform
 
 # Each thread holds a few windows, and so all of them stay within 64 MiB.
-_MOST_THREADS, _WINDOW_BYTES = 8, 2 * MIB
+_USUAL_THREADS, _WINDOW_BYTES = 4, 2 * MIB
 _TRIES = 3
 _AS_IF_PRUNED = (Code.MISSING_OBJECT, Code.BASE_MISMATCH)
 
@@ -66,12 +66,14 @@ class BaseFollower:
         """Args:
         folder: a Publisher's, which need not exist yet. A Manager's will do too.
         transform, config: how the published tensors become the state's, as for `anyshard.open`.
-        threads: by default the number of cores or, for an object store, 8. Never more than 8.
+        threads: by default up to 4. More hide more of a bucket's latency, and each takes memory.
         """
         self._store = open_store(folder)
         self.folder: str = self._store.location
         self._transform = Transform.of(transform, config)
-        self._threads = min(reading_threads(self._store, threads), _MOST_THREADS)
+        self._threads = reading_threads(self._store, threads)
+        if threads is None:
+            self._threads = min(self._threads, _USUAL_THREADS)
         self._updater, self._lock = Updater(), threading.Lock()
 
     def latest(self) -> int | None:
