@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 from fastcrc import crc32
 
 from anyshard import _dtypes
@@ -91,7 +90,7 @@ class Compressor:
                 self._codec.decode(encoded, out=chunk[:-1])
                 raise Error(Code.CORRUPT, "a chunk decompresses to too few bytes")
         try:
-            self._codec.decode(np.asarray(encoded), out=np.asarray(chunk))
+            self._codec.decode(encoded, out=chunk)
         except (RuntimeError, ValueError) as error:
             raise Error(Code.CORRUPT, f"a chunk does not decompress: {error}") from None
 

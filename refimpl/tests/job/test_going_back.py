@@ -143,7 +143,7 @@ def test_only_damage_is_a_reason_to_go_back(tmp_path, monkeypatch):
         resumed(manager, fallback=True)
     assert resumed(manager, fallback=True, base=tmp_path / "moved") == (3, 3)
 
-    def failing(path, *arguments):
+    def failing(path, *arguments, **options):
         with files.storage_errors(path, "read"):
             raise OSError(errno.ETIMEDOUT, "timed out")
 
