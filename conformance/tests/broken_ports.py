@@ -11,7 +11,7 @@ from unittest import mock
 from broken import BROKEN, REFERENCE, Broken, broken, edited_reader, rewritten
 
 from anyshard._documents import envelope, keys, manifest, merge, values
-from anyshard._documents.contents import encode_catalog
+from anyshard._documents.tables import wrap_catalog
 from anyshard._layout import integers, steps
 from anyshard._read import documents
 from anyshard._storage import codecs, local, locks
@@ -112,12 +112,13 @@ edited_reference("zstd_needs_a_size", "core", "ARR-5", codecs.Compressor.decompr
 
 @broken("writer", "COM-12")
 def manifest_in_hash_order(request):
-    def shuffled(catalog):
+    def shuffled(kind, head, catalog, tail):
         names = random.sample(list(catalog.tensors), len(catalog.tensors))
-        return encode_catalog(replace(catalog, tensors={x: catalog.tensors[x] for x in names}))
+        catalog = replace(catalog, tensors={x: catalog.tensors[x] for x in names})
+        return wrap_catalog(kind, head, catalog, tail)
 
     with mock.patch.object(
-        manifest, "encode_catalog", shuffled if request["op"] == "commit" else encode_catalog
+        manifest, "wrap_catalog", shuffled if request["op"] == "commit" else wrap_catalog
     ):
         return REFERENCE(request)
 

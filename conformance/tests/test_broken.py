@@ -8,7 +8,8 @@ from anyshard_conformance.cases import fixed_cases
 from anyshard_conformance.runner import PROPERTY_HEADINGS, Runner
 
 CASES = fixed_cases()
-RARELY_DRAWN = ("joined_axes_in_mesh_order",)  # It takes hundreds of examples to meet its fault.
+# It takes hundreds of examples to meet their faults.
+RARELY_DRAWN = ("joined_axes_in_mesh_order", "alignment_ignored")
 
 
 @pytest.mark.parametrize("name", BROKEN)

@@ -230,6 +230,7 @@ def test_a_writer_of_only_splits_gets_a_verdict():
     assert run(only_splits, "--level", "writer", "--only", "writer/valid/bal*").exit_code == 1
 
 
+@pytest.mark.integration
 def test_only_a_mixed_job_shows_a_writer_that_keeps_its_own_rule_for_replicas():
     stubborn = wrapped('request.pop("mixed", None)')
     chosen = "--only", "writer/valid/replicas", "--only", "writer/valid/replicas/*"
@@ -260,6 +261,7 @@ def test_a_failure_is_written_before_it_is_shrunk_and_shrinking_can_run_out_of_t
     assert seen("--shrink-seconds", 0) == ["False"]
 
 
+@pytest.mark.integration
 def test_a_failure_is_shrunk_and_written_as_a_case_that_replays():
     faulty = shlex.join(
         [sys.executable, str(Path(__file__).with_name("broken.py")), "ties_dropped"]

@@ -171,6 +171,7 @@ def from_any_source(rank, folder):
     check(folder / "regions", {"w": grown["0.weight"]}, transform={"grow": "w", "size": 256})
 
 
+@pytest.mark.integration
 def test_casts_transforms_deltas_patches_and_other_formats_are_exchanged(tmp_path):
     on_ranks(3, from_any_source, tmp_path)
 
@@ -245,6 +246,7 @@ def hybrid():
     return init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
 
 
+@pytest.mark.integration
 def test_ranks_may_want_and_ask_for_different_things(tmp_path):
     on_ranks(4, unlike_ranks, tmp_path)
 
