@@ -82,7 +82,7 @@ bench: .venv/.installed-bench
 	$(BIN)/python refimpl/benchmarks/scale.py --disk $(DISK)
 	$(BIN)/python refimpl/benchmarks/damage.py
 	$(BIN)/pip install --quiet --no-deps s3torchconnector==1.5.0 s3torchconnectorclient==1.5.0 tenacity
-	.ci/seaweedfs $(BIN)/python refimpl/benchmarks/buckets.py
+	.ci/seaweedfs $(BIN)/python refimpl/benchmarks/buckets.py --gbits 1
 
 clean:
 	rm -rf .venv build dist

@@ -185,8 +185,12 @@ def compare(size, server, arguments):
         del contenders
         publisher, follower = memory_of_each_side(f"s3://{name}/memory", size)
     label, whole = f"{nbytes / 1e6:,.0f} MB", results["whole safetensors files"]["all"]
+
+    def speed(way, took):
+        return None if "no link" in way else f"{whole / took:.1f}x"
+
     times = [
-        [label, way, t["all"], f"{whole / t['all']:.1f}x", t["trainer"], t["worker"]]
+        [label, way, t["all"], speed(way, t["all"]), t["trainer"], t["worker"]]
         for way, t in results.items()
     ]
     held = f"one snapshot and {(publisher - nbytes) / MIB:.0f} MiB", f"{follower / MIB:.0f} MiB"

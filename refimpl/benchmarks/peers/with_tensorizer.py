@@ -6,28 +6,34 @@ from tensorizer import TensorDeserializer, TensorSerializer
 
 from peers.contender import TorchContender, copy_stream
 
+_TENSORS_PER_FILE = 1000  # A file has 256 KiB for their descriptions.
+
 
 class Tensorizer(TorchContender):
     def save(self):
         os.makedirs(self.path)
-        serializer = TensorSerializer(self._file(), limit_cpu_concurrency=self.threads)
-        serializer.write_state_dict(self.tensors)
-        serializer.close()
+        named = list(self.tensors.items())
+        for start, file in self._files():
+            serializer = TensorSerializer(file, limit_cpu_concurrency=self.threads)
+            serializer.write_state_dict(dict(named[start : start + _TENSORS_PER_FILE]))
+            serializer.close()
         self.sync()
 
     def load_into(self, targets, way):
         """Its `load_into_module` replaces a module's tensors, and fills none."""
-        with self._open(lazy_load=True) as opened:
-            copy_stream(((name, data) for *_, name, data in opened.read_tensors()), targets)
+        each = (found for opened in self._opened(lazy_load=True) for found in opened.read_tensors())
+        copy_stream(((name, data) for *_, name, data in each), targets)
 
     def load(self, way):
-        with self._open(lazy_load=False) as opened:
-            return {name: tensor.detach().numpy() for name, tensor in opened.items()}
+        each = (found for opened in self._opened(lazy_load=False) for found in opened.items())
+        return {name: tensor.detach().numpy() for name, tensor in each}
 
-    def _file(self):
-        return f"{self.path}/model.tensors"
+    def _files(self):
+        starts = range(0, len(self.state), _TENSORS_PER_FILE)
+        return [(start, f"{self.path}/{start}.tensors") for start in starts]
 
-    def _open(self, lazy_load):
-        return TensorDeserializer(
-            self._file(), "cpu", lazy_load=lazy_load, num_readers=self.threads, verify_hash=True
-        )
+    def _opened(self, lazy_load):
+        options = {"lazy_load": lazy_load, "num_readers": self.threads, "verify_hash": True}
+        for _, file in self._files():
+            with TensorDeserializer(file, "cpu", **options) as opened:
+                yield opened

@@ -29,7 +29,7 @@ from anyshard._storage.store import reading_threads
 from anyshard._transforms.parsing import TransformChoice
 from anyshard._transforms.transform import Transform
 
-# Each thread holds a few windows, and so all of them stay within 64 MiB.
+# Each thread holds a few windows, and a worker has little memory to spare.
 _USUAL_THREADS, _WINDOW_BYTES = 4, 2 * MIB
 _TRIES = 3
 _AS_IF_PRUNED = (Code.MISSING_OBJECT, Code.BASE_MISMATCH)
