@@ -13,12 +13,12 @@ from functools import cache, partial
 from itertools import chain, compress
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 import obstore
 from obstore import exceptions
 
 from anyshard import _limits
 from anyshard._errors import Code, Error, blame
+from anyshard._storage.buffers import joined, spread
 from anyshard._storage.connection import connect
 from anyshard._storage.patience import Patience, is_passing, message_of
 from anyshard._storage.store import Append, StoredObject, bound
@@ -88,13 +88,9 @@ class CloudStore:
             if _BAD_RANGE.search(error.cause) and self.size(key) <= offset:
                 raise self._cut_short(key) from None
             raise
-        data = np.frombuffer(memoryview(reply), np.uint8)
-        if len(data) != length:
+        if len(data := memoryview(reply)) != length:
             raise self._cut_short(key)
-        start = 0
-        for buffer in buffers:  # Through NumPy, which copies without the GIL.
-            np.asarray(buffer)[:] = data[start : start + len(buffer)]
-            start += len(buffer)
+        spread(data, buffers)
 
     def read_end(self, key: str, offset: int, size: int) -> memoryview | None:
         def get(client: ObjectStore, path: str) -> memoryview | None:
@@ -117,16 +113,14 @@ class CloudStore:
         """One request where that fits in memory, since an upload in parts takes three in series."""
         most = self.upload_bytes // 2  # Handing it over to an upload in parts takes as much again.
         # Unlike the heap of each of many threads, a mapping gives its pages back when it is freed.
-        held = np.frombuffer(mmap.mmap(-1, most, mmap.MAP_PRIVATE), np.uint8)
+        held = memoryview(mmap.mmap(-1, most, mmap.MAP_PRIVATE))
         written = 0
         file: WritableFile | None = None
 
         def append(buffers: Sequence[memoryview]) -> None:
             nonlocal written, held, file
             if file is None and written + sum(map(len, buffers)) <= most:
-                for buffer in buffers:
-                    held[written : written + len(buffer)] = np.asarray(buffer)
-                    written += len(buffer)
+                written += len(joined(buffers, held[written:]))
                 return
             with self._reporting(key, "write"):
                 if file is None:
@@ -136,14 +130,14 @@ class CloudStore:
                         buffer_size=self._part_bytes,
                         max_concurrency=self._parts_at_once,
                     )
-                    file.write(held[:written].data)
-                    held = np.empty(0, np.uint8)
-                file.write(joined := b"".join(buffers))
-                written += len(joined)
+                    file.write(held[:written])
+                    held = memoryview(b"")
+                file.write(data := b"".join(buffers))
+                written += len(data)
 
         yield append  # After a failure the file is not closed, so no half object appears.
         if file is None:
-            put = partial(obstore.put, file=held[:written].data, use_multipart=False)
+            put = partial(obstore.put, file=held[:written], use_multipart=False)
             if written <= _SMALL_BYTES:
                 self._request(key, "write", put)
             else:

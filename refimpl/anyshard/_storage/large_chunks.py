@@ -9,8 +9,9 @@ from threading import Lock
 import numpy as np
 
 from anyshard._errors import Code, Error
+from anyshard._storage.buffers import spread
 from anyshard._storage.codecs import crc32c
-from anyshard._storage.objects import ArrayReader, spread
+from anyshard._storage.objects import ArrayReader
 
 BLOCK_BYTES = 2**18
 

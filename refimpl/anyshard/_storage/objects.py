@@ -14,6 +14,7 @@ from anyshard._documents.envelope import IS_LFS_POINTER, LFS_POINTER
 from anyshard._documents.part import ArrayEntry
 from anyshard._dtypes import Array
 from anyshard._errors import Code, Error, blame
+from anyshard._storage.buffers import joined, regrouped, spread
 from anyshard._storage.codecs import (
     CRC_BYTES,
     Compressor,
@@ -27,7 +28,6 @@ from anyshard._storage.store import Append, Store
 
 _SLOT = np.dtype("<u8")
 _ABSENT = 2**64 - 1
-_LONG_COPY_BYTES = 2**16
 _APPEND_BYTES = 2**20  # Written while their CRC has left them in the cache.
 _SMALL_OBJECT_BYTES = 2**18  # Takes about as long to fetch as its shard index alone.
 
@@ -61,10 +61,10 @@ def _encode(
     crcs: list[int] = []
     size, chunk_bytes = 0, metadata.chunk_bytes
     run_bytes = max(_APPEND_BYTES // chunk_bytes, 1) * chunk_bytes
-    copies = Scratch().take(may_change * run_bytes)
-    for run in (run for batch in batches for run in _runs(batch, run_bytes)):
+    copies = Scratch().take(may_change * run_bytes).data
+    for run in (run for batch in batches for run in regrouped(batch, run_bytes)):
         encoded: list[memoryview] = []
-        for chunk in _chunks([_joined(run, copies)] if may_change else run, chunk_bytes):
+        for chunk in _chunks([joined(run, copies)] if may_change else run, chunk_bytes):
             stored_crc = payload_crc = crc32c(chunk)
             nbytes = chunk_bytes
             if compressor:
@@ -262,39 +262,7 @@ def _compressor(metadata: ArrayMetadata) -> Compressor | None:
 
 def _chunks(buffers: Sequence[memoryview], chunk_bytes: int) -> list[list[memoryview]]:
     """Zeros complete the last one (ARR-3)."""
-    chunks = _runs(buffers, chunk_bytes)
+    chunks = regrouped(buffers, chunk_bytes)
     if chunks and (room := chunk_bytes - sum(map(len, chunks[-1]))):
         chunks[-1].append(memoryview(bytes(room)))
     return chunks
-
-
-def _runs(buffers: Sequence[memoryview], nbytes: int) -> list[list[memoryview]]:
-    """Regroup a byte stream without copying. The last run may be shorter."""
-    runs: list[list[memoryview]] = []
-    room = 0  # in the last run
-    for buffer in buffers:
-        length = len(buffer)
-        if room and length:
-            runs[-1].append(buffer if length <= room else buffer[:room])
-        if length > room:
-            runs += [[buffer[at : at + nbytes]] for at in range(room, length, nbytes)]
-        room = (room - length) % nbytes
-    return runs
-
-
-def _joined(buffers: list[memoryview], target: Array) -> memoryview:
-    at, view = 0, target.data
-    for buffer in buffers:
-        if len(buffer) < _LONG_COPY_BYTES:
-            view[at : at + len(buffer)] = buffer
-        else:  # NumPy takes longer to start, and lets go of the GIL.
-            target[at : at + len(buffer)] = np.asarray(buffer)
-        at += len(buffer)
-    return view[:at]
-
-
-def spread(data: memoryview, buffers: Sequence[memoryview]) -> None:
-    start = 0
-    for buffer in buffers:
-        buffer[:] = data[start : start + len(buffer)]
-        start += len(buffer)

@@ -96,12 +96,13 @@ def pack(pieces: Iterable[Piece], settings: WriteSettings, store: Store) -> list
     total = sum(own[-1] * dtype.itemsize for (_, dtype, _), own in zip(groups, ends, strict=True))
     object_bytes = settings.object_bytes or usual_object_bytes(total, settings.threads, store)
     object_bytes = min(object_bytes, _MOST_OBJECT_BYTES)
+    # Or one thread would write the last file while the others wait.
+    multiple = 1 if settings.object_bytes or store.upload_bytes else settings.threads
     arrays = []
     for ((role, dtype, _), group), offsets in zip(groups.items(), ends, strict=True):
         name = keys.new_node_name(f"{role}.{_dtypes.name_of(dtype)}")
-        arrays.append(
-            PackedArray(name, _shaped(dtype, offsets[-1], object_bytes, settings), group, offsets)
-        )
+        metadata = _shaped(dtype, offsets[-1], object_bytes, settings, multiple)
+        arrays.append(PackedArray(name, metadata, group, offsets))
     return arrays
 
 
@@ -110,20 +111,25 @@ def usual_object_bytes(total: int, threads: int, store: Store) -> int:
     least, most = _OBJECT_BYTES
     if store.upload_bytes:
         return min(max(total // _BUCKET_OBJECTS, _LEAST_BUCKET_OBJECT_BYTES), most)
-    share = total // (4 * threads)  # A little more, or a last short file would have one thread.
-    return min(max(share + share // 32, least), most)
+    return min(max(total // (3 * threads), least), most)
 
 
 def _shaped(
-    dtype: _dtypes.DType, length: int, object_bytes: int, settings: WriteSettings
+    dtype: _dtypes.DType, length: int, object_bytes: int, settings: WriteSettings, multiple: int
 ) -> ArrayMetadata:
-    """Chunks and objects as equal as can be, so the last chunk needs little padding."""
+    """Chunks and objects as equal as can be, so the last chunk needs little padding.
+
+    A `multiple` of objects is made, where there would be more than half as many anyway.
+    """
     longest = max(min(settings.chunk_bytes, object_bytes) // dtype.itemsize, 1)
     aligned = round_up(_even_share(length, longest), CACHE_LINE // dtype.itemsize)
     chunk_length = min(aligned, longest, length)
     most = min(max(object_bytes // (chunk_length * dtype.itemsize), 1), _limits.CHUNKS_PER_OBJECT)
-    chunks_per_object = _even_share(ceil_div(length, chunk_length), most)
-    return ArrayMetadata(dtype, length, chunk_length, chunks_per_object, settings.compression)
+    objects = ceil_div(chunks := ceil_div(length, chunk_length), most)
+    objects = round_up(objects, multiple) if 2 * objects > multiple else objects
+    return ArrayMetadata(
+        dtype, length, chunk_length, ceil_div(chunks, objects), settings.compression
+    )
 
 
 def _even_share(total: int, most: int) -> int:
