@@ -8,7 +8,7 @@ import save_load
 from harness import argument_parser, describe_run, gpt2_with_adam, print_table
 from peers import BASELINE
 
-PEERS = ("DCP", "safetensors", "tensorizer")
+PEERS = ("DCP", "safetensors")
 
 
 def row(work, times):
@@ -21,7 +21,8 @@ def reshards(arguments):
     state = gpt2_with_adam(arguments.scale)
     for case in resharding.TIMED[:2]:
         yield row(resharding.label(*case), resharding.time_load(case, state, arguments))
-    yield row("offline reshard, against a file copy", resharding.time_offline(state, arguments))
+    times = resharding.time_offline(resharding.OFFLINE[0], state, arguments)
+    yield row("offline reshard, against a file copy", times)
 
 
 def saves_and_loads(label, workload, peers, arguments):

@@ -51,6 +51,7 @@ def flat(size):
 
 TIMED = [(rows, 4, rows, 3), (rows, 4, columns, 2), (flat, 3, rows, 2)]
 COUNTED = [*TIMED, (rows, 8, rows, 64), (rows, 64, rows, 8)]
+OFFLINE = [(rows, 8, rows, 3), (rows, 8, columns, 8)]
 
 
 def label(saved, before, loaded, after):
@@ -64,6 +65,21 @@ def local_part(array, kind, size, rank):
     dim = -1 if kind is columns else 0
     each = -(-array.shape[dim] // size)
     return np.split(array, [rank * each, (rank + 1) * each], axis=dim)[1]
+
+
+def ranges_read(work, needed):
+    """The file, offset and length of each read of chunks that `work` makes."""
+    ranges, read_into = [], files.read_into
+
+    def noted(file, at, into, **options):
+        ranges.append((file, at, sum(map(len, into))))
+        read_into(file, at, into, **options)
+
+    with mock.patch.object(files, "read_into", noted):
+        work()
+    if sum(length for *_, length in ranges) < sum(array.nbytes for array in needed.values()):
+        raise SystemExit("it read past files.read_into, so its ranges are not known")
+    return ranges
 
 
 class Rank:
@@ -100,13 +116,7 @@ class Rank:
         return result
 
     def ranges_read(self, path):
-        """The file, offset and length of each read of chunks that a load makes."""
-        with mock.patch.object(files, "read_into", wraps=files.read_into) as spy:
-            self.checked(partial(self.load, path, 1))
-        ranges = [(file, at, sum(map(len, into))) for (file, at, into), _ in spy.call_args_list]
-        if sum(length for *_, length in ranges) < sum(a.nbytes for a in self.arrays.values()):
-            raise SystemExit("the load read past files.read_into, so its ranges are not known")
-        return ranges
+        return ranges_read(partial(self.checked, partial(self.load, path, 1)), self.arrays)
 
 
 def save_as(path, state, kind, size):
@@ -179,7 +189,12 @@ def copy_files(source, destination, threads):
         list(pool.map(copy, [file for file in source.rglob("*") if file.is_file()]))
 
 
-def time_offline(state, arguments):
+def reshard(source, destination, case, threads):
+    *_, kind, size = case
+    anyshard.reshard(source, destination, layout={"*": kind(size)}, threads=threads)
+
+
+def time_offline(case, state, arguments):
     """Seconds by contender."""
 
     def timed(work):
@@ -191,11 +206,11 @@ def time_offline(state, arguments):
         return {"time": took}
 
     with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
-        source, new, threads = Path(folder, "eight"), Path(folder, "three"), arguments.threads
-        save_as(source, state, rows, 8)
+        source, new, threads = Path(folder, "source"), Path(folder, "new"), arguments.threads
+        save_as(source, state, *case[:2])
         works = {
             BASELINE: partial(copy_files, source, new, threads),
-            "anyshard": partial(anyshard.reshard, source, new, world_size=3, threads=threads),
+            "anyshard": partial(reshard, source, new, case, threads),
         }
         medians = interleaved(arguments.rounds, {n: partial(timed, f) for n, f in works.items()})
     return {name: each["time"] for name, each in medians.items()}
@@ -203,11 +218,15 @@ def time_offline(state, arguments):
 
 def amplification(case, state, arguments):
     saved, before, loaded, after = case
-    with tempfile.TemporaryDirectory(dir=arguments.folder) as path:
-        save_as(path, state, saved, before)
-        ranks = (Rank(state, loaded, after, rank) for rank in range(after))
-        read = sum(length for own in ranks for *_, length in own.ranges_read(path))
-    return read / sum(array.nbytes for array in state.values())
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as folder:
+        save_as(path := f"{folder}/source", state, saved, before)
+        if case in OFFLINE:
+            work = partial(reshard, path, f"{folder}/new", case, arguments.threads)
+            ranges = ranges_read(work, state)
+        else:
+            ranks = (Rank(state, loaded, after, rank) for rank in range(after))
+            ranges = [each for own in ranks for each in own.ranges_read(path)]
+    return sum(length for *_, length in ranges) / sum(array.nbytes for array in state.values())
 
 
 def main():
@@ -227,9 +246,13 @@ def main():
         layouts = f"{saved.__name__} on {before}", f"{loaded.__name__} on {after}"
         read = f"{amplification(case, state, arguments):.2f}" if count else None
         table.append([*layouts, *cells, read])
-    if offline:
-        ratios["offline reshard"] = cells = *time_offline(state, arguments).values(), None
-        table.append(["rows on 8", "offline, to rows on 3", *cells, None])
+    for case in OFFLINE * offline:
+        saved, before, loaded, after = case
+        result = f"to {loaded.__name__} on {after}"
+        cells = *time_offline(case, state, arguments).values(), None
+        ratios[f"offline reshard {result}"] = cells
+        read = f"{amplification(case, state, arguments):.2f}"
+        table.append([f"{saved.__name__} on {before}", f"offline, {result}", *cells, read])
     print_table(["Saved", "Loaded", "Baseline", "anyshard", "DCP", "Bytes read / needed"], table, 2)
     if ratios:
         print_ratios(ratios)

@@ -75,6 +75,11 @@ class Base:
     depth: int | None = None  # how many bases lie below the delta; only with the feature `patch`
 
 
+def depth_on(base: Base | None) -> int:
+    """How many bases lie below a save."""
+    return 0 if base is None else base.depth or 1
+
+
 @dataclass(frozen=True)
 class Manifest:
     save_id: str
@@ -90,7 +95,7 @@ class Manifest:
 
     @property
     def depth(self) -> int:
-        return 0 if self.base is None else self.base.depth or 1
+        return depth_on(self.base)
 
     def needs_base(self, name: str) -> bool:
         return name in self.patched or self.catalog.tensors[name].layout is None

@@ -39,12 +39,12 @@ class Fetch:
         for device, each in jobs.items():
             self._run_on(device, each, meter)
 
-    def run_within_window(self, plan: ReadPlan) -> None:
-        """For one thread of a budget. From a slow store, short windows are read side by side."""
+    def run_within(self, plan: ReadPlan, nbytes: int) -> None:
+        """For one thread of a budget. From a slow store, `nbytes` of windows are read at a time."""
         depth = max((array.lookups for array in plan), default=1)
         # Bytes that do not start at a chunk's edge reach into one chunk more.
         edge = min((array.metadata.chunk_bytes for array in plan), default=0)
-        memory = Quota(self.window_bytes + edge)
+        memory = Quota(nbytes + edge)
 
         def read(device: Device, job: tuple[_Chunked, Window]) -> None:
             with memory.borrowing(_nbytes(*job)):
@@ -78,14 +78,15 @@ class Fetch:
             number = window.chunks.start // array.metadata.chunks_per_object
             if isinstance(array, ArrayReader) and array.lookups > 1 and not array.is_open(number):
                 closed.setdefault((array, number), window)
+        for array, _ in closed:
+            array.kept.most_bytes = max(array.kept.most_bytes, self.window_bytes)
+        if self.xor:  # Patches come whole as they are reached, while others are decoded.
+            return
         whole, nbytes = set(), 0
         for array, number in closed:  # No more of them than can be kept until they are read.
-            array.kept.most_bytes = most = max(array.kept.most_bytes, self.window_bytes)
-            if 0 < (size := array.bytes_to_keep(number)) <= most - nbytes:
+            if 0 < (size := array.bytes_to_keep(number)) <= array.kept.most_bytes - nbytes:
                 whole.add((array, number))
                 nbytes += size
-        if self.xor:  # The rest come whole as they are reached, while others are decoded.
-            return
 
         def open_object(place: tuple[ArrayReader, int]) -> None:
             try:

@@ -217,9 +217,11 @@ class SaveReader:
             plan.setdefault(array, []).extend(moves)
         Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks).run(plan)
 
-    def fetch_stored(self, window_bytes: int, targets: Iterable[Target], xor: bool = False) -> None:
+    def fetch_stored(self, nbytes: int, targets: Iterable[Target], xor: bool = False) -> None:
+        """For a batch of `nbytes`. It holds as much again, or half as much if that is a window."""
+        window_bytes = min(nbytes, BATCH_BYTES)
         fetch = Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks, xor=xor)
-        fetch.run_within_window(self.plan_stored(targets))
+        fetch.run_within(self.plan_stored(targets), max(window_bytes, nbytes // 2))
 
     def explicit_pieces(self, info: TensorInfo) -> list[tuple[int, Region]]:
         pieces = self._explicit_pieces(self.catalog.tensors[info.name])
@@ -289,7 +291,7 @@ def read_layers(
         for number, layer in enumerate(layers):
             work[number > 0, layer].append(target)
     for xor, layer in sorted(work, key=itemgetter(0)):
-        layer.fetch_stored(min(len(buffer), BATCH_BYTES), work[xor, layer], xor=xor)
+        layer.fetch_stored(len(buffer), work[xor, layer], xor=xor)
 
 
 def _copies_from(

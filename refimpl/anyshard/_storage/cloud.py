@@ -21,7 +21,7 @@ from anyshard._errors import Code, Error, blame
 from anyshard._storage.buffers import joined, spread
 from anyshard._storage.connection import connect
 from anyshard._storage.patience import Patience, is_passing, message_of
-from anyshard._storage.store import Append, StoredObject, bound
+from anyshard._storage.store import Append, StoredObject, bound, single_request_bytes
 from anyshard._threads import map_threads
 
 if TYPE_CHECKING:
@@ -111,7 +111,7 @@ class CloudStore:
     @contextmanager
     def write(self, key: str) -> Iterator[Append]:
         """One request where that fits in memory, since an upload in parts takes three in series."""
-        most = self.upload_bytes // 2  # Handing it over to an upload in parts takes as much again.
+        most = single_request_bytes(self.upload_bytes)
         # Unlike the heap of each of many threads, a mapping gives its pages back when it is freed.
         held = memoryview(mmap.mmap(-1, most, mmap.MAP_PRIVATE))
         written = 0

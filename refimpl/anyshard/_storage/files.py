@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import fcntl
 import os
@@ -9,6 +10,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from operator import itemgetter
 from typing import Any
 
@@ -19,6 +21,7 @@ from anyshard._storage.versions import watcher
 
 _MOST_BUFFERS = 1024  # IOV_MAX on Linux and macOS
 _MOST_SKIPPED = 2**15  # It takes as long to copy as another call would take.
+_WITHOUT_WAITING = 2  # SYNC_FILE_RANGE_WRITE
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _READING = os.O_RDONLY | os.O_NONBLOCK  # A FIFO in a file's place is refused, not waited for.
 
@@ -103,6 +106,12 @@ def write_all(descriptor: int, buffers: Sequence[memoryview | bytes]) -> None:
         raise OSError(errno.EIO, "the write made no progress")
 
 
+def start_sync(descriptor: int, start: int, stop: int) -> None:
+    """Have the disk begin on these bytes, where Linux can. Any failure comes with `sync`."""
+    if begin := _sync_file_range():
+        begin(descriptor, start, stop - start, _WITHOUT_WAITING)
+
+
 def sync(descriptor: int) -> None:
     if sys.platform == "darwin":  # Its fsync leaves the data in the drive's cache.
         with suppress(OSError):
@@ -120,6 +129,13 @@ def sync_directory(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+@cache
+def _sync_file_range() -> Callable[[int, int, int, int], int] | None:
+    if found := getattr(ctypes.CDLL(None), "sync_file_range", None):
+        found.argtypes = [ctypes.c_int, ctypes.c_int64, ctypes.c_int64, ctypes.c_uint]
+    return found
 
 
 def _regular_size(descriptor: int, path: str) -> int:

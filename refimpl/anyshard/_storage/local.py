@@ -8,7 +8,6 @@ import secrets
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from itertools import groupby
 
 from anyshard._errors import Code, Error
@@ -19,6 +18,7 @@ from anyshard._storage.mounts import NETWORK_LOOKUPS, is_on_network, look_up
 from anyshard._storage.store import Append, StoredObject
 from anyshard._threads import map_threads
 
+_SYNC_BYTES = 2**25  # The disk writes so much while the next is encoded, and not all at the end.
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 _CANNOT_COMMIT = (
     "this file system cannot rename a file, which a commit needs; if it is a mounted bucket, give"
@@ -58,7 +58,12 @@ class LocalStore:
     @contextmanager
     def write(self, key: str) -> Iterator[Append]:
         path = self.locate(key)
-        with storage_errors(path, "write"), self._new_file(path) as append:
+
+        def append(buffers: Sequence[memoryview]) -> None:
+            with storage_errors(path, "write"):  # Or another file that is open would be blamed.
+                write(buffers)
+
+        with storage_errors(path, "write"), self._new_file(path) as write:
             yield append
 
     def create(self, key: str, data: bytes) -> bool:
@@ -175,9 +180,18 @@ class LocalStore:
     def _new_file(self, path: str) -> Iterator[Append]:
         folder = os.path.dirname(path)
         self._will_sync(folder)
-        descriptor = _open_new(path)
+        descriptor, size = _open_new(path), 0
+
+        def append(buffers: Sequence[memoryview]) -> None:
+            nonlocal size
+            files.write_all(descriptor, buffers)
+            start = size - size % _SYNC_BYTES
+            size += sum(map(len, buffers))
+            if self._fsync and (stop := size - size % _SYNC_BYTES) > start:
+                files.start_sync(descriptor, start, stop)
+
         try:
-            yield partial(files.write_all, descriptor)
+            yield append
             if self._fsync:
                 files.sync(descriptor)
         finally:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from threading import Lock
 
 import numpy as np
@@ -32,52 +32,45 @@ _APPEND_BYTES = 2**20  # Written while their CRC has left them in the cache.
 _SMALL_OBJECT_BYTES = 2**18  # Takes about as long to fetch as its shard index alone.
 
 
-def write_object(
-    store: Store,
-    key: str,
-    metadata: ArrayMetadata,
-    batches: Iterable[Sequence[memoryview]],
-    *,
-    may_change: bool,
-    on_encoded: Callable[[int, list[int]], None],
-) -> None:
-    """Write one object. `on_encoded` gets its size and payload CRCs, before the store has it all.
+class ObjectEncoder:
+    """Writes one object, a batch at a time.
 
-    Each batch is a whole number of chunks, but for the last of the array. Where its buffers
-    `may_change`, each chunk is copied first, so that the bytes written are those checksummed.
+    Where the buffers `may_change`, each chunk is copied first, so that the bytes written are those
+    checksummed.
     """
-    with store.write(key) as append:
-        on_encoded(*_encode(append, metadata, batches, may_change))
 
+    def __init__(self, append: Append, metadata: ArrayMetadata, *, may_change: bool) -> None:
+        self._append = append
+        self._compressor = _compressor(metadata)
+        self._chunk_bytes = chunk_bytes = metadata.chunk_bytes
+        self._run_bytes = max(_APPEND_BYTES // chunk_bytes, 1) * chunk_bytes
+        self._copies = Scratch().take(self._run_bytes).data if may_change else None
+        self._slots = np.full((metadata.chunks_per_object, 2), _ABSENT, _SLOT)
+        self._crcs: list[int] = []
+        self._size = 0
 
-def _encode(
-    append: Append,
-    metadata: ArrayMetadata,
-    batches: Iterable[Sequence[memoryview]],
-    may_change: bool,
-) -> tuple[int, list[int]]:
-    compressor = _compressor(metadata)
-    slots = np.full((metadata.chunks_per_object, 2), _ABSENT, _SLOT)
-    crcs: list[int] = []
-    size, chunk_bytes = 0, metadata.chunk_bytes
-    run_bytes = max(_APPEND_BYTES // chunk_bytes, 1) * chunk_bytes
-    copies = Scratch().take(may_change * run_bytes).data
-    for run in (run for batch in batches for run in regrouped(batch, run_bytes)):
-        encoded: list[memoryview] = []
-        for chunk in _chunks([joined(run, copies)] if may_change else run, chunk_bytes):
-            stored_crc = payload_crc = crc32c(chunk)
-            nbytes = chunk_bytes
-            if compressor:
-                chunk = [compressor.compress(chunk)]
-                stored_crc, nbytes = crc32c(chunk), len(chunk[0])
-            encoded += (*chunk, crc_bytes(stored_crc))
-            slots[len(crcs)] = size, nbytes + CRC_BYTES
-            size += nbytes + CRC_BYTES
-            crcs.append(payload_crc)
-        append(encoded)
-    table = slots.data.cast("B")
-    append([table, crc_bytes(crc32c([table]))])
-    return size + slots.nbytes + CRC_BYTES, crcs
+    def add(self, batch: Sequence[memoryview]) -> None:
+        """A whole number of chunks, but for the last of the array."""
+        copies, crcs = self._copies, self._crcs
+        for run in regrouped(batch, self._run_bytes):
+            encoded: list[memoryview] = []
+            for chunk in _chunks([joined(run, copies)] if copies else run, self._chunk_bytes):
+                stored_crc = payload_crc = crc32c(chunk)
+                nbytes = self._chunk_bytes
+                if self._compressor:
+                    chunk = [self._compressor.compress(chunk)]
+                    stored_crc, nbytes = crc32c(chunk), len(chunk[0])
+                encoded += (*chunk, crc_bytes(stored_crc))
+                self._slots[len(crcs)] = self._size, nbytes + CRC_BYTES
+                self._size += nbytes + CRC_BYTES
+                crcs.append(payload_crc)
+            self._append(encoded)
+
+    def finish(self) -> tuple[int, list[int]]:
+        """Write the shard index. Returns the object's size, and the CRC of each payload."""
+        table, self._copies = self._slots.data.cast("B"), None
+        self._append([table, crc_bytes(crc32c([table]))])
+        return self._size + len(table) + CRC_BYTES, self._crcs
 
 
 class DamagedChunk(Error):
@@ -105,7 +98,7 @@ class ArrayReader:
         self._entry = entry
         self._crcs = crcs
         self._compressor = _compressor(metadata)
-        self._slots: dict[int, Array] = {}
+        self._opened: dict[int, tuple[str, Array]] = {}  # each object's key and shard index
         self._locks: dict[int, Lock] = {}
         self.kept = kept
 
@@ -117,21 +110,19 @@ class ArrayReader:
         return int(self._crcs[chunk])
 
     def is_open(self, number: int) -> bool:
-        return number in self._slots
+        return number in self._opened
 
     def bytes_to_keep(self, number: int) -> int:
         """An object's size, if it would take fewer requests whole than by ranges. Otherwise 0."""
         size = self._entry.objects[number]
         return size if self._compressor or size <= _SMALL_OBJECT_BYTES else 0
 
-    def open(self, number: int, *, whole: bool = False) -> str:
-        """Fetch an object's shard index, or all of it, if no one has yet. Returns its key."""
+    def open(self, number: int, *, whole: bool = False) -> None:
+        """Fetch an object's shard index, or all of it, if no one has yet."""
         key = keys.array_object(self._group, self._entry.name, number)
-        if number not in self._slots:
-            with self._locks.setdefault(number, Lock()), blame(file=self._store.locate(key)):
-                if number not in self._slots:
-                    self._slots[number] = self._read_slots(key, number, whole=whole)
-        return key
+        with self._locks.setdefault(number, Lock()), blame(file=self._store.locate(key)):
+            if number not in self._opened:
+                self._opened[number] = key, self._read_slots(key, number, whole=whole)
 
     def read_unchecked(self, chunk: int, start: int, buffer: memoryview) -> None:
         """Some of a chunk's stored bytes."""
@@ -162,10 +153,10 @@ class ArrayReader:
     def _stored_at(self, chunks: range) -> tuple[str, list[list[int]]]:
         """The key of the chunks' object, and each one's offset and length in it."""
         number, first = divmod(chunks.start, self.metadata.chunks_per_object)
-        whole = 0 < self.bytes_to_keep(number) <= self.kept.most_bytes // 4
-        return self.open(number, whole=whole), self._slots[number][
-            first : first + len(chunks)
-        ].tolist()
+        if number not in self._opened:
+            self.open(number, whole=0 < self.bytes_to_keep(number) <= self.kept.most_bytes // 4)
+        key, slots = self._opened[number]
+        return key, slots[first : first + len(chunks)].tolist()
 
     def _read_into(self, key: str, offset: int, buffers: Sequence[memoryview]) -> None:
         if (whole := self.kept.get(key)) is not None:

@@ -15,6 +15,11 @@ UPLOAD_BYTES = 40 * 2**20  # what one upload to a bucket holds, unless a budget 
 LEAST_UPLOAD_BYTES = 10 * 2**20  # S3's smallest part, filling while another is sent
 
 
+def single_request_bytes(upload_bytes: int) -> int:
+    """The largest object that goes whole. Handing it to an upload in parts takes as much again."""
+    return upload_bytes // 2
+
+
 class BoundUrl(str):
     """A URL that carries the caller's own obstore store, so that it is reached the same way."""
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from anyshard._documents.catalog import Catalog, Explicit, TensorInfo, check_catalog
 from anyshard._errors import option
 from anyshard._layout.holders import replica_number, replica_sets
-from anyshard._layout.integers import ceil_div
 from anyshard._layout.layout import Layout
 from anyshard._layout.region import Region
 from anyshard._layout.view import view_on_rank
@@ -24,18 +24,24 @@ from anyshard._options import (
     within_budget,
 )
 from anyshard._read.save_reader import SaveReader
+from anyshard._read.shared_chunks import times_read
 from anyshard._sources.source import Source
 from anyshard._storage.locations import is_url, open_store
 from anyshard._storage.store import LEAST_UPLOAD_BYTES, UPLOAD_BYTES, Store, reading_threads
 from anyshard._threads import map_threads
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import Inheritance
-from anyshard._write.packing import Piece, usual_object_bytes
-from anyshard._write.part_writer import PartContent, Receipt, declare, write_part
+from anyshard._write.packing import Piece
+from anyshard._write.part_writer import PartContent, Receipt, declare, write_together
 from anyshard._write.replicas import spread_over_replicas
 from anyshard._write.source_feed import SourceFeed
 
 _FEW_RANKS = 4
+_MOST_RANKS = 16  # in a group
+_MOST_FILES = 128  # open for writing, by all threads together
+_LARGE_PART_BYTES = 2**30  # Long enough to hide a latency, and too long to write again.
+_MOST_PIECES = 2**16  # in a group of several ranks, for the sake of memory
+_OFTEN = 1.5  # Abreast, batches are shorter, and so more of their chunks lie across an edge.
 
 
 def settings_for(reader: SaveReader, options: WriteOptions) -> WriteSettings:
@@ -45,13 +51,14 @@ def settings_for(reader: SaveReader, options: WriteOptions) -> WriteSettings:
 
 
 class Conversion:
-    """The tensors of `source`, laid out as `catalog` says. Each part is a task of its own."""
+    """The tensors of `source`, laid out as `catalog` says. Any parts can be a task."""
 
     def __init__(
         self, source: Source, catalog: Catalog, settings: WriteSettings, max_memory: int | str
     ) -> None:
         within_budget(max_memory, settings.threads, settings.chunk_bytes)  # Refuses too little.
         self._source, self._settings = source, settings
+        self._feed = SourceFeed(source.read_regions)
         self._budget = parse_size(max_memory, option("max_memory"))
         self._regions: defaultdict[tuple[str, int], list[Region]] = defaultdict(list)
         stored = {}
@@ -78,11 +85,7 @@ class Conversion:
         return dict(stored)
 
     def _pieces_of(self, rank: int) -> list[Piece]:
-        feed, pieces, known = (
-            SourceFeed(self._source.read_regions),
-            [],
-            dict[object, Region | None](),
-        )
+        feed, pieces, known = self._feed, [], dict[object, Region | None]()
         for _, info in sorted([*self._by_storer.get(None, ()), *self._by_storer.get(rank, ())]):
             if not isinstance(layout := info.layout, Layout):
                 regions = self._regions.get((info.name, rank), ())
@@ -99,28 +102,35 @@ class Conversion:
     def nbytes(self) -> int:
         return sum(info.nbytes for info in self.catalog.tensors.values())
 
-    def ranks_at_once(self, store: Store, count: int) -> int:
-        """Small parts have too few files to hide a store's latency, so they go side by side."""
-        origin = self._source.store if isinstance(self._source, SaveReader) else store
-        if store.lookups == origin.lookups == 1:  # Threads would only queue for the GIL.
-            return 1
-        threads = self._fitted(store)[0].threads
-        nbytes = self.nbytes // self.catalog.world_size
-        files = ceil_div(max(nbytes, 1), usual_object_bytes(nbytes, threads, store))
-        return max(min(count, ceil_div(threads, files)), 1)
+    def groups(self, store: Store, ranks: range) -> list[range]:
+        """Those that are written together: to read what they share once, or to hide latency."""
+        most = min(_MOST_RANKS, max(_MOST_PIECES // max(len(self.catalog.tensors), 1), 1))
+        while most > 1 and not self._has_room(store, most):
+            most -= 1
+        # A mesh's axis divides the ranks, and those along the last one share the most.
+        size = max(n for n in range(1, most + 1) if len(ranks) % n == 0)
+        size = size if 2 * size > min(most, len(ranks)) else most
+        return [ranks[at : at + size] for at in range(0, len(ranks), size)]
 
-    def write_rank(
-        self, store: Store, save_id: str, rank: int, meter: Meter, at_once: int = 1
-    ) -> Receipt:
-        """With its share of the threads and memory, where ranks are written `at_once`."""
-        settings, upload_bytes = self._fitted(store)
-        settings = replace(settings, threads=settings.threads // at_once)
+    def write_ranks(
+        self, store: Store, save_id: str, ranks: Sequence[int], meter: Meter
+    ) -> list[Receipt]:
+        """One of `groups`, or some of it."""
+        pieces = [self._pieces_of(rank) for rank in ranks]
+        reads = [[piece[:2] for piece in own] for own in pieces]
+        abreast = len(ranks) > 1 and times_read(self._source, reads) > _OFTEN
+        settings, upload_bytes = self._fitted(store, len(ranks) if abreast else 1)
         # A store of its own, since a flush answers only for what the one store has written.
         store = open_store(store.location, fsync=settings.fsync, upload_bytes=upload_bytes)
-        value_ranks = range(rank, self.catalog.value_ranks, self.catalog.world_size)  # RES-4
-        values = {each: found for each in value_ranks if (found := self._source.rank_values(each))}
-        content = PartContent(rank, self.declaration, self._pieces_of(rank), {}, values)
-        return write_part(store, save_id, content, settings, meter)
+        values = map_threads(self._values_of, ranks, settings.threads)
+        contents = [
+            PartContent(rank, self.declaration, own, {}, found)
+            for rank, own, found in zip(ranks, pieces, values, strict=True)
+        ]
+        write = partial(write_together, store, save_id, settings=settings, meter=meter)
+        if abreast or self.nbytes < _LARGE_PART_BYTES * self.catalog.world_size:
+            return write(contents, abreast=abreast)
+        return [write([each])[0] for each in contents]
 
     def write(
         self,
@@ -134,24 +144,34 @@ class Conversion:
         """Write every rank and commit. A failure, as of `confirm`, leaves nothing behind."""
         meter = Meter(progress, self.nbytes)
         with new_save(store, overwrite=overwrite) as save_id:
-            ranks = range(self.catalog.world_size)
-            at_once = self.ranks_at_once(store, len(ranks))
-            write = partial(self.write_rank, store, save_id, meter=meter, at_once=at_once)
-            receipts = map_threads(write, ranks, at_once)
+            receipts: list[Receipt] = []
+            for ranks in self.groups(store, range(self.catalog.world_size)):
+                receipts += self.write_ranks(store, save_id, ranks, meter)
             confirm()
             commit_save(store, save_id, receipts, inheritance, overwrite=overwrite)
         return save_id
 
-    def _fitted(self, store: Store) -> tuple[WriteSettings, int]:
-        """The settings that keep to the budget, and what each thread's upload may hold of it."""
-        settings, budget, upload_bytes = self._settings, self._budget, 0
-        threads, least = settings.threads, 4 * max(settings.chunk_bytes, LEAST_BATCH_BYTES)
-        if is_url(store.location):
-            threads = max(min(threads, budget // (2 * LEAST_UPLOAD_BYTES)), 1)
-            upload_bytes = min(budget // (2 * threads), UPLOAD_BYTES)
-            budget = max(budget - threads * upload_bytes, least)
-            if upload_bytes < LEAST_UPLOAD_BYTES:  # No room for parts: each object goes whole.
-                most = min(settings.object_bytes or upload_bytes, upload_bytes)
-                settings = replace(settings, object_bytes=most)
-        threads, batch_bytes = within_budget(budget, threads, settings.chunk_bytes)
-        return replace(settings, threads=threads, batch_bytes=batch_bytes), upload_bytes
+    def _values_of(self, rank: int) -> dict[int, Mapping[str, Any]]:
+        ranks = range(rank, self.catalog.value_ranks, self.catalog.world_size)  # RES-4
+        return {each: found for each in ranks if (found := self._source.rank_values(each))}
+
+    def _has_room(self, store: Store, abreast: int) -> bool:
+        settings, _ = self._fitted(store, abreast)
+        return settings.threads > 0 and settings.batch_bytes >= settings.chunk_bytes
+
+    def _fitted(self, store: Store, abreast: int) -> tuple[WriteSettings, int]:
+        """The settings that keep to the budget, and what each upload may hold of it."""
+        settings, budget = self._settings, self._budget
+        threads = min(settings.threads, _MOST_FILES // abreast) if abreast > 1 else settings.threads
+        if not is_url(store.location):  # The objects of a stripe share one batch's memory.
+            threads, batch_bytes = within_budget(budget, threads, settings.chunk_bytes)
+            return replace(settings, threads=threads, batch_bytes=batch_bytes // abreast), 0
+        uploads = max(min(threads * abreast, budget // (2 * LEAST_UPLOAD_BYTES)), 1)
+        upload_bytes = min(budget // (2 * uploads), UPLOAD_BYTES)
+        least = 4 * max(settings.chunk_bytes, LEAST_BATCH_BYTES)
+        budget = max(budget - uploads * upload_bytes, least)
+        if upload_bytes < LEAST_UPLOAD_BYTES:  # No room for parts: each object goes whole.
+            most = min(settings.object_bytes or upload_bytes, upload_bytes)
+            settings = replace(settings, object_bytes=most)
+        uploads, batch_bytes = within_budget(budget, uploads, settings.chunk_bytes)
+        return replace(settings, threads=uploads // abreast, batch_bytes=batch_bytes), upload_bytes

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
 
 from anyshard import _dtypes, _limits
@@ -18,7 +18,7 @@ from anyshard._layout.integers import ceil_div, round_up
 from anyshard._layout.region import Region, subrange
 from anyshard._options import MIB, WriteSettings
 from anyshard._sources.source import split_by_read
-from anyshard._storage.store import Store
+from anyshard._storage.store import Store, single_request_bytes
 
 _OBJECT_BYTES = (16 * MIB, 256 * MIB)
 _LEAST_BUCKET_OBJECT_BYTES = 4 * MIB  # So that a small save, too, goes over several connections.
@@ -62,14 +62,14 @@ class PackedArray:
     pieces: list[Piece]
     offsets: list[int]  # each piece's first element, and then the array's length
 
-    def batches(self, chunks: range, batch_bytes: int) -> list[list[Piece]]:
-        """The content of `chunks` in batches of whole chunks, with pieces cut at the edges."""
-        length = self.metadata.chunk_length
-        step = max(batch_bytes // self.metadata.chunk_bytes, 1) * length
-        stop = min(chunks.stop * length, self.metadata.length)
+    def batches(self, chunks: range, count: int) -> list[list[Piece]]:
+        """The content of `chunks` in `count` batches of whole chunks, with pieces cut to fit."""
+        # Rounded up, so that none is larger than the first, whose memory they reuse.
+        firsts = (chunks.start + ceil_div(len(chunks) * n, count) for n in range(count + 1))
+        edges = (min(first * self.metadata.chunk_length, self.metadata.length) for first in firsts)
         return [
-            list(pieces_between(self.pieces, self.offsets, start, min(start + step, stop)))
-            for start in range(chunks.start * length, stop, step)
+            list(pieces_between(self.pieces, self.offsets, start, stop)) if start < stop else []
+            for start, stop in pairwise(edges)
         ]
 
 
@@ -87,15 +87,20 @@ def pieces_between(
         yield piece
 
 
-def pack(pieces: Iterable[Piece], settings: WriteSettings, store: Store) -> list[PackedArray]:
-    """One array per role and dtype, so that a load of the weights reads no optimizer state."""
+def pack(
+    pieces: Iterable[Piece], settings: WriteSettings, store: Store, shared_bytes: int = 0
+) -> list[PackedArray]:
+    """One array per role and dtype, so that a load of the weights reads no optimizer state.
+
+    `shared_bytes` is the size of all the parts, where several share the threads.
+    """
     groups: defaultdict[tuple[str, _dtypes.DType, Feed], list[Piece]] = defaultdict(list)
     for piece in pieces:
         groups[piece.tensor.role, piece.tensor.dtype, piece.feed].append(piece)
     ends = [[0, *accumulate([piece.region.size for piece in group])] for group in groups.values()]
     total = sum(own[-1] * dtype.itemsize for (_, dtype, _), own in zip(groups, ends, strict=True))
-    object_bytes = settings.object_bytes or usual_object_bytes(total, settings.threads, store)
-    object_bytes = min(object_bytes, _MOST_OBJECT_BYTES)
+    usual = _usual_object_bytes(shared_bytes or total, settings.threads, store)
+    object_bytes = min(settings.object_bytes or usual, _MOST_OBJECT_BYTES)
     # Or one thread would write the last file while the others wait.
     multiple = 1 if settings.object_bytes or store.upload_bytes else settings.threads
     arrays = []
@@ -106,12 +111,14 @@ def pack(pieces: Iterable[Piece], settings: WriteSettings, store: Store) -> list
     return arrays
 
 
-def usual_object_bytes(total: int, threads: int, store: Store) -> int:
-    """A file system lets one thread write to a file at a time, so each thread needs its own."""
+def _usual_object_bytes(total: int, threads: int, store: Store) -> int:
     least, most = _OBJECT_BYTES
-    if store.upload_bytes:
-        return min(max(total // _BUCKET_OBJECTS, _LEAST_BUCKET_OBJECT_BYTES), most)
-    return min(max(total // (3 * threads), least), most)
+    if not store.upload_bytes:  # A file system lets one thread write to a file at a time.
+        return min(max(total // (3 * threads), least), most)
+    whole = single_request_bytes(store.upload_bytes) * 63 // 64  # The rest is for CRCs and index.
+    if total <= 2 * _BUCKET_OBJECTS * whole:
+        return max(min(total // _BUCKET_OBJECTS, whole), _LEAST_BUCKET_OBJECT_BYTES)
+    return min(max(total // threads, least), most)  # An upload in parts is slow to start and end.
 
 
 def _shaped(
@@ -119,17 +126,17 @@ def _shaped(
 ) -> ArrayMetadata:
     """Chunks and objects as equal as can be, so the last chunk needs little padding.
 
-    A `multiple` of objects is made, where there would be more than half as many anyway.
+    A `multiple` of objects is made, if that leaves each a quarter of `object_bytes`.
     """
     longest = max(min(settings.chunk_bytes, object_bytes) // dtype.itemsize, 1)
     aligned = round_up(_even_share(length, longest), CACHE_LINE // dtype.itemsize)
     chunk_length = min(aligned, longest, length)
     most = min(max(object_bytes // (chunk_length * dtype.itemsize), 1), _limits.CHUNKS_PER_OBJECT)
     objects = ceil_div(chunks := ceil_div(length, chunk_length), most)
-    objects = round_up(objects, multiple) if 2 * objects > multiple else objects
-    return ArrayMetadata(
-        dtype, length, chunk_length, ceil_div(chunks, objects), settings.compression
-    )
+    if 4 * length * dtype.itemsize >= multiple * object_bytes:
+        objects = round_up(objects, multiple)
+    chunks_per_object = ceil_div(chunks, objects)
+    return ArrayMetadata(dtype, length, chunk_length, chunks_per_object, settings.compression)
 
 
 def _even_share(total: int, most: int) -> int:

@@ -1,4 +1,4 @@
-"""Write one rank's part: its arrays, its index, and last the document that vouches for them."""
+"""Write ranks' parts: the arrays, the index, and last the document that vouches for them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 
 from anyshard import _limits
@@ -23,7 +24,7 @@ from anyshard._options import Meter, WriteSettings
 from anyshard._read.documents import read_if_present
 from anyshard._storage.locations import is_url
 from anyshard._storage.store import Store
-from anyshard._threads import call_all
+from anyshard._threads import call_all, map_threads
 from anyshard._write.packing import PackedArray, Piece, pack
 from anyshard._write.pipeline import Pipeline
 
@@ -43,6 +44,10 @@ class PartContent:
     pieces: Sequence[Piece]
     replica_crcs: Mapping[str, int]
     rank_values: Mapping[int, Mapping[str, Any]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
 
 
 def declare(
@@ -64,63 +69,100 @@ def check_unsaved(store: Store, save_id: str, rank: int) -> None:
         raise _already_saved(store, save_id, rank)
 
 
-def write_part(
-    store: Store, save_id: str, content: PartContent, settings: WriteSettings, meter: Meter
-) -> Receipt:
-    key, group = keys.part(save_id, content.rank), keys.rank_group(save_id, content.rank)
-    arrays, index_name = pack(content.pieces, settings, store), keys.new_node_name("index")
-    own_nodes = [*(array.name for array in arrays), index_name]
+class _PackedPart(NamedTuple):
+    content: PartContent
+    group: str
+    arrays: list[PackedArray]
+    index_name: str
+
+
+def write_together(
+    store: Store,
+    save_id: str,
+    contents: Sequence[PartContent],
+    settings: WriteSettings,
+    meter: Meter,
+    *,
+    abreast: bool = False,
+) -> list[Receipt]:
+    """Parts of one declaration, which share a Pipeline. `abreast` is as for that."""
+    shared_bytes = sum(each.nbytes for each in contents) if contents[1:] and not abreast else 0
+    parts = [
+        _PackedPart(
+            each,
+            keys.rank_group(save_id, each.rank),
+            pack(each.pieces, settings, store, shared_bytes),
+            keys.new_node_name("index"),
+        )
+        for each in contents
+    ]
     try:
-        pipeline = Pipeline(store, group, arrays, settings, meter)
-        entries, index = _write_arrays(store, save_id, content, pipeline, index_name)
-        document = Part(
-            save_id,
-            content.rank,
-            sha256(content.declaration),
-            [piece.tensor.name for array in arrays for piece in array.pieces],
-            index,
-            entries,
-            content.replica_crcs,
-            content.rank_values,
-        ).encode()
+        arrays = {part.group: part.arrays for part in parts}
+        pipeline = Pipeline(store, arrays, settings, meter, abreast=abreast)
+        written = _write_arrays(store, save_id, parts, pipeline)
+        documents = [each.encode() for each in written]
         store.flush()  # WRI-7
     except BaseException:
-        _remove(store, group, own_nodes)
+        _remove(store, parts)
         raise
-    if not store.create(key, document) and read_if_present(store, key) != document:  # WRI-6
-        _remove(store, group, own_nodes)
-        raise _already_saved(store, save_id, content.rank)
+
+    def is_beaten(number: int) -> bool:  # WRI-6
+        key, document = keys.part(save_id, contents[number].rank), documents[number]
+        return not store.create(key, document) and read_if_present(store, key) != document
+
+    beaten = list(compress(parts, map_threads(is_beaten, range(len(parts)), store.lookups)))
+    _remove(store, beaten)
     store.flush()
-    return Receipt(save_id, content.rank, sha256(document))
+    if beaten:
+        raise _already_saved(store, save_id, beaten[0].content.rank)
+    digests = map(sha256, documents)
+    return [Receipt(save_id, each.rank, own) for each, own in zip(contents, digests, strict=True)]
 
 
 def _write_arrays(
-    store: Store, save_id: str, content: PartContent, pipeline: Pipeline, index_name: str
-) -> tuple[tuple[ArrayEntry, ...], IndexEntry | None]:
+    store: Store, save_id: str, parts: list[_PackedPart], pipeline: Pipeline
+) -> list[Part]:
     """And the declaration. WRI-7 asks for no order among them, so a bucket gets them at once."""
-    group, arrays = keys.rank_group(save_id, content.rank), pipeline.arrays
-    documents = {keys.array_metadata(group, each.name): each.metadata.encode() for each in arrays}
-    indexes: list[IndexEntry] = []
+    documents = {
+        keys.array_metadata(part.group, each.name): each.metadata.encode()
+        for part in parts
+        for each in part.arrays
+    }
+    indexes: dict[str, IndexEntry] = {}
 
-    def write_index() -> None:
-        indexes.append(_write_index(store, group, index_name, arrays, pipeline.crcs()))
+    def write_index(part: _PackedPart) -> None:
+        indexes[part.group] = _write_index(store, part, pipeline.crcs(part.group))
 
     def write_declaration() -> None:
-        pipeline.crcs()  # So that a rank which fails early leaves nothing.
-        _declare(store, save_id, content)
+        pipeline.crcs(parts[0].group)  # So that a rank which fails early leaves nothing.
+        _declare(store, save_id, parts[0].content)
+
+    def entry(group: str, array: PackedArray) -> ArrayEntry:
+        digest, shape = sha256(documents[keys.array_metadata(group, array.name)]), array.metadata
+        sizes = pipeline.sizes(group, array)
+        return ArrayEntry(array.name, digest, shape.dtype, shape.chunks, sizes)
 
     # One is created, so that a store which cannot commit says so before it has taken much.
     steps: list[Callable[[], object]] = [
         partial(_put, store, *each) if number else partial(store.create, *each)
         for number, each in enumerate(documents.items())
     ]
-    steps += [pipeline.run, write_index, write_declaration] if arrays else [write_declaration]
-    call_all(steps, _at_once(store))
-    entries = [
-        ArrayEntry(array.name, sha256(document), array.metadata.dtype, array.metadata.chunks, sizes)
-        for array, document, sizes in zip(arrays, documents.values(), pipeline.sizes(), strict=True)
+    steps += [pipeline.run, *(partial(write_index, each) for each in parts if each.arrays)]
+    call_all([*steps, write_declaration], store.lookups if parts[1:] else _at_once(store))
+    declaration = sha256(parts[0].content.declaration)
+    return [
+        Part(
+            save_id,
+            content.rank,
+            declaration,
+            [piece.tensor.name for array in arrays for piece in array.pieces],
+            indexes.get(group),
+            tuple(entry(group, array) for array in arrays),
+            content.replica_crcs,
+            content.rank_values,
+        )
+        for content, group, arrays, _ in parts
     ]
-    return tuple(entries), indexes[0] if indexes else None
 
 
 def _declare(store: Store, save_id: str, content: PartContent) -> None:
@@ -133,9 +175,8 @@ def _declare(store: Store, save_id: str, content: PartContent) -> None:
     store.create(key, content.declaration)
 
 
-def _write_index(
-    store: Store, group: str, name: str, arrays: list[PackedArray], crcs: list[list[int]]
-) -> IndexEntry:
+def _write_index(store: Store, part: _PackedPart, crcs: list[list[int]]) -> IndexEntry:
+    _, group, arrays, name = part
     pieces = [([piece.region for piece in each.pieces], each.offsets[:-1]) for each in arrays]
     index = encode_index(pieces, crcs)
     _limits.check("the size of the index", len(index), _limits.INDEX_BYTES)
@@ -159,6 +200,8 @@ def _put(store: Store, key: str, data: bytes) -> None:
         append([memoryview(data)])
 
 
-def _remove(store: Store, group: str, nodes: list[str]) -> None:
-    with suppress(Error):  # The first failure is the one to report, and gc clears what is left.
-        store.delete([entry.key for node in nodes for entry in store.entries(f"{group}/{node}")])
+def _remove(store: Store, parts: list[_PackedPart]) -> None:
+    for _, group, arrays, index_name in parts:
+        nodes = [f"{group}/{name}" for name in (*(each.name for each in arrays), index_name)]
+        with suppress(Error):  # The first failure is the one to report, and gc clears what is left.
+            store.delete([entry.key for node in nodes for entry in store.entries(node)])

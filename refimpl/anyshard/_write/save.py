@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, Unpack
 
 from anyshard import _limits
@@ -12,13 +11,11 @@ from anyshard._errors import Code, Error
 from anyshard._layout.integers import integer
 from anyshard._options import Meter, Progress, WriteOptions, WriteSettings, listing_options
 from anyshard._state.shards import State
-from anyshard._storage.locations import Location, is_url, open_store
+from anyshard._storage.locations import Location, open_store
 from anyshard._storage.store import Store
-from anyshard._threads import map_threads
 from anyshard._write.commit import commit_save, new_save
 from anyshard._write.delta import inherit_from
-from anyshard._write.packing import usual_object_bytes
-from anyshard._write.part_writer import PartContent, Receipt, check_unsaved, write_part
+from anyshard._write.part_writer import PartContent, Receipt, check_unsaved, write_together
 from anyshard._write.prepare import Optimizers, prepare_parts
 
 
@@ -99,21 +96,6 @@ def write_parts(
     settings: WriteSettings,
     progress: Progress | None,
 ) -> list[Receipt]:
-    """The parts of one process. They share its threads, so that together they make few files."""
-    is_counted = progress or len(contents) > 1
-    sizes = [sum(piece.nbytes for piece in each.pieces) if is_counted else 0 for each in contents]
-    meter = Meter(progress, sum(sizes))
-    if len(contents) == 1:
-        return [write_part(store, save_id, contents[0], settings, meter)]
-    object_bytes = settings.object_bytes or usual_object_bytes(sum(sizes), settings.threads, store)
-
-    def write(number: int) -> Receipt:
-        threads = max(round(settings.threads * sizes[number] / max(sum(sizes), 1)), 1)
-        own = replace(settings, threads=threads, object_bytes=object_bytes)
-        # A folder's store lists what it has yet to flush, and another part would take that over.
-        place = store if is_url(store.location) else open_store(store.location, fsync=own.fsync)
-        return write_part(place, save_id, contents[number], own, meter)
-
-    # Parts that together fit in one upload need not wait for each other's replies.
-    at_once = max(settings.threads, store.lookups if sum(sizes) < store.upload_bytes else 1)
-    return map_threads(write, range(len(contents)), at_once)
+    """The parts of one process."""
+    meter = Meter(progress, sum(each.nbytes for each in contents) if progress else 0)
+    return write_together(store, save_id, contents, settings, meter) if contents else []

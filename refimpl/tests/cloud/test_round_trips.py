@@ -164,3 +164,13 @@ def test_a_feed_that_fails_is_the_error_and_leaves_nothing(url):
     with pytest.raises(ZeroDivisionError):
         anyshard.save(url, {"w": arange(8, 256)}, threads=1, object_bytes=1024, progress=progress)
     assert open_store(url).children() is None
+
+
+def test_rows_are_fetched_once_for_all_their_columns(url, proxy):
+    whole, columns = random_bits((256, 1024), "float32"), anyshard.Mesh(tp=4).split("tp", 1)
+    anyshard.save(f"{url}/rows", {"w": whole})
+    proxy.requests.clear()
+    anyshard.reshard(f"{url}/rows", f"{url}/columns", layout={"w": columns})
+    fetched = [each for each in proxy.requests if each.method == "GET" and is_data(each)]
+    assert len(fetched) == 2  # the shard index, and the chunks
+    assert_same(anyshard.open(f"{url}/columns").read("w"), whole)

@@ -129,7 +129,7 @@ def test_lazy_views_parameters_and_inference_tensors(accelerator, path):
 
 
 def test_damaged_bytes_never_reach_the_device(accelerator, path):
-    save(path, {"w": np.ones((1536, 1536), np.int32)})
+    save(path, {"w": np.ones((1536, 1536), np.int32)}, threads=1)
     (file,) = data_files(path)
     data = bytearray(file.read_bytes())
     data[5 * MIB : 5 * MIB + 64] = b"\x07" * 64

@@ -117,7 +117,7 @@ def test_a_save_and_a_load_come_after_the_callers_stream(gpu, path):
 
 @pytest.mark.parametrize("view", [VIEWS["contiguous"], VIEWS["transposed"]])
 def test_damaged_bytes_never_reach_the_device(gpu, path, view):
-    save(path, {"w": np.ones((1536, 1536), np.int32)})
+    save(path, {"w": np.ones((1536, 1536), np.int32)}, threads=1)
     (file,) = data_files(path)
     data = bytearray(file.read_bytes())
     data[5 * MIB : 5 * MIB + 64] = b"\x07" * 64

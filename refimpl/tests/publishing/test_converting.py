@@ -27,7 +27,7 @@ from anyshard._options import MIB, Meter, WriteSettings
 from anyshard._storage.locations import open_store
 from anyshard._transforms.transform import Transform
 from anyshard._write.commit import commit_save
-from anyshard._write.part_writer import declare, write_part
+from anyshard._write.part_writer import declare, write_together
 from anyshard._write.prepare import pieces_by_rank, replica_crcs
 from anyshard_conformance import oracle, strategies
 from anyshard_conformance.reference import _layout
@@ -70,7 +70,7 @@ class Job:
         store, save_id, receipts = open_store(path, fsync=False), keys.new_save_id(), []
         for held in self.convert(states, **described):
             content = held.content(declare(held.catalog, options), replica_crcs(held.compared, 2))
-            receipts.append(write_part(store, save_id, content, options, Meter()))
+            receipts += write_together(store, save_id, [content], options, Meter())
         commit_save(store, save_id, receipts, None, overwrite=True)
         return anyshard.open(path)
 

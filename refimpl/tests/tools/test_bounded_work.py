@@ -66,7 +66,7 @@ def test_each_explicit_region_is_planned_only_for_its_neighbours(path, tmp_path,
     anyshard.reshard(
         path, tmp_path / "out", layout={"w": Mesh(dp=40).split("dp", dim)}, fsync=False
     )
-    assert len(planned) == count
+    assert len(planned) == 2 * count  # to see whether ranks share chunks, and to read them
     assert_same(anyshard.open(tmp_path / "out").read("w"), whole)
 
 

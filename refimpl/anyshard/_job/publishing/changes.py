@@ -94,8 +94,7 @@ class Changes:
         if action is Action.RELOAD:
             list(reader_of(self._source).chain())  # A broken link is found before arrays change.
             return self._source
-        for link in (links := self._links or []):
-            link.kept.most_bytes = _KEPT_BYTES // len(links)
+        self._keep_objects()
 
         def read(reads: Sequence[Read], buffer: memoryview) -> None:
             read_layers(lambda name: self._layers[name] or (), reads, buffer)
@@ -105,17 +104,21 @@ class Changes:
     def xor_into(self, targets: list[Target], fetch: Fetch) -> None:
         """If it can, it takes each patch in stored order, so that no chunk is decoded twice."""
         source, fetch = self._source, replace(fetch, xor=True)
-        changed = self.source_for(Action.PATCH)
+        self._keep_objects()
         direct = (
             stored_targets(source, targets) if isinstance(source, TransformedSource) else targets
         )
         if direct is None:
-            return stream_into(changed, targets, fetch)
+            return stream_into(self.source_for(Action.PATCH), targets, fetch)
         for link in self._links or ():
             own = (each for each in direct if link in (self._layers[each.name] or ()))
             fetch.run(link.plan_stored(own))
             link.kept.clear()
         return None
+
+    def _keep_objects(self) -> None:
+        for link in (links := self._links or []):
+            link.kept.most_bytes = _KEPT_BYTES // len(links)
 
     def _patches_of(self, name: str) -> list[SaveReader] | None:
         """None if some step has stored the tensor whole."""

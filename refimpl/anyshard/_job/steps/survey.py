@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from anyshard._documents import keys
 from anyshard._documents.envelope import sha256
-from anyshard._documents.manifest import PATCH, Base, Root
+from anyshard._documents.manifest import PATCH, Base, Root, depth_on
 from anyshard._documents.tags import METRIC
 from anyshard._errors import Code, Error, log
 from anyshard._read.documents import current_root, read_if_present
@@ -32,7 +32,7 @@ class Commit(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return 0 if self.base is None else self.base.depth or 1
+        return depth_on(self.base)
 
     @property
     def is_link(self) -> bool:

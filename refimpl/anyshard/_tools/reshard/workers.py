@@ -6,6 +6,7 @@ task creates the part is as good as any other, and a task can always run again (
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from functools import partial
@@ -27,7 +28,7 @@ from anyshard._tools.tasks import PinnedSave, rank_share, rank_shares, run_tasks
 from anyshard._transforms.transform import Transform
 from anyshard._write.commit import check_destination, commit_save, new_save
 from anyshard._write.delta import Inheritance
-from anyshard._write.part_writer import Receipt, check_unsaved
+from anyshard._write.part_writer import Receipt
 
 
 class _ReshardTask(NamedTuple):
@@ -117,21 +118,29 @@ def _run(task: _ReshardTask) -> list[Receipt]:
 def _write_ranks(
     conversion: Conversion, store: Store, save_id: str, ranks: range, meter: Meter
 ) -> list[Receipt]:
-    at_once = conversion.ranks_at_once(store, len(ranks))
-
-    def write(rank: int) -> Receipt:
-        try:
-            check_unsaved(store, save_id, rank)
-            return conversion.write_rank(store, save_id, rank, meter, at_once)
-        except Error:
-            # Another try got there first. Its commit may even have swept this one's arrays away.
-            key = keys.part(save_id, rank)
-            if (part := read_if_present(store, key)) is None:
-                raise
-            found.append(key)
-            return Receipt(save_id, rank, sha256(part))
-
+    receipts: dict[int, Receipt] = {}
     found: list[str] = []
-    receipts = map_threads(write, ranks, at_once)
+
+    def unsaved(some: Sequence[int]) -> list[int]:
+        own = [keys.part(save_id, rank) for rank in some]
+        parts = map_threads(partial(read_if_present, store), own, store.lookups)
+        for rank, key, part in zip(some, own, parts, strict=True):
+            if part is not None:
+                found.append(key)
+                receipts[rank] = Receipt(save_id, rank, sha256(part))
+        return [rank for rank in some if rank not in receipts]
+
+    for group in conversion.groups(store, ranks):
+        waiting = unsaved(group)
+        while waiting:
+            try:
+                written = conversion.write_ranks(store, save_id, waiting, meter)
+                receipts |= {each.rank: each for each in written}
+                break
+            except Error:
+                # Another try got there first. Its commit may even have swept these arrays away.
+                tried, waiting = waiting, unsaved(waiting)
+                if waiting == tried:
+                    raise
     store.flush(found)  # WRI-7
-    return receipts
+    return [receipts[rank] for rank in ranks]
