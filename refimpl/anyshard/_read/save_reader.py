@@ -218,7 +218,7 @@ class SaveReader:
         Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks).run(plan)
 
     def fetch_stored(self, nbytes: int, targets: Iterable[Target], xor: bool = False) -> None:
-        """For a batch of `nbytes`. It holds as much again, or half as much if that is a window."""
+        """For a batch of `nbytes`. It holds one window, or half a batch if that is more."""
         window_bytes = min(nbytes, BATCH_BYTES)
         fetch = Fetch(window_bytes=window_bytes, large_chunks=self._large_chunks, xor=xor)
         fetch.run_within(self.plan_stored(targets), max(window_bytes, nbytes // 2))

@@ -50,7 +50,7 @@ def _sample(tensors: Sequence[TensorInfo]) -> set[str]:
 
 
 def _start_of(info: TensorInfo, region: Region) -> Target:
-    """The same fraction of each rank's region, so that a large tensor takes no longer to plan."""
+    """The same fraction of each rank's region, so that a large tensor is quick to plan."""
     size = ceil_div(region.size, max(info.nbytes // BATCH_BYTES, 1))
     placement = packed_placement(subrange(region, 0, size), info.dtype.itemsize)
     return Target(info.name, placement, _NOWHERE)

@@ -117,8 +117,8 @@ class Conversion:
     ) -> list[Receipt]:
         """One of `groups`, or some of it."""
         pieces = [self._pieces_of(rank) for rank in ranks]
-        reads = [[piece[:2] for piece in own] for own in pieces]
-        abreast = len(ranks) > 1 and times_read(self._source, reads) > _OFTEN
+        reads = ([piece[:2] for piece in own] for own in pieces)
+        abreast = len(ranks) > 1 and times_read(self._source, list(reads)) > _OFTEN
         settings, upload_bytes = self._fitted(store, len(ranks) if abreast else 1)
         # A store of its own, since a flush answers only for what the one store has written.
         store = open_store(store.location, fsync=settings.fsync, upload_bytes=upload_bytes)
