@@ -44,14 +44,18 @@ def test_a_tiny_save_takes_eight_round_trips_and_its_read_five(url, proxy):
 def test_the_writes_of_a_save_keep_the_order_of_the_protocol(url, proxy):  # WRI-7, COM-7
     waves = proxy.waves(lambda: anyshard.save(url, TINY), 0.03)
     save_id = anyshard.open(url).id
-    (part,), *_, (manifest,), (listing,), (root,) = itertools.dropwhile(
-        lambda wave: not any(e.method == "PUT" and e.path.endswith("00/zarr.json") for e in wave),
-        waves,
-    )
-    assert part.path.endswith(f"{save_id}/rank-00000/zarr.json")
-    assert (manifest.method, root.method, listing.method) == ("PUT", "PUT", "GET")
-    assert manifest.path.endswith(f"{save_id}/zarr.json") and "list-type" in listing.path
-    assert root.path.endswith("step 1/zarr.json")
+    sent_in = {
+        each.path.partition("/step 1/")[2]: number
+        for number, wave in enumerate(waves)
+        for each in wave
+        if each.method == "PUT"
+    }
+    assert sent_in.keys() == {"zarr.json", *(e.key for e in open_store(url).entries(save_id))}
+    part = sent_in.pop(f"{save_id}/rank-00000/zarr.json")
+    manifest, root = sent_in.pop(f"{save_id}/zarr.json"), sent_in.pop("zarr.json")
+    assert max(sent_in.values()) < part < manifest
+    (_,), (listing,), (_,) = waves[manifest:]
+    assert (listing.method, "list-type" in listing.path, root) == ("GET", True, manifest + 2)
 
 
 def test_a_commit_that_a_rival_finishes_between_its_first_reads(url, monkeypatch):
