@@ -16,7 +16,7 @@ from importlib.util import find_spec
 import boto3
 import numpy as np
 import obstore
-from harness import argument_parser, check_equal, interleaved, seconds
+from harness import PeakMemory, argument_parser, check_equal, in_new_process, interleaved, seconds
 from link import link
 from obstore.store import S3Store
 
@@ -124,6 +124,19 @@ def one_round(contender, server, state, targets, top):
     return times
 
 
+def random_state(mib):
+    random, count = np.random.default_rng(0), mib * 2**20 // PIECE_BYTES
+    return {f"w{n}": random.random((PIECE_BYTES // 4096, 1024), np.float32) for n in range(count)}
+
+
+def memory_of_a_save(bucket, mib):
+    state = random_state(mib)
+    anyshard.save(f"s3://{bucket}/warm", {"w": np.ones(8)})  # Imports the client.
+    with PeakMemory() as peak:
+        anyshard.save(f"s3://{bucket}/saved", state)
+    return peak.nbytes
+
+
 def use_only(port):
     """Dummy keys and an explicit endpoint, so that no client looks for real ones."""
     for name in list(os.environ):
@@ -158,8 +171,7 @@ def main():
     parser.set_defaults(rounds=2)
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", module="torch")
-    random, count = np.random.default_rng(0), arguments.mib * 2**20 // PIECE_BYTES
-    state = {f"w{n}": random.random((PIECE_BYTES // 4096, 1024), np.float32) for n in range(count)}
+    state = random_state(arguments.mib)
     targets = {name: np.empty_like(array) for name, array in state.items()}
     contenders = {"plain": plain_round, "anyshard": anyshard_round}
     if find_spec("s3torchconnector") and not arguments.no_peer:
@@ -168,6 +180,8 @@ def main():
     with distant_server(trip, rate) as server:
         run = partial(one_round, server=server, state=state, targets=targets, top=arguments.folder)
         medians = interleaved(arguments.rounds, {k: partial(run, v) for k, v in contenders.items()})
+        with new_bucket(server) as bucket:
+            held = in_new_process(memory_of_a_save, bucket, arguments.mib)
     plain, limit = medians.pop("plain"), f"{arguments.gbits:g} Gbit/s" if rate else "no rate limit"
     print(
         f"{os.cpu_count()} cores, {arguments.mib} MiB, {arguments.milliseconds:g} ms away, {limit},"
@@ -180,6 +194,7 @@ def main():
             f"{plain[name] / times[name]:.0%}" if name in times else "" for name in OPERATIONS
         )
         print(f"| {contender} | {' | '.join(shares)} | {times['tiny'] / plain['tiny']:.1f} |")
+    print(f"In a new process, a save holds {held / 2**20:.0f} MiB beyond the arrays.")
 
 
 if __name__ == "__main__":

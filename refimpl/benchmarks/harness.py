@@ -1,6 +1,7 @@
 """What the benchmarks share: the workload, the plain-I/O limit, interleaved timing and tables."""
 
 import argparse
+import ctypes
 import mmap
 import os
 import platform
@@ -8,6 +9,7 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 
@@ -110,6 +112,22 @@ def in_new_process(function, *arguments):
     """Call it where no cache of layouts or documents is warm."""
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+class PeakMemory:
+    """How far the resident set rose in the block, by the kernel's own high-water mark."""
+
+    def __enter__(self):
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        self._before = self._status("VmRSS")
+        return self
+
+    def __exit__(self, *exception):
+        self.nbytes = self._status("VmHWM") - self._before
+
+    def _status(self, key):
+        return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) * 1024
 
 
 def interleaved(rounds, contenders):

@@ -6,11 +6,9 @@ The weights have SmolLM2-135M's shapes, in bfloat16. At each step a random 2% of
 by one or two units in the last place. The peer sends a whole safetensors file the same way.
 """
 
-import ctypes
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +17,7 @@ import safetensors.torch
 import torch
 from buckets import distant_server, new_bucket
 from harness import (
+    PeakMemory,
     argument_parser,
     check_equal,
     describe_run,
@@ -148,22 +147,6 @@ def _following_memory(url, size):
                 follower.prefetch(step)
             follower.update(weights, step=step)
     return peak.nbytes
-
-
-class PeakMemory:
-    """How far the resident set rose in the block, by the kernel's own high-water mark."""
-
-    def __enter__(self):
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-        self._before = self._status("VmRSS")
-        return self
-
-    def __exit__(self, *exception):
-        self.nbytes = self._status("VmHWM") - self._before
-
-    def _status(self, key):
-        return int(Path("/proc/self/status").read_text().partition(f"{key}:")[2].split()[0]) * 1024
 
 
 def compare(size, server, arguments):

@@ -11,7 +11,7 @@ from anyshard._threads import thread_count
 Append = Callable[[Sequence[memoryview]], None]
 
 
-UPLOAD_BYTES = 40 * 2**20  # what one upload to a bucket holds, unless a budget says less
+UPLOAD_BYTES = 25 * 2**20  # what one upload to a bucket holds, unless a budget says less
 LEAST_UPLOAD_BYTES = 10 * 2**20  # S3's smallest part, filling while another is sent
 
 

@@ -125,7 +125,7 @@ def most_in_flight(proxy, method, work):
 
 
 @pytest.mark.integration
-@pytest.mark.parametrize(("object_mib", "expected"), [(1, 16), (9, 4)])
+@pytest.mark.parametrize(("object_mib", "expected"), [(1, 16), (6, 4)])
 def test_one_thread_sends_as_many_objects_as_its_memory_holds(url, proxy, object_mib, expected):
     state = {"w": np.zeros((max(object_mib * 5, 16), 2**20), np.uint8)}
     save = partial(anyshard.save, url, state, threads=1, object_bytes=object_mib * 2**20)

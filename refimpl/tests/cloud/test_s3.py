@@ -108,7 +108,7 @@ def test_a_path_is_taken_literally(url, name):
 def test_a_large_object_goes_up_in_parts_and_comes_down_in_ranges(url, proxy):
     large = random_bits((20, 2**20), "uint8")
     anyshard.save(url, {"large": large}, object_bytes="64MiB")
-    assert sum("partNumber=" in each.path for each in proxy.requests) == 3
+    assert sum("partNumber=" in each.path for each in proxy.requests) == 5
 
     proxy.requests.clear()
     checkpoint = anyshard.open(url)

@@ -33,7 +33,7 @@ def test_each_thread_gets_as_many_files_and_a_small_array_stays_whole(threads):
     assert small.objects == 1
 
 
-@pytest.mark.parametrize(("mib", "objects"), [(256, 32), (1024, 53), (2048, 8)])
+@pytest.mark.parametrize(("mib", "objects"), [(256, 32), (768, 63), (1024, 4), (2048, 8)])
 def test_objects_go_to_a_bucket_whole_or_are_few(mib, objects):
     (array,) = packed({"float32": mib}, UPLOAD_BYTES, threads=2)
     stored = array.chunks_per_object * (array.chunk_bytes + 20) + 4
