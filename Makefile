@@ -83,6 +83,8 @@ bench: .venv/.installed-bench
 	$(BIN)/python refimpl/benchmarks/damage.py
 	$(BIN)/pip install --quiet --no-deps s3torchconnector==1.5.0 s3torchconnectorclient==1.5.0 tenacity
 	.ci/seaweedfs $(BIN)/python refimpl/benchmarks/buckets.py --gbits 1
+	.ci/seaweedfs $(BIN)/python refimpl/benchmarks/buckets.py --gbits 1 --mib 1024 --rounds 1 --no-peer
+	.ci/seaweedfs $(BIN)/python refimpl/benchmarks/buckets.py --mib 1024 --no-peer
 
 clean:
 	rm -rf .venv build dist

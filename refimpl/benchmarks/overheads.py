@@ -3,7 +3,6 @@
 Memory is the rise of the peak resident size during one call, in a new process. It needs Linux.
 """
 
-import re
 import statistics
 import subprocess
 import sys
@@ -17,6 +16,7 @@ import ml_dtypes
 import numpy as np
 from fastcrc import crc32
 from harness import (
+    PeakMemory,
     argument_parser,
     check_equal,
     describe_run,
@@ -29,19 +29,14 @@ from harness import (
 import anyshard
 
 
-def resident_mib(field):
-    return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def extra_mib(action, path, threads):
     state = gpt2_with_adam()
-    Path("/proc/self/clear_refs").write_text("5")  # Forget the peak so far.
-    before = resident_mib("VmRSS")
-    if action == "save":
-        anyshard.save(path, state, threads=threads)
-    else:
-        anyshard.open(path, threads=threads).load_into(state)
-    return resident_mib("VmHWM") - before
+    with PeakMemory() as peak:
+        if action == "save":
+            anyshard.save(path, state, threads=threads)
+        else:
+            anyshard.open(path, threads=threads).load_into(state)
+    return peak.nbytes / 2**20
 
 
 def checksum_seconds(rounds, threads):

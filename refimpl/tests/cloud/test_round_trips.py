@@ -53,7 +53,7 @@ def test_the_writes_of_a_save_keep_the_order_of_the_protocol(url, proxy):  # WRI
     assert sent_in.keys() == {"zarr.json", *(e.key for e in open_store(url).entries(save_id))}
     part = sent_in.pop(f"{save_id}/rank-00000/zarr.json")
     manifest, root = sent_in.pop(f"{save_id}/zarr.json"), sent_in.pop("zarr.json")
-    assert max(sent_in.values()) < part < manifest
+    assert max(sent_in.values()) < part < manifest and len(waves[part]) == 1
     (_,), (listing,), (_,) = waves[manifest:]
     assert (listing.method, "list-type" in listing.path, root) == ("GET", True, manifest + 2)
 
